@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.25)
+project(stayline VERSION 0.1.0 LANGUAGES C CXX)
+
+option(STAYLINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(STAYLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(STAYLINE_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "The type of build" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# With fused multiply-add, machines that have it would round unlike those that do not.
+add_compile_options(-ffp-contract=off)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
+                    -Wno-missing-field-initializers $<$<BOOL:${STAYLINE_WERROR}>:-Werror>)
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+add_subdirectory(proto)
+add_subdirectory(src)
+add_subdirectory(wrappers)
+add_subdirectory(lighthouse)
+add_subdirectory(cli)
+
+add_library(stayline INTERFACE)
+add_library(stayline::stayline ALIAS stayline)
+target_link_libraries(stayline INTERFACE stayline_api
+  $<LINK_ONLY:stayline_wrappers> $<LINK_ONLY:stayline_manager> $<LINK_ONLY:stayline_sampler>)
+
+if(STAYLINE_BUILD_EXAMPLES OR STAYLINE_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
+if(STAYLINE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

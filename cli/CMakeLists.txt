@@ -1,0 +1,9 @@
+stayline_layer(cli
+  SOURCES child.cc pipe.cc run.cc run_record.cc status.cc supervisor.cc
+  USES stayline_events stayline_quorum stayline_net
+  PRIVATE stayline_client stayline_server nlohmann_json::nlohmann_json)
+
+add_executable(stayline-cli main.cc)
+set_target_properties(stayline-cli PROPERTIES OUTPUT_NAME stayline)
+target_compile_definitions(stayline-cli PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(stayline-cli PRIVATE stayline_cli CLI11::CLI11)

@@ -1,0 +1,120 @@
+#include "cli/child.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <utility>
+
+#include "cli/pipe.h"
+
+#include "base/status.h"
+
+namespace stayline::cli {
+namespace {
+
+std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(absl::StrCat(name, "=", value));
+  return entries;
+}
+
+std::vector<char*> PointersTo(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Runs between fork and exec, where the parent's other threads may hold any lock: no allocation.
+// posix_spawn would do all of this, except for tying the child's life to its parent's.
+[[noreturn]] void BecomeChild(pid_t parent, char** argv, char** envp, int out, int err,
+                              int report) {
+  setsid();
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent) _exit(1);
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  signal(SIGPIPE, SIG_DFL);
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  dup2(out, STDOUT_FILENO);
+  dup2(err, STDERR_FILENO);
+  execvpe(argv[0], argv, envp);
+  const int error = errno;
+  _exit(write(report, &error, sizeof(error)) > 0 ? 127 : 126);
+}
+
+}  // namespace
+
+std::string ExitStatus::ToString() const {
+  if (signal == 0) return absl::StrCat("exited with status ", code);
+  const char* name = sigabbrev_np(signal);
+  return name != nullptr ? absl::StrCat("was killed by SIG", name)
+                         : absl::StrCat("was killed by signal ", signal);
+}
+
+absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
+    const std::vector<std::string>& command, const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> arguments = command;
+  std::vector<std::string> environment = EnvironmentWith(variables);
+  std::vector<char*> argv = PointersTo(arguments);
+  std::vector<char*> envp = PointersTo(environment);
+  ASSIGN_OR_RETURN(Pipe out, Pipe::Open());
+  ASSIGN_OR_RETURN(Pipe err, Pipe::Open());
+  ASSIGN_OR_RETURN(Pipe report, Pipe::Open());
+
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return ErrnoError("cannot start a process", errno);
+  if (pid == 0) {
+    BecomeChild(parent, argv.data(), envp.data(), out.writer.get(), err.writer.get(),
+                report.writer.get());
+  }
+  std::unique_ptr<Child> child(new Child());
+  child->pid_ = pid;
+  child->out_ = std::move(out.reader);
+  child->err_ = std::move(err.reader);
+  child->exit_ = Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  if (!child->exit_.valid()) return ErrnoError("cannot watch a process", errno);
+
+  // A successful exec closes the pipe with nothing in it.
+  report.writer = Fd();
+  fcntl(report.reader.get(), F_SETFL, 0);
+  int error = 0;
+  if (TEMP_FAILURE_RETRY(read(report.reader.get(), &error, sizeof(error))) > 0) {
+    return ErrnoError(absl::StrCat("cannot run '", command[0], "'"), error);
+  }
+  return child;
+}
+
+Child::~Child() {
+  if (pid_ != 0) Reap();
+}
+
+void Child::Signal(int signal) const {
+  if (pid_ != 0) kill(-pid_, signal);
+}
+
+ExitStatus Child::Reap() {
+  // Until the process is waited for, its id cannot pass to a stranger.
+  kill(pid_, SIGKILL);
+  Signal(SIGKILL);
+  int status = 0;
+  TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
+  pid_ = 0;
+  return WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
+                             : ExitStatus{.code = WEXITSTATUS(status)};
+}
+
+}  // namespace stayline::cli

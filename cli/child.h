@@ -1,0 +1,62 @@
+#ifndef STAYLINE_CLI_CHILD_H_
+#define STAYLINE_CLI_CHILD_H_
+
+#include <sys/types.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/fd.h"
+
+namespace stayline::cli {
+
+struct ExitStatus {
+  int code = 0;    // What it gave to exit, if `signal` is 0.
+  int signal = 0;  // What killed it.
+
+  bool ok() const { return code == 0 && signal == 0; }
+  // "exited with status 3" or "was killed by SIGKILL".
+  std::string ToString() const;
+};
+
+// A process in a session of its own, with its output in pipes. Nothing of its process group
+// outlives this object, and the process itself does not outlive the thread that started it.
+class Child {
+ public:
+  // Looks the program up in PATH. `variables` are added to this process's environment.
+  static absl::StatusOr<std::unique_ptr<Child>> Spawn(
+      const std::vector<std::string>& command, const std::map<std::string, std::string>& variables);
+
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+  ~Child();
+
+  pid_t pid() const { return pid_; }
+  // For poll: readable once the process has ended.
+  int exit_fd() const { return exit_.get(); }
+  // The reading ends of its standard output and standard error. They do not block.
+  int out_fd() const { return out_.get(); }
+  int err_fd() const { return err_.get(); }
+
+  // Signals the whole process group. Does nothing after Reap.
+  void Signal(int signal) const;
+
+  // Kills what is left of the process group, and returns how the process ended. Call it once.
+  ExitStatus Reap();
+
+ private:
+  Child() = default;
+
+  pid_t pid_ = 0;
+  Fd exit_;
+  Fd out_;
+  Fd err_;
+};
+
+}  // namespace stayline::cli
+
+#endif  // STAYLINE_CLI_CHILD_H_

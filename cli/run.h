@@ -1,0 +1,32 @@
+// stayline run
+
+#ifndef STAYLINE_CLI_RUN_H_
+#define STAYLINE_CLI_RUN_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "lighthouse/quorum/settings.h"
+
+namespace stayline::cli {
+
+struct RunFlags {
+  std::vector<std::string> command;
+  int replicas = 1;
+  std::string lighthouse;
+  std::string job;
+  std::string name;
+  std::string kill_every;
+  std::optional<int> max_kills;
+  lighthouse::Settings settings;
+};
+
+// Returns the exit code, or why the job could not start.
+absl::StatusOr<int> Run(const RunFlags& flags);
+
+}  // namespace stayline::cli
+
+#endif  // STAYLINE_CLI_RUN_H_

@@ -1,0 +1,117 @@
+#include "cli/run_record.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+namespace stayline::cli {
+namespace {
+
+// Every member reports an event, so count it for the first that does.
+void CountOnce(QuorumId quorum, QuorumId& latest, int& count) {
+  if (quorum <= latest) return;
+  latest = quorum;
+  ++count;
+}
+
+std::string Spread(std::vector<absl::Duration> times) {
+  if (times.empty()) return "none measured";
+  std::ranges::sort(times);
+  const absl::Duration median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+  return absl::StrFormat("median %.1f ms, longest %.1f ms", absl::ToDoubleMilliseconds(median),
+                         absl::ToDoubleMilliseconds(times.back()));
+}
+
+}  // namespace
+
+void RunRecord::OnEvent(const Event& event) {
+  switch (event.kind) {
+    case Event::Kind::kQuorum:
+      lives_[event.replica].quorum = event.quorum;
+      latest_quorum_ = std::max(latest_quorum_, event.quorum);
+      break;
+    case Event::Kind::kCommit:
+      OnCommit(event);
+      break;
+    case Event::Kind::kAbort:
+      CountOnce(event.quorum, latest_aborted_, retried_);
+      break;
+    case Event::Kind::kRollback:
+      CountOnce(event.quorum, latest_rollback_, rollbacks_);
+      break;
+    case Event::Kind::kHeal:
+      break;
+    case Event::Kind::kFinish:
+      finished_ = true;
+      steps_ = event.step;
+      break;
+  }
+}
+
+void RunRecord::OnCommit(const Event& event) {
+  lives_[event.replica].last_commit = event;
+  if (const auto death = died_at_.extract(event.replica)) {
+    rejoins_.push_back(event.time - death.mapped());
+  }
+  std::erase_if(outages_, [&](const Outage& outage) {
+    if (event.quorum <= outage.quorum || event.time < outage.since) return false;
+    recoveries_.push_back(event.time - outage.since);
+    return true;
+  });
+
+  if (latest_commit_.has_value()) {
+    const Event& latest = *latest_commit_;
+    if (std::tie(event.quorum, event.step) <= std::tie(latest.quorum, latest.step)) return;
+    if (event.quorum == latest.quorum) step_times_.push_back(event.time - latest.time);
+  }
+  latest_commit_ = event;
+  steps_ = event.step + 1;
+}
+
+void RunRecord::OnDeath(const ReplicaName& replica, absl::Time time, bool injected) {
+  ++faults_;
+  injected_ += injected ? 1 : 0;
+  died_at_.try_emplace(replica, time);
+  // Only a member's death holds the others up.
+  const auto life = lives_.extract(replica);
+  if (life && life.mapped().quorum == latest_quorum_) outages_.push_back({time, latest_quorum_});
+}
+
+std::optional<Step> RunRecord::LastCommit(const ReplicaName& replica) const {
+  const auto life = lives_.find(replica);
+  if (life == lives_.end() || !life->second.last_commit.has_value()) return std::nullopt;
+  return life->second.last_commit->step;
+}
+
+bool RunRecord::CanSpare(const ReplicaName& replica) const {
+  return std::ranges::any_of(lives_, [&](const auto& entry) {
+    const std::optional<Event>& commit = entry.second.last_commit;
+    return entry.first != replica && commit.has_value() &&
+           commit->quorum == latest_commit_->quorum && commit->step == latest_commit_->step;
+  });
+}
+
+std::string RunRecord::Summary(absl::Duration elapsed) const {
+  std::string text;
+  const auto line = [&text](absl::string_view label, const auto&... value) {
+    absl::StrAppend(&text, absl::StrFormat("  %-15s", label), value..., "\n");
+  };
+  absl::StrAppendFormat(&text, "stayline: the job %s after %.1f s\n",
+                        finished_ ? "finished" : "ended unfinished",
+                        absl::ToDoubleSeconds(elapsed));
+  line("steps", steps_);
+  line("faults", faults_, " (", injected_, " injected)");
+  line("steps retried", retried_);
+  if (rollbacks_ > 0) line("rollbacks", rollbacks_);
+  line("step time", Spread(step_times_));
+  if (faults_ > 0) {
+    line("recovery", Spread(recoveries_), " (from a death to the survivors' next commit)");
+    line("rejoin", Spread(rejoins_), " (from a death to that replica's next commit)");
+  }
+  return text;
+}
+
+}  // namespace stayline::cli

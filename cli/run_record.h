@@ -1,0 +1,69 @@
+// What the launcher learns from its replicas' events: who holds the state, and the summary.
+
+#ifndef STAYLINE_CLI_RUN_RECORD_H_
+#define STAYLINE_CLI_RUN_RECORD_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+
+#include "events/event.h"
+
+namespace stayline::cli {
+
+class RunRecord {
+ public:
+  void OnEvent(const Event& event);
+  // A fault. `time` is on the events' clock.
+  void OnDeath(const ReplicaName& replica, absl::Time time, bool injected);
+  void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
+
+  bool finished() const { return finished_; }
+  // The last step that the replica has committed since it was started.
+  std::optional<Step> LastCommit(const ReplicaName& replica) const;
+  // Whether some other live replica holds the job's newest state.
+  bool CanSpare(const ReplicaName& replica) const;
+
+  std::string Summary(absl::Duration elapsed) const;
+
+ private:
+  // A replica since its last start.
+  struct Life {
+    QuorumId quorum;
+    std::optional<Event> last_commit;
+  };
+
+  // A death from which the survivors have not yet recovered.
+  struct Outage {
+    absl::Time since;
+    QuorumId quorum;
+  };
+
+  void OnCommit(const Event& event);
+
+  std::map<ReplicaName, Life> lives_;
+  std::map<ReplicaName, absl::Time> died_at_;  // Until the replica commits again.
+  std::vector<Outage> outages_;
+  QuorumId latest_quorum_;
+  QuorumId latest_aborted_;
+  std::optional<Event> latest_commit_;
+  bool finished_ = false;
+
+  int64_t steps_ = 0;
+  int faults_ = 0;
+  int injected_ = 0;
+  int retried_ = 0;
+  int rollbacks_ = 0;
+  QuorumId latest_rollback_;
+  std::vector<absl::Duration> step_times_;
+  std::vector<absl::Duration> recoveries_;
+  std::vector<absl::Duration> rejoins_;
+};
+
+}  // namespace stayline::cli
+
+#endif  // STAYLINE_CLI_RUN_RECORD_H_

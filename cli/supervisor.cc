@@ -1,0 +1,265 @@
+#include "cli/supervisor.h"
+
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <memory>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "cli/child.h"
+#include "cli/pipe.h"
+#include "cli/restart_policy.h"
+#include "cli/run_record.h"
+
+#include "base/clock.h"
+#include "base/environment.h"
+#include "base/log.h"
+#include "base/random.h"
+#include "base/status.h"
+#include "net/waiter.h"
+
+namespace stayline::cli {
+namespace {
+
+// From SIGTERM to SIGKILL.
+constexpr absl::Duration kGracePeriod = absl::Seconds(5);
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    // One that nohup has turned off stays off.
+    struct sigaction action = {};
+    sigaction(signal, nullptr, &action);
+    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
+  }
+  return signals;
+}
+
+void Print(std::FILE* stream, const std::string& text) {
+  std::fwrite(text.data(), 1, text.size(), stream);
+  std::fflush(stream);
+}
+
+LineReader Relay(int from, std::FILE* to, const ReplicaName& name) {
+  return {from, [to, name](absl::string_view line) {
+            Print(to, absl::StrCat("[", name.text, "] ", line));
+          }};
+}
+
+// One life of a replica.
+struct Process {
+  std::unique_ptr<Child> child;
+  LineReader out;
+  LineReader err;
+  absl::Time started_at;
+  std::optional<absl::Time> killed_at;  // By --kill_every, on the events' clock.
+};
+
+struct Slot {
+  ReplicaName name;
+  std::optional<Process> process;
+  absl::Time start_at = absl::InfinitePast();  // Infinitely far off unless a start is due.
+  RestartPolicy policy;
+};
+
+class Supervisor {
+ public:
+  Supervisor(const SupervisorOptions& options, Fd signals, Pipe events)
+      : options_(options),
+        signals_(std::move(signals)),
+        event_pipe_(std::move(events)),
+        events_(event_pipe_.reader.get(), [this](absl::string_view line) {
+          if (const std::optional<Event> event = Event::FromLine(line)) record_.OnEvent(*event);
+        }) {
+    for (const ReplicaName& name : options.replicas) slots_.push_back({.name = name});
+  }
+
+  absl::StatusOr<int> Run() {
+    const absl::Time begun = SteadyNow();
+    kill_at_ = begun + options_.kill_every;
+    while (std::ranges::any_of(slots_, [](const Slot& slot) {
+      return slot.process.has_value() || slot.start_at != absl::InfiniteFuture();
+    })) {
+      for (Slot& slot : slots_) {
+        if (SteadyNow() >= slot.start_at) RETURN_IF_ERROR(Start(slot));
+      }
+      AwaitNews();
+      InjectFault();
+    }
+    Print(stdout, record_.Summary(SteadyNow() - begun));
+    return exit_code_;
+  }
+
+ private:
+  absl::Status Start(Slot& slot) {
+    slot.start_at = absl::InfiniteFuture();
+    if (record_.finished()) return absl::OkStatus();
+    std::map<std::string, std::string> variables = options_.variables;
+    variables[kReplicaVariable] = slot.name.text;
+    // A path, unlike an inherited descriptor, survives a wrapper script that closes those.
+    variables[kLauncherPipeVariable] =
+        absl::StrCat("/proc/", getpid(), "/fd/", event_pipe_.writer.get());
+    ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Spawn(options_.command, variables));
+    LineReader out = Relay(child->out_fd(), stdout, slot.name);
+    LineReader err = Relay(child->err_fd(), stderr, slot.name);
+    slot.process = {std::move(child), std::move(out), std::move(err), SteadyNow()};
+    return absl::OkStatus();
+  }
+
+  // Sleeps until something happens or is due, and deals with what has happened.
+  void AwaitNews() {
+    std::vector<pollfd> fds = {{signals_.get(), POLLIN}, {events_.fd(), POLLIN}};
+    // A kill that is overdue waits for an event that makes it safe.
+    absl::Time wake_at = std::min(force_at_, kill_at_ > SteadyNow() ? kill_at_ : force_at_);
+    for (const Slot& slot : slots_) {
+      wake_at = std::min(wake_at, slot.start_at);
+      if (!slot.process.has_value()) continue;
+      for (const int fd :
+           {slot.process->out.fd(), slot.process->err.fd(), slot.process->child->exit_fd()}) {
+        fds.push_back({fd, POLLIN});
+      }
+    }
+    net::PollUntil(fds, wake_at);
+
+    auto polled = fds.begin();
+    const auto ready = [&polled] { return (polled++)->revents != 0; };
+    if (ready()) OnSignal();
+    if (ready()) events_.Read();
+    for (Slot& slot : slots_) {
+      if (!slot.process.has_value()) continue;
+      if (ready()) slot.process->out.Read();
+      if (ready()) slot.process->err.Read();
+      if (ready()) OnExit(slot);
+    }
+    if (SteadyNow() >= force_at_) {
+      force_at_ = absl::InfiniteFuture();
+      SignalAll(SIGKILL);
+    }
+  }
+
+  void OnSignal() {
+    signalfd_siginfo received = {};
+    if (read(signals_.get(), &received, sizeof(received)) <= 0) return;
+    if (stopping_) {
+      force_at_ = SteadyNow();
+    } else {
+      LogInfo("stopping the replicas");
+      Stop(128 + static_cast<int>(received.ssi_signo));
+    }
+  }
+
+  void Stop(int exit_code) {
+    stopping_ = true;
+    exit_code_ = exit_code;
+    force_at_ = SteadyNow() + kGracePeriod;
+    for (Slot& slot : slots_) slot.start_at = absl::InfiniteFuture();
+    SignalAll(SIGTERM);
+    SignalAll(SIGCONT);
+  }
+
+  void SignalAll(int signal) const {
+    for (const Slot& slot : slots_) {
+      if (slot.process.has_value()) slot.process->child->Signal(signal);
+    }
+  }
+
+  void OnExit(Slot& slot) {
+    Process process = *std::exchange(slot.process, std::nullopt);
+    const ExitStatus status = process.child->Reap();
+    process.out.Finish();
+    process.err.Finish();
+    events_.Read();
+    if (stopping_ || status.ok()) {
+      record_.OnCleanExit(slot.name);
+      return;
+    }
+    const std::optional<Step> last_commit = record_.LastCommit(slot.name);
+    record_.OnDeath(slot.name, process.killed_at.value_or(absl::Now()),
+                    process.killed_at.has_value());
+    if (process.killed_at.has_value()) {
+      slot.start_at = SteadyNow();
+      return;
+    }
+
+    const std::string death = absl::StrCat(slot.name.text, " ", status.ToString());
+    if (record_.finished()) {
+      LogWarning(death, " after the job had finished");
+      exit_code_ = 1;
+    } else if (const auto delay =
+                   slot.policy.OnDeath(last_commit, SteadyNow() - process.started_at)) {
+      LogWarning(death, "; restarting it in ", absl::FormatDuration(*delay));
+      slot.start_at = SteadyNow() + *delay;
+    } else {
+      LogWarning(death, "; giving up on it, as it has failed ", RestartPolicy::kMaxFruitlessLives,
+                 " times in a row without getting any further (see its output above)");
+      GiveUpOne();
+    }
+  }
+
+  void GiveUpOne() {
+    exit_code_ = 1;
+    const int64_t left = std::ssize(slots_) - ++given_up_;
+    if (left > 0 && left < options_.min_replicas) {
+      LogWarning("stopping the job: fewer than --min_replicas are left");
+      Stop(1);
+    }
+  }
+
+  void InjectFault() {
+    if (SteadyNow() < kill_at_ || stopping_ || record_.finished() || kills_ == options_.max_kills) {
+      return;
+    }
+    std::vector<Slot*> victims;
+    for (Slot& slot : slots_) {
+      if (!slot.process.has_value()) continue;
+      // One at a time: the record counts a replica as a holder until it has been seen to die.
+      if (slot.process->killed_at.has_value()) return;
+      if (record_.CanSpare(slot.name)) victims.push_back(&slot);
+    }
+    if (victims.empty()) return;
+    Slot& victim = *victims[RandomNonce() % victims.size()];
+    LogInfo("killing ", victim.name.text);
+    victim.process->killed_at = absl::Now();
+    victim.process->child->Signal(SIGKILL);
+    ++kills_;
+    kill_at_ = SteadyNow() + options_.kill_every;
+  }
+
+  const SupervisorOptions& options_;
+  const Fd signals_;
+  const Pipe event_pipe_;
+  RunRecord record_;
+  LineReader events_;
+  std::vector<Slot> slots_;
+
+  absl::Time kill_at_;
+  int kills_ = 0;
+  int given_up_ = 0;
+  bool stopping_ = false;
+  absl::Time force_at_ = absl::InfiniteFuture();
+  int exit_code_ = 0;
+};
+
+}  // namespace
+
+void ReserveStopSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the output must not orphan the job.
+}
+
+absl::StatusOr<int> Supervise(const SupervisorOptions& options) {
+  const sigset_t stop_signals = StopSignals();
+  Fd signals(signalfd(-1, &stop_signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  if (!signals.valid()) return ErrnoError("signalfd", errno);
+  ASSIGN_OR_RETURN(Pipe events, Pipe::Open());
+  return Supervisor(options, std::move(signals), std::move(events)).Run();
+}
+
+}  // namespace stayline::cli

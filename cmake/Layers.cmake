@@ -1,0 +1,34 @@
+# stayline_layer(NAME SOURCES file... [USES target...] [PRIVATE target...])
+#
+# One layer as the static library stayline_NAME. USES are the layers and libraries that its headers
+# need; PRIVATE are those that only its sources do.
+function(stayline_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;PRIVATE")
+  add_library(stayline_${name} STATIC ${arg_SOURCES})
+  target_include_directories(stayline_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+  target_link_libraries(stayline_${name} PUBLIC ${arg_USES} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# stayline_proto(NAME [GRPC])
+#
+# The code generated from stayline/wire/NAME.proto, as the static library stayline_NAME_proto.
+function(stayline_proto name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "GRPC" "" "")
+  set(proto ${CMAKE_CURRENT_SOURCE_DIR}/stayline/wire/${name}.proto)
+  set(stem ${CMAKE_CURRENT_BINARY_DIR}/stayline/wire/${name})
+  set(outputs ${stem}.pb.cc ${stem}.pb.h)
+  set(flags --cpp_out=${CMAKE_CURRENT_BINARY_DIR})
+  set(libraries protobuf::libprotobuf)
+  if(arg_GRPC)
+    list(APPEND outputs ${stem}.grpc.pb.cc ${stem}.grpc.pb.h)
+    list(APPEND flags --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
+         --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+    list(APPEND libraries gRPC::grpc++)
+  endif()
+  add_custom_command(OUTPUT ${outputs} DEPENDS ${proto}
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${flags} ${proto})
+  add_library(stayline_${name}_proto STATIC ${outputs})
+  target_compile_options(stayline_${name}_proto PRIVATE -w -O1)
+  target_include_directories(stayline_${name}_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(stayline_${name}_proto PUBLIC ${libraries})
+endfunction()

@@ -1,0 +1,35 @@
+#ifndef STAYLINE_LIGHTHOUSE_FLAGS_H_
+#define STAYLINE_LIGHTHOUSE_FLAGS_H_
+
+#include "CLI/App.hpp"
+#include "CLI/Validators.hpp"
+#include "absl/time/time.h"
+
+#include "lighthouse/quorum/settings.h"
+#include "protocol/messages.h"
+
+namespace stayline::lighthouse {
+
+// Adds the flags for `settings` to a command line. Both programs that run a lighthouse take them.
+inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
+  app.add_option("--min_replicas", settings.min_replicas,
+                 "Train only with at least this many replicas")
+      ->check(CLI::Range(1, protocol::kMaxReplicas).description(""))
+      ->capture_default_str();
+  const auto add_timeout = [&app](const char* name, absl::Duration& timeout, int least,
+                                  const char* help) {
+    constexpr int kOneDay = 24 * 60 * 60 * 1000;
+    app.add_option_function<int>(
+           name, [&timeout](int value) { timeout = absl::Milliseconds(value); }, help)
+        ->check(CLI::Range(least, kOneDay).description(""))
+        ->default_str(std::to_string(absl::ToInt64Milliseconds(timeout)));
+  };
+  add_timeout("--join_timeout_ms", settings.join_timeout, 0,
+              "How long ready replicas wait for a live one that is not");
+  add_timeout("--heartbeat_timeout_ms", settings.heartbeat_timeout, 50,
+              "A replica that is silent for this long is dead");
+}
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_FLAGS_H_

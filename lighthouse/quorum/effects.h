@@ -1,0 +1,29 @@
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_EFFECTS_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_EFFECTS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "protocol/messages.h"
+
+namespace stayline::lighthouse {
+
+// Names one stream. Never used twice.
+using SessionId = Number<struct SessionTag, uint64_t>;
+
+// What the rules want done about an event, in this order.
+struct Effects {
+  struct Delivery {
+    SessionId to;
+    protocol::Downward message;
+  };
+
+  std::vector<Delivery> deliveries;
+  std::vector<SessionId> closures;  // The rules have already forgotten these.
+  std::vector<std::string> log;
+};
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_EFFECTS_H_

@@ -1,0 +1,159 @@
+#include "lighthouse/quorum/formation.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "absl/strings/str_cat.h"
+
+#include "base/text.h"
+
+namespace stayline::lighthouse {
+namespace {
+
+using protocol::Intent;
+using protocol::StepKind;
+using Replicas = std::vector<const Replica*>;
+
+template <typename Predicate>
+Replicas Select(const Replicas& replicas, Predicate predicate) {
+  Replicas selected;
+  std::ranges::copy_if(replicas, std::back_inserter(selected), predicate);
+  return selected;
+}
+
+std::string Names(const Replicas& replicas) {
+  std::vector<std::string> names;
+  for (const Replica* replica : replicas) names.push_back(replica->name());
+  return JoinNames(names);
+}
+
+// Each rule gives a reason to wait, or an empty string.
+class Formation {
+ public:
+  Formation(const Situation& situation, const Settings& settings)
+      : situation_(situation),
+        settings_(settings),
+        ready_(Select(situation.replicas, [](auto* r) { return r->ready.has_value(); })),
+        busy_(Select(situation.replicas, [](auto* r) { return !r->ready.has_value(); })) {
+    for (const Replica* replica : ready_) best_ = std::max(best_, replica->ready->version);
+    holders_ = Select(ready_, [this](auto* r) { return r->ready->version == best_; });
+  }
+
+  Decision Decide() const {
+    if (ready_.empty()) return {};
+    for (const auto rule :
+         {&Formation::AwaitReconnection, &Formation::AwaitMembers, &Formation::AwaitEnough,
+          &Formation::AwaitStarters, &Formation::AwaitLongestHistory}) {
+      if (std::string reason = (this->*rule)(); !reason.empty()) return {.waiting = reason};
+    }
+    return {.quorum = Form()};
+  }
+
+ private:
+  // A new lighthouse knows nothing, so it lets the replicas of an earlier one find it first.
+  std::string AwaitReconnection() const {
+    if (situation_.just_started) {
+      return "the lighthouse has just started, and gives running replicas time to reconnect";
+    }
+    if (situation_.absent.empty()) return "";
+    return absl::StrCat("waiting for ", JoinNames(situation_.absent), " to reconnect");
+  }
+
+  // The latest quorum goes on for as long as it likes; the join timeout starts only when one of its
+  // members wants another. This is what keeps a job to one history.
+  std::string AwaitMembers() const {
+    const auto is_member = [](const Replica* replica) { return replica->member; };
+    const Replicas busy = Select(busy_, is_member);
+    if (busy.empty() || HaveWaitedLongEnough(Select(ready_, is_member))) return "";
+    return absl::StrCat("waiting for ", Names(busy), " to reach a step boundary");
+  }
+
+  std::string AwaitEnough() const {
+    if (std::ssize(ready_) < situation_.min_replicas) {
+      return absl::StrCat("only ", Names(ready_), ready_.size() == 1 ? " is" : " are",
+                          " ready, and min_replicas is ", situation_.min_replicas);
+    }
+    if (!best_.has_value()) return "no replica that is ready holds a whole state";
+    return "";
+  }
+
+  // Before the first step and after the last, nobody's training is held up by waiting for a replica
+  // that is still loading.
+  std::string AwaitStarters() const {
+    const bool starting = std::ranges::none_of(ready_, &Replica::member);
+    const Replicas awaited =
+        Select(busy_, [&](auto* r) { return starting || (Finishing() && r->sequence == 0); });
+    if (awaited.empty() || HaveWaitedLongEnough(holders_)) return "";
+    return absl::StrCat("waiting for ", Names(awaited), " to get ready");
+  }
+
+  // G4. A replica that is one step ahead is given up in the end: the vote reached it alone, and it
+  // may hang. One that is further ahead never is, as long as it lives.
+  std::string AwaitLongestHistory() const {
+    const int64_t tolerated = best_->step + (HaveWaitedLongEnough(holders_) ? 1 : 0);
+    const Replicas ahead = Select(busy_, [&](auto* r) { return r->step() > tolerated; });
+    if (!ahead.empty()) return absl::StrCat("waiting for the newer state of ", Names(ahead));
+
+    const Departed& departed = situation_.departed;
+    if (departed.step > best_->step && situation_.now < departed.may_return_until) {
+      return absl::StrCat("waiting for ", departed.name, " to come back with step ",
+                          departed.step.value());
+    }
+    return "";
+  }
+
+  protocol::Quorum Form() const {
+    protocol::Quorum quorum = {
+        .version = *best_, .intent = NextStep(), .lost_step = situation_.departed.step};
+    // A read-only step is taken by those that ask for it, while the rest wait.
+    const Replicas chosen = Select(ready_, [&](auto* r) {
+      return !quorum.intent.read_only() || r->ready->intent.GoesWith(quorum.intent);
+    });
+    quorum.one_step = chosen.size() < ready_.size();
+    // Joiners normally heal while the others compute. At the start, or when the others are too few,
+    // it is better to wait for their work.
+    const bool all_contribute = best_->step == 0 || quorum.intent.read_only() ||
+                                std::ssize(holders_) < situation_.min_replicas;
+    for (const Replica* replica : chosen) {
+      const bool holds = replica->ready->version == best_;
+      quorum.members.push_back({.name = replica->hello.replica,
+                                .shards = {replica->ready->handles},
+                                .holds = holds,
+                                .contributes = holds || all_contribute});
+    }
+    return quorum;
+  }
+
+  // At any version a program's read-only steps come before the step that moves on.
+  Intent NextStep() const {
+    for (const Replica* holder : holders_) {
+      if (holder->ready->intent.read_only()) return holder->ready->intent;
+    }
+    return {.kind = Finishing() ? StepKind::kFinish : StepKind::kTrain};
+  }
+
+  bool Finishing() const {
+    return std::ranges::all_of(holders_,
+                               [](auto* r) { return r->ready->intent.kind == StepKind::kFinish; });
+  }
+
+  bool HaveWaitedLongEnough(const Replicas& ready) const {
+    return std::ranges::any_of(
+        ready, [this](auto* r) { return situation_.now >= r->ready_at + settings_.join_timeout; });
+  }
+
+  const Situation& situation_;
+  const Settings& settings_;
+  const Replicas ready_;
+  const Replicas busy_;
+  std::optional<Version> best_;
+  Replicas holders_;  // The ready replicas at the best version.
+};
+
+}  // namespace
+
+Decision Decide(const Situation& situation, const Settings& settings) {
+  return Formation(situation, settings).Decide();
+}
+
+}  // namespace stayline::lighthouse

@@ -1,0 +1,44 @@
+// Decides whether a job's replicas form a quorum now, and which.
+
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_FORMATION_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_FORMATION_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+
+#include "lighthouse/quorum/replica.h"
+#include "lighthouse/quorum/settings.h"
+#include "protocol/messages.h"
+
+namespace stayline::lighthouse {
+
+// The furthest step of any replica that has gone since the latest quorum formed.
+struct Departed {
+  Step step;
+  std::string name;
+  absl::Time may_return_until = absl::InfinitePast();
+};
+
+struct Situation {
+  std::vector<const Replica*> replicas;  // All that have their names, in the order of those.
+  std::vector<std::string> absent;       // Members that a restarted lighthouse still expects.
+  Departed departed;
+  int min_replicas = 1;
+  bool just_started = false;
+  absl::Time now;
+};
+
+struct Decision {
+  std::optional<protocol::Quorum> quorum;  // Without its id.
+  // Why there is none; empty if nobody wants one. It does not change with the time alone.
+  std::string waiting;
+};
+
+Decision Decide(const Situation& situation, const Settings& settings);
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_FORMATION_H_

@@ -1,0 +1,285 @@
+// The life of a job's quorums: forming one, asking it to end, revoking it.
+
+#include "lighthouse/quorum/job.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+#include "base/overloaded.h"
+#include "base/text.h"
+
+namespace stayline::lighthouse {
+namespace {
+
+constexpr size_t kMaxCauses = 4;
+
+const char* StateOf(const Replica& replica, bool quorum_runs) {
+  if (!replica.has_name) return "duplicate";
+  if (replica.ready.has_value()) return "waiting";
+  if (replica.member && quorum_runs) return "training";
+  return replica.sequence == 0 ? "starting" : "idle";
+}
+
+std::string Describe(const protocol::Quorum& quorum) {
+  std::vector<std::string> names;
+  for (const protocol::Member& member : quorum.members) {
+    names.push_back(absl::StrCat(member.name.text, member.holds ? "" : " (healing)"));
+  }
+  return absl::StrCat(
+      "quorum ", ToString(quorum.id), " formed at step ", quorum.version.step.value(),
+      quorum.intent.read_only() ? " for a read-only step" : "", " with ", JoinNames(names));
+}
+
+}  // namespace
+
+Job::Job(std::string name, absl::Time reconnect_until)
+    : name_(std::move(name)), reconnect_until_(reconnect_until) {}
+
+void Job::OnMessage(const Context& context, SessionId session, const protocol::Upward& message) {
+  const auto found = replicas_.find(session);
+  if (found == replicas_.end()) {
+    OnHello(context, session, std::get<protocol::Hello>(message));
+    Advance(context);
+    return;
+  }
+  Replica& replica = found->second;
+  replica.heard_at = context.now;
+  replica.expires_at = context.now + context.settings.heartbeat_timeout;
+  std::visit(Overloaded{
+                 [](const protocol::Hello&) {},
+                 [&](const protocol::Layout& layout) { replica.layout = layout; },
+                 [&](const protocol::Heartbeat& beat) { OnStanding(context, replica, beat); },
+                 [&](const protocol::Ready& ready) { OnReady(context, replica, ready); },
+                 [&](const protocol::Withdraw&) {
+                   // If it was no longer ready, an offer has crossed this message.
+                   if (!std::exchange(replica.ready, std::nullopt).has_value()) {
+                     OnExit(context, replica, {.reason = "it had stopped waiting"});
+                   }
+                 },
+                 [&](const protocol::Leave& leave) { OnLeave(context, replica, leave); },
+             },
+             message);
+  // Heartbeats are many and rarely change anything; the next tick will see to them.
+  if (!std::holds_alternative<protocol::Heartbeat>(message)) Advance(context);
+}
+
+void Job::OnTick(const Context& context) {
+  DropSilent(context);
+  RefuseDuplicates(context);
+  if (quorum_.has_value() && !quorum_->absent.empty() && context.now >= quorum_->absent_until) {
+    Revoke(context, absl::StrCat(quorum_->absent.begin()->text, " did not reconnect"));
+    quorum_->absent.clear();
+  }
+  std::erase_if(finished_runs_, [&](const auto& run) { return context.now >= run.second.until; });
+  Advance(context);
+  ExplainWait(context);
+}
+
+void Job::OnStanding(const Context& context, Replica& replica,
+                     const protocol::Heartbeat& standing) {
+  replica.version = standing.version;
+  if (!replica.has_name) return;
+  if (standing.version.has_value()) {
+    highest_counter_ = std::max(highest_counter_, standing.version->committed_by.counter);
+    known_step_ = std::max(known_step_, standing.version->step);
+  }
+  if (!standing.quorum.has_value()) return;
+  highest_counter_ = std::max(highest_counter_, standing.quorum->counter);
+  const bool latest = replica.member && quorum_->id == *standing.quorum;
+  if (latest && !quorum_->revocation.has_value()) return;
+  context.effects.deliveries.push_back(
+      {replica.session,
+       protocol::Revoked{*standing.quorum, latest ? *quorum_->revocation : "it is out of date"}});
+}
+
+void Job::OnReady(const Context& context, Replica& replica, const protocol::Ready& ready) {
+  if (ready.sequence <= replica.sequence) return;
+  replica.sequence = ready.sequence;
+  replica.ready = ready;
+  replica.ready_at = context.now;
+  replica.told_reason.clear();
+  OnStanding(context, replica, {.version = ready.version});
+  OnExit(context, replica, ready.exit);
+  if (replica.has_name && !replica.member) Note(context, replica.name() + " asked to join");
+}
+
+void Job::OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit) {
+  if (!replica.member) return;
+  if (exit.settled != quorum_->id) {
+    Revoke(context, absl::StrCat(replica.name(), " gave it up (", exit.reason, ")"));
+  } else if (!quorum_->ending && !exit.reason.empty()) {
+    Note(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
+  }
+  quorum_->ending = true;
+}
+
+// Fits a replica that has just got its name into the latest quorum. It may tell of one that an
+// earlier lighthouse formed, which this one then takes over.
+void Job::Resume(const Context& context, Replica& replica) {
+  const protocol::Hello& hello = replica.hello;
+  const std::optional<QuorumId>& claimed = hello.standing.quorum;
+  if (claimed.has_value() && (!quorum_.has_value() || *claimed > quorum_->id)) {
+    Revoke(context, absl::StrCat(replica.name(), " is in a newer quorum"));
+    for (auto& [session, other] : replicas_) other.member = false;
+    const std::set<ReplicaName> names(hello.members.begin(), hello.members.end());
+    quorum_ = {.id = *claimed,
+               .names = names,
+               .absent = names,
+               .absent_until = context.now + context.settings.heartbeat_timeout};
+    Log(context, absl::StrCat("took over quorum ", ToString(*claimed), " from ", replica.name()));
+    // A member that reconnected earlier, and did not claim this quorum, is no longer in it.
+    for (const auto& [name, session] : owners_) {
+      if (name != hello.replica && quorum_->absent.erase(name) > 0) {
+        Revoke(context, absl::StrCat(name.text, " is no longer in it"));
+      }
+    }
+  }
+  if (quorum_.has_value()) {
+    const bool expected = quorum_->absent.erase(hello.replica) > 0;
+    replica.member |= claimed == quorum_->id && quorum_->names.contains(hello.replica);
+    if (expected && !replica.member) {
+      Revoke(context, absl::StrCat(replica.name(), " is no longer in it"));
+    }
+  }
+  OnStanding(context, replica, {.version = replica.version, .quorum = claimed});
+}
+
+void Job::Revoke(const Context& context, const std::string& reason) {
+  if (!quorum_.has_value() || quorum_->revocation.has_value()) return;
+  quorum_->revocation = Printable(reason, kMaxReasonBytes);
+  quorum_->ending = true;
+  if (std::ranges::find(causes_, reason) == causes_.end()) Note(context, reason);
+  for (const auto& [session, replica] : replicas_) {
+    if (!replica.member || replica.ready.has_value()) continue;
+    context.effects.deliveries.push_back(
+        {session, protocol::Revoked{quorum_->id, *quorum_->revocation}});
+  }
+}
+
+void Job::Advance(const Context& context) {
+  const Settings& settings = context.settings;
+  if (settings.all_replicas > 0 && std::ssize(owners_) >= settings.all_replicas) {
+    reconnect_until_ = absl::InfinitePast();
+  }
+  Situation situation = {
+      .departed = departed_, .just_started = context.now < reconnect_until_, .now = context.now};
+  if (!situation.just_started) RefuseMisfits(context);
+  for (const auto& [name, session] : owners_) situation.replicas.push_back(&replicas_.at(session));
+  if (quorum_.has_value()) {
+    for (const ReplicaName& name : quorum_->absent) situation.absent.push_back(name.text);
+  }
+  const Replica* reference = Reference();
+  situation.min_replicas =
+      std::max(settings.min_replicas, reference != nullptr ? reference->hello.min_replicas : 1);
+
+  Decision decision = Decide(situation, settings);
+  waiting_ = std::move(decision.waiting);
+  if (decision.quorum.has_value()) Install(context, *std::move(decision.quorum));
+  if (!situation.just_started) AskForChange(context);
+}
+
+void Job::Install(const Context& context, protocol::Quorum quorum) {
+  for (const auto& [session, replica] : replicas_) {
+    if (!replica.member || replica.ready.has_value()) continue;
+    const std::string reason = replica.name() + " was not ready within the join timeout";
+    Note(context, reason);
+    Revoke(context, reason);
+  }
+
+  quorum.id = {.counter = ++highest_counter_, .nonce = context.draw_nonce()};
+  if (quorum.lost_step > quorum.version.step) {
+    Log(context, absl::StrCat("going back from step ", quorum.lost_step.value(), ", which ",
+                              departed_.name, " took with it"));
+  }
+  if (causes_.empty()) causes_.emplace_back("its members asked for a new one");
+  Log(context, absl::StrCat(Describe(quorum), ", because ", absl::StrJoin(causes_, "; ")));
+  causes_.clear();
+  logged_waiting_.clear();
+  departed_ = {};
+  known_step_ = quorum.version.step;
+
+  quorum_ = {.id = quorum.id, .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
+  for (auto& [session, replica] : replicas_) replica.member = false;
+  const auto shared = std::make_shared<const protocol::Quorum>(std::move(quorum));
+  for (const protocol::Member& member : shared->members) {
+    Replica& replica = *OwnerOf(member.name);
+    quorum_->names.insert(member.name);
+    replica.member = true;
+    replica.asked = Replica::Asked::kNothing;
+    replica.ready.reset();
+    context.effects.deliveries.push_back(
+        {replica.session, protocol::Offer{replica.sequence, shared}});
+  }
+}
+
+void Job::AskForChange(const Context& context) {
+  using Asked = Replica::Asked;
+  if (!quorum_.has_value() || quorum_->ending) return;
+  Asked wanted = Asked::kNothing;
+  for (const auto& [session, replica] : replicas_) {
+    if (!replica.has_name || replica.member) continue;
+    if (replica.ready.has_value()) {
+      wanted = Asked::kToChange;
+    } else if (replica.sequence == 0 && !quorum_->for_finishing) {
+      wanted = std::max(wanted, Asked::kNotToFinish);
+    }
+  }
+  for (auto& [session, replica] : replicas_) {
+    if (!replica.member || replica.asked >= wanted) continue;
+    replica.asked = wanted;
+    context.effects.deliveries.push_back(
+        {session, protocol::ChangeWanted{quorum_->id, wanted == Asked::kNotToFinish}});
+  }
+}
+
+// Only on ticks, so that the many short-lived reasons of a healthy change are not sent to everyone.
+void Job::ExplainWait(const Context& context) {
+  if (std::exchange(logged_waiting_, waiting_) != waiting_ && !waiting_.empty()) {
+    Log(context, "no new quorum yet: " + waiting_);
+  }
+  for (auto& [session, replica] : replicas_) {
+    if (!replica.ready.has_value()) continue;
+    const std::string& reason =
+        replica.has_name ? waiting_ : "waiting for an earlier replica of this name to time out";
+    if (std::exchange(replica.told_reason, reason) != reason) {
+      context.effects.deliveries.push_back({session, protocol::Waiting{reason}});
+    }
+  }
+}
+
+protocol::JobStatus Job::Status(absl::Time now) const {
+  protocol::JobStatus status = {.name = name_, .step = known_step_, .waiting = waiting_};
+  const bool quorum_runs = quorum_.has_value() && !quorum_->ending;
+  if (quorum_runs) {
+    status.state = "training";
+    status.quorum = quorum_->id;
+  } else if (!replicas_.empty()) {
+    status.state = "waiting";
+    if (waiting_.empty()) status.waiting = "no replica has asked for a quorum yet";
+  } else {
+    status.state = runs_.empty() && !finished_runs_.empty() ? "finished" : "idle";
+  }
+  for (const auto& [session, replica] : replicas_) {
+    status.replicas.push_back({.name = replica.hello.replica,
+                               .state = StateOf(replica, quorum_runs),
+                               .silent = now - replica.heard_at});
+    if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
+  }
+  std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);
+  return status;
+}
+
+void Job::Log(const Context& context, const std::string& line) const {
+  context.effects.log.push_back(absl::StrCat("job ", name_, ": ", line));
+}
+
+void Job::Note(const Context& context, const std::string& line) {
+  Log(context, line);
+  if (causes_.size() < kMaxCauses) causes_.push_back(line);
+}
+
+}  // namespace stayline::lighthouse

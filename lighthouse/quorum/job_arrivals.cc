@@ -1,0 +1,213 @@
+// How replicas come to a job and go from it: names, refusals, deaths, and the job's end.
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "base/status.h"
+#include "lighthouse/quorum/job.h"
+#include "protocol/checks.h"
+
+namespace stayline::lighthouse {
+namespace {
+
+// The sessions of the replicas that satisfy `predicate`, for loops that remove some.
+template <typename Predicate>
+std::vector<SessionId> SessionsWhere(const std::map<SessionId, Replica>& replicas,
+                                     Predicate predicate) {
+  std::vector<SessionId> sessions;
+  for (const auto& [session, replica] : replicas) {
+    if (predicate(replica)) sessions.push_back(session);
+  }
+  return sessions;
+}
+
+void SendLast(const Context& context, SessionId session, protocol::Downward message) {
+  context.effects.deliveries.push_back({session, std::move(message)});
+  context.effects.closures.push_back(session);
+}
+
+absl::Status NameTaken(const std::string& job, const Replica& replica) {
+  return Error(kNameTaken, "job '", job, "' already has a live replica named '", replica.name(),
+               "'; give each replica a STAYLINE_REPLICA of its own");
+}
+
+}  // namespace
+
+void Job::OnHello(const Context& context, SessionId session, const protocol::Hello& hello) {
+  forget_at_ = context.now + context.settings.memory;
+  if (const auto run = finished_runs_.find(hello.run_id); run != finished_runs_.end()) {
+    Log(context, hello.replica.text + " came after its run had finished");
+    SendLast(context, session, protocol::Finished{run->second.version});
+    return;
+  }
+  Replica* const owner = OwnerOf(hello.replica);
+  if (owner == nullptr && std::ssize(replicas_) >= protocol::kMaxReplicas) {
+    SendLast(context, session,
+             protocol::Refused{Error(kExhausted, "job '", name_, "' is at the limit of ",
+                                     protocol::kMaxReplicas, " replicas")});
+    return;
+  }
+
+  Replica& replica =
+      replicas_[session] = {.session = session,
+                            .hello = hello,
+                            .version = hello.standing.version,
+                            .connected_at = context.now,
+                            .heard_at = context.now,
+                            .expires_at = context.now + context.settings.heartbeat_timeout,
+                            .sequence = hello.sequence};
+  context.effects.deliveries.push_back(
+      {session, protocol::Welcome{context.settings.heartbeat_interval()}});
+
+  if (owner == nullptr) {
+    GiveName(context, replica);
+  } else if (owner->hello.incarnation == hello.incarnation) {
+    // The same process, which noticed first that its old stream was broken.
+    replica.member = owner->member;
+    context.effects.closures.push_back(owner->session);
+    replicas_.erase(SessionId(owner->session));
+    GiveName(context, replica);
+  } else if (context.now < reconnect_until_ && hello.standing.quorum.has_value() &&
+             !owner->hello.standing.quorum.has_value()) {
+    // A duplicate reached a restarted lighthouse before the replica that is at work did.
+    Refuse(context, *owner, NameTaken(name_, *owner));
+  } else {
+    Log(context,
+        replica.name() + " is connected twice; the second waits to see if the first lives");
+  }
+}
+
+void Job::GiveName(const Context& context, Replica& replica) {
+  replica.has_name = true;
+  owners_[replica.hello.replica] = replica.session;
+  runs_.insert(replica.hello.run_id);
+  Resume(context, replica);
+  if (replica.ready.has_value()) Note(context, replica.name() + " asked to join");
+}
+
+void Job::OnDisconnect(const Context& context, SessionId session) {
+  Remove(context, replicas_.at(session), "lost its connection",
+         context.now + context.settings.heartbeat_timeout);
+  Advance(context);
+}
+
+void Job::OnLeave(const Context& context, Replica& replica, const protocol::Leave& leave) {
+  if (leave.finished.has_value() && replica.has_name) {
+    Finish(context, *leave.finished);
+    return;
+  }
+  if (!replica.ready.has_value()) OnExit(context, replica, leave.exit);
+  replica.member = false;
+  Remove(context, replica, "left", context.now);
+}
+
+void Job::Finish(const Context& context, const Version& version) {
+  Log(context, absl::StrCat("finished at step ", version.step.value()));
+  forget_at_ = context.now + context.settings.memory;
+  for (const std::string& run : runs_) finished_runs_[run] = {version, forget_at_};
+  for (const auto& [session, replica] : replicas_) {
+    SendLast(context, session, protocol::Finished{version});
+  }
+  known_step_ = version.step;
+  runs_.clear();
+  replicas_.clear();
+  owners_.clear();
+  quorum_.reset();
+  departed_ = {};
+  causes_.clear();
+}
+
+void Job::Excuse(const Context& context) {
+  const absl::Time until = context.now + context.settings.heartbeat_timeout;
+  for (auto& [session, replica] : replicas_) replica.expires_at = until;
+  if (quorum_.has_value()) quorum_->absent_until = until;
+}
+
+void Job::DropSilent(const Context& context) {
+  const auto silent = [&](const Replica& replica) { return context.now >= replica.expires_at; };
+  for (const SessionId session : SessionsWhere(replicas_, silent)) {
+    Remove(context, replicas_.at(session),
+           "sent no heartbeat for " + absl::FormatDuration(context.settings.heartbeat_timeout),
+           context.now);
+  }
+}
+
+void Job::RefuseDuplicates(const Context& context) {
+  // The margin allows for a dead owner's last heartbeat, which may have been on its way.
+  const auto duplicate = [&](const Replica& replica) {
+    return !replica.has_name && OwnerOf(replica.hello.replica)->heard_at >
+                                    replica.connected_at + context.settings.heartbeat_interval();
+  };
+  for (const SessionId session : SessionsWhere(replicas_, duplicate)) {
+    Replica& replica = replicas_.at(session);
+    Refuse(context, replica, NameTaken(name_, replica));
+  }
+}
+
+void Job::RefuseMisfits(const Context& context) {
+  const Replica* reference = Reference();
+  const auto joiner = [](const Replica& replica) {
+    return replica.has_name && replica.layout.has_value() && !replica.member;
+  };
+  for (const SessionId session : SessionsWhere(replicas_, joiner)) {
+    Replica& replica = replicas_.at(session);
+    const absl::Status fit =
+        protocol::CheckLayout(*replica.layout, *reference->layout, reference->hello.replica);
+    if (!fit.ok()) Refuse(context, replica, fit);
+  }
+}
+
+void Job::Refuse(const Context& context, Replica& replica, const absl::Status& reason) {
+  context.effects.deliveries.push_back({replica.session, protocol::Refused{reason}});
+  replica.version.reset();  // Whatever it holds is not this job's.
+  Remove(context, replica, absl::StrCat("was refused (", reason.message(), ")"), context.now);
+}
+
+void Job::Remove(const Context& context, Replica& replica, const std::string& what,
+                 absl::Time may_return_until) {
+  const Replica gone = std::move(replicas_.extract(replica.session).mapped());
+  context.effects.closures.push_back(gone.session);
+  forget_at_ = context.now + context.settings.memory;
+  const std::string line = absl::StrCat(gone.name(), " ", what);
+  if (!gone.has_name) {
+    Log(context, "a second " + line);
+    return;
+  }
+
+  owners_.erase(gone.hello.replica);
+  if (quorum_.has_value() && quorum_->names.contains(gone.hello.replica)) {
+    Note(context, line);
+  } else {
+    Log(context, line);
+  }
+  if (gone.member) Revoke(context, line);
+  if (gone.step() >= departed_.step) {
+    departed_ = {
+        .step = Step(gone.step()), .name = gone.name(), .may_return_until = may_return_until};
+  }
+  for (auto& [session, heir] : replicas_) {
+    if (heir.hello.replica != gone.hello.replica) continue;
+    GiveName(context, heir);
+    return;
+  }
+}
+
+const Replica* Job::Reference() const {
+  const auto standing = [](const Replica& replica) {
+    return std::tuple(replica.member, replica.step());
+  };
+  const Replica* best = nullptr;
+  for (const auto& [session, replica] : replicas_) {  // The earliest wins a tie.
+    if (!replica.has_name || !replica.layout.has_value()) continue;
+    if (best == nullptr || standing(replica) > standing(*best)) best = &replica;
+  }
+  return best;
+}
+
+Replica* Job::OwnerOf(const ReplicaName& name) {
+  const auto found = owners_.find(name);
+  return found == owners_.end() ? nullptr : &replicas_.at(found->second);
+}
+
+}  // namespace stayline::lighthouse

@@ -1,0 +1,45 @@
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_REPLICA_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_REPLICA_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+
+#include "lighthouse/quorum/effects.h"
+#include "protocol/messages.h"
+
+namespace stayline::lighthouse {
+
+// What the lighthouse knows of a connected replica.
+struct Replica {
+  // What it has been asked to do about the present quorum; later values imply earlier ones.
+  enum class Asked : uint8_t { kNothing, kNotToFinish, kToChange };
+
+  const std::string& name() const { return hello.replica.text; }
+  // -1 without a version, so that any version is ahead.
+  int64_t step() const { return version.has_value() ? version->step.value() : -1; }
+
+  SessionId session;
+  protocol::Hello hello;
+  std::optional<protocol::Layout> layout;
+  std::optional<Version> version;
+
+  absl::Time connected_at;
+  absl::Time heard_at;
+  absl::Time expires_at;
+
+  bool has_name = false;  // Otherwise it waits for an earlier owner of its name to go.
+  bool member = false;    // Of the latest quorum.
+  Asked asked = Asked::kNothing;
+
+  uint64_t sequence = 0;
+  std::optional<protocol::Ready> ready;
+  absl::Time ready_at;
+  std::string told_reason;  // Why it waits, as far as it knows.
+};
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_REPLICA_H_

@@ -1,0 +1,61 @@
+// The lighthouse without its I/O. Each method takes an event and the time, and returns what to do.
+// All of its state is soft: replicas rebuild it by reconnecting.
+
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_RULES_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_RULES_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "lighthouse/quorum/effects.h"
+#include "lighthouse/quorum/job.h"
+#include "lighthouse/quorum/settings.h"
+#include "protocol/messages.h"
+
+namespace stayline::lighthouse {
+
+class Rules {
+ public:
+  static constexpr size_t kMaxJobs = 4096;
+  // How often to call OnTick.
+  static constexpr absl::Duration kTick = absl::Milliseconds(20);
+
+  Rules(const Settings& settings, std::function<uint64_t()> draw_nonce, absl::Time now);
+
+  // Events of a session that is not connected, or that the rules have closed, are ignored.
+  void OnConnect(SessionId session, absl::Time now);
+  Effects OnMessage(SessionId session, const protocol::Upward& message, absl::Time now);
+  Effects OnDisconnect(SessionId session, absl::Time now);
+  Effects OnTick(absl::Time now);
+
+  std::vector<protocol::JobStatus> Status(absl::Time now) const;
+
+ private:
+  struct Session {
+    Job* job = nullptr;  // Null until it has said hello.
+    absl::Time connected_at;
+  };
+
+  // The job that a session's first message asks for.
+  absl::StatusOr<Job*> Admit(const protocol::Upward& message);
+  // Runs `handler`, and forgets the sessions that it closed.
+  Effects Handle(absl::Time now, const std::function<void(const Context&)>& handler);
+
+  const Settings settings_;
+  const std::function<uint64_t()> draw_nonce_;
+  const absl::Time started_at_;
+  absl::Time ticked_at_;
+  std::map<std::string, Job> jobs_;
+  std::map<SessionId, Session> sessions_;
+};
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_RULES_H_

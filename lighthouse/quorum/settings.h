@@ -1,0 +1,26 @@
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
+
+#include "absl/time/time.h"
+
+namespace stayline::lighthouse {
+
+struct Settings {
+  // No job trains with fewer replicas. A job may ask for more.
+  int min_replicas = 1;
+  // How long replicas that are ready wait for a live one that is not.
+  absl::Duration join_timeout = absl::Seconds(60);
+  // A replica that is silent for this long is dead.
+  absl::Duration heartbeat_timeout = absl::Seconds(2);
+  // How long a job is remembered, with the mark that it finished, once its replicas are gone.
+  absl::Duration memory = absl::Minutes(10);
+  // For a lighthouse that knows all who can call it: once this many replicas of a job have, there
+  // is no earlier lighthouse's replica left to wait for. 0 if unknown.
+  int all_replicas = 0;
+
+  absl::Duration heartbeat_interval() const { return heartbeat_timeout / 8; }
+};
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_

@@ -1,0 +1,6 @@
+stayline_proto(handle)
+stayline_proto(version)
+stayline_proto(state)
+stayline_proto(lighthouse GRPC)
+target_link_libraries(stayline_state_proto PUBLIC stayline_version_proto)
+target_link_libraries(stayline_lighthouse_proto PUBLIC stayline_version_proto)

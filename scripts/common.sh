@@ -1,0 +1,49 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: goes to the project's root, and installs and builds.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+build_packages=(
+  ccache cmake g++ ninja-build pkgconf protobuf-compiler protobuf-compiler-grpc
+  libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
+  libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
+  dataset-fashion-mnist
+)
+
+# need PACKAGE...: on Debian, installs those that are missing. Elsewhere it only lists them.
+need() {
+  if ! grep -qsx 'ID=debian' /etc/os-release; then
+    echo "This is not Debian, so nothing is installed. You need the equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() sudo=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f='${db:Status-Status}\n' "$package" 2>/dev/null | head -n 1) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing with ${sudo[*]:+sudo }apt-get: ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# configure FOLDER [CMAKE_FLAG...]
+configure() {
+  local folder=$1
+  shift
+  need "${build_packages[@]}"
+  # With paths relative to the root, another checkout finds the same results in the cache.
+  export CCACHE_BASEDIR=$PWD
+  local flags=(--log-level=WARNING)
+  [[ -e $folder/CMakeCache.txt ]] || flags+=(-G Ninja)
+  ! command -v ccache >/dev/null || flags+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+  cmake -S . -B "$folder" "${flags[@]}" "$@"
+}
+
+# build FOLDER [TARGET...]
+build() {
+  cmake --build "$1" --parallel "$(nproc)" ${2:+--target} "${@:2}"
+}

@@ -1,0 +1,68 @@
+# The public headers.
+add_library(stayline_api INTERFACE)
+target_include_directories(stayline_api INTERFACE include)
+target_compile_features(stayline_api INTERFACE cxx_std_20)
+target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::time)
+
+# The layers, from the bottom up. Each uses only those above it in this file.
+
+stayline_layer(base
+  SOURCES base/hash.cc base/ids.cc base/log.cc base/random.cc base/status.cc base/text.cc
+  USES stayline_api absl::strings absl::str_format Threads::Threads
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog)
+
+stayline_layer(net
+  SOURCES net/address.cc net/call.cc net/contact.cc net/handshake.cc net/interface.cc
+          net/listener.cc net/socket.cc net/waiter.cc
+  USES stayline_base
+  PRIVATE stayline_handle_proto OpenSSL::Crypto)
+
+stayline_layer(device
+  SOURCES device/buffer.cc device/memory.cc device/reduce.cc
+  USES stayline_base
+  PRIVATE hwy::hwy)
+
+stayline_layer(group
+  SOURCES group/alone.cc group/operation.cc group/process_group.cc group/roster.cc group/shape.cc
+          group/work.cc
+  USES stayline_device)
+
+stayline_layer(host
+  SOURCES backends/host/all_reduce.cc backends/host/connect.cc backends/host/data_movement.cc
+          backends/host/descriptor.cc backends/host/host_backend.cc
+          backends/host/host_communicator.cc backends/host/memory_channel.cc backends/host/mesh.cc
+          backends/host/shared_rings.cc backends/host/socket_channel.cc
+  USES stayline_group stayline_net)
+
+stayline_layer(protocol
+  SOURCES protocol/checks.cc protocol/member_rules.cc protocol/vote.cc
+  USES stayline_base)
+
+stayline_layer(codec
+  SOURCES codec/lighthouse.cc
+  USES stayline_protocol stayline_lighthouse_proto)
+
+stayline_layer(client
+  SOURCES client/grpc_link.cc
+  USES stayline_protocol stayline_net
+  PRIVATE stayline_codec)
+
+stayline_layer(heal
+  SOURCES heal/pull.cc heal/registry.cc heal/restore.cc heal/snapshot.cc heal/source.cc
+  USES stayline_device stayline_net stayline_protocol
+  PRIVATE stayline_state_proto)
+
+stayline_layer(events
+  SOURCES events/event.cc events/event_log.cc
+  USES stayline_base
+  PRIVATE nlohmann_json::nlohmann_json)
+
+stayline_layer(manager
+  SOURCES manager/create.cc manager/managed_process_group.cc manager/membership.cc
+          manager/open_step.cc manager/step_loop.cc manager/term.cc
+  USES stayline_client stayline_events stayline_heal stayline_host)
+
+stayline_layer(sampler
+  SOURCES sampler/permutation.cc sampler/position.cc sampler/sampler.cc
+  USES stayline_base
+  PRIVATE stayline_state_proto)

@@ -1,0 +1,18 @@
+#ifndef STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
+#define STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
+
+#include <cstddef>
+#include <memory>
+
+#include "backends/host/channel.h"
+#include "net/socket.h"
+
+namespace stayline::host {
+
+// A channel over a stream socket. Peek goes through a staging area of `capacity` bytes; Read and
+// Write use the caller's memory directly.
+std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t capacity);
+
+}  // namespace stayline::host
+
+#endif  // STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_

@@ -1,0 +1,41 @@
+// The environment variables that Stayline reads.
+
+#ifndef STAYLINE_BASE_ENVIRONMENT_H_
+#define STAYLINE_BASE_ENVIRONMENT_H_
+
+#include <cstdlib>
+#include <string>
+
+#include "absl/strings/ascii.h"
+
+namespace stayline {
+
+inline constexpr const char* kEventsVariable = "STAYLINE_EVENTS";
+inline constexpr const char* kInterfaceVariable = "STAYLINE_INTERFACE";
+inline constexpr const char* kJobVariable = "STAYLINE_JOB";
+inline constexpr const char* kLighthouseVariable = "STAYLINE_LIGHTHOUSE";
+inline constexpr const char* kLogVariable = "STAYLINE_LOG";
+inline constexpr const char* kMinReplicasVariable = "STAYLINE_MIN_REPLICAS";
+inline constexpr const char* kReplicaVariable = "STAYLINE_REPLICA";
+inline constexpr const char* kRunIdVariable = "STAYLINE_RUN_ID";
+inline constexpr const char* kTransportVariable = "STAYLINE_TRANSPORT";
+// Private to `stayline run`: the pipe on which it hears of its replicas' events.
+inline constexpr const char* kLauncherPipeVariable = "STAYLINE_LAUNCHER_PIPE";
+
+// The variable's value without surrounding white space. Empty if it is not set.
+inline std::string Environment(const char* variable) {
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
+}
+
+// The first of `option`, the variable's value and `fallback` that is not empty.
+inline std::string Setting(const std::string& option, const char* variable,
+                           const std::string& fallback = "") {
+  std::string value(absl::StripAsciiWhitespace(option));
+  if (value.empty()) value = Environment(variable);
+  return value.empty() ? fallback : value;
+}
+
+}  // namespace stayline
+
+#endif  // STAYLINE_BASE_ENVIRONMENT_H_

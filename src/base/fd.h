@@ -1,0 +1,33 @@
+#ifndef STAYLINE_BASE_FD_H_
+#define STAYLINE_BASE_FD_H_
+
+#include <unistd.h>
+
+#include <utility>
+
+namespace stayline {
+
+// Owns a file descriptor.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd) : fd_(fd) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd() {
+    if (valid()) close(fd_);
+  }
+
+  bool valid() const { return fd_ >= 0; }
+  int get() const { return fd_; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace stayline
+
+#endif  // STAYLINE_BASE_FD_H_

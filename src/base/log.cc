@@ -1,0 +1,42 @@
+#include "base/log.h"
+
+#include <memory>
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "spdlog/logger.h"
+#include "spdlog/sinks/stdout_sinks.h"
+
+#include "base/environment.h"
+#include "base/text.h"
+
+namespace stayline {
+namespace {
+
+// Not in spdlog's registry, which belongs to the host program. Never destroyed, so that threads may
+// log during exit.
+spdlog::logger& Logger() {
+  static spdlog::logger* const logger = [] {
+    auto* made = new spdlog::logger("stayline", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    made->set_pattern("%H:%M:%S.%e %n %l: %v");
+    const std::string level = absl::AsciiStrToLower(Environment(kLogVariable));
+    if (level == "warn" || level == "warning") {
+      made->set_level(spdlog::level::warn);
+    } else if (level == "off") {
+      made->set_level(spdlog::level::off);
+    } else if (!level.empty() && level != "info") {
+      made->warn("{} is '{}'; expected info, warn or off", kLogVariable, Printable(level));
+    }
+    return made;
+  }();
+  return *logger;
+}
+
+}  // namespace
+
+void LogLine(LogLevel level, absl::string_view message) {
+  Logger().log(level == LogLevel::kInfo ? spdlog::level::info : spdlog::level::warn,
+               Printable(message));
+}
+
+}  // namespace stayline

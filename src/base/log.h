@@ -1,0 +1,30 @@
+// Lines on standard error. $STAYLINE_LOG sets the level: info (the default), warn or off.
+
+#ifndef STAYLINE_BASE_LOG_H_
+#define STAYLINE_BASE_LOG_H_
+
+#include <cstdint>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+
+namespace stayline {
+
+enum class LogLevel : uint8_t { kInfo, kWarning };
+
+// Writes one line, whatever `message` holds.
+void LogLine(LogLevel level, absl::string_view message);
+
+template <typename... Pieces>
+void LogInfo(const Pieces&... pieces) {
+  LogLine(LogLevel::kInfo, absl::StrCat(pieces...));
+}
+
+template <typename... Pieces>
+void LogWarning(const Pieces&... pieces) {
+  LogLine(LogLevel::kWarning, absl::StrCat(pieces...));
+}
+
+}  // namespace stayline
+
+#endif  // STAYLINE_BASE_LOG_H_

@@ -1,0 +1,271 @@
+#include "codec/lighthouse.h"
+
+#include <memory>
+#include <string>
+
+#include "base/overloaded.h"
+#include "base/text.h"
+#include "codec/version.h"
+#include "stayline/errors.h"
+
+namespace stayline::codec {
+namespace {
+
+std::string Text(absl::string_view text) { return Printable(text, kMaxReasonBytes); }
+
+template <typename Message>
+auto DecodeIf(bool present, const Message& message) {
+  return present ? std::optional(Decode(message)) : std::nullopt;
+}
+
+void Put(const protocol::Heartbeat& in, wire::Heartbeat* out) {
+  if (in.version.has_value()) Encode(*in.version, out->mutable_version());
+  if (in.quorum.has_value()) Encode(*in.quorum, out->mutable_quorum());
+}
+protocol::Heartbeat Get(const wire::Heartbeat& in) {
+  return {DecodeIf(in.has_version(), in.version()), DecodeIf(in.has_quorum(), in.quorum())};
+}
+
+void Put(const protocol::Intent& in, wire::Intent* out) {
+  out->set_kind(static_cast<wire::Intent::Kind>(in.kind));
+  out->set_label(in.label);
+}
+protocol::Intent Get(const wire::Intent& in) {
+  return {static_cast<protocol::StepKind>(in.kind()), Text(in.label())};
+}
+
+void Put(const protocol::Handles& in, wire::Handles* out) {
+  out->set_group(in.group);
+  out->set_vote(in.vote);
+  out->set_heal(in.heal);
+}
+protocol::Handles Get(const wire::Handles& in) { return {in.group(), in.vote(), in.heal()}; }
+
+void Put(const protocol::Exit& in, wire::Exit* out) {
+  if (in.settled.has_value()) Encode(*in.settled, out->mutable_settled());
+  out->set_reason(Text(in.reason));
+}
+protocol::Exit Get(const wire::Exit& in) {
+  return {DecodeIf(in.has_settled(), in.settled()), Text(in.reason())};
+}
+
+void Put(const protocol::Hello& in, wire::Hello* out) {
+  out->set_job(in.job);
+  out->set_replica(in.replica.text);
+  out->set_shard(in.shard);
+  out->set_shard_count(in.shard_count);
+  out->set_incarnation(in.incarnation);
+  out->set_run_id(in.run_id);
+  out->set_min_replicas(in.min_replicas);
+  Put(in.standing, out->mutable_standing());
+  for (const ReplicaName& member : in.members) out->add_members(member.text);
+  out->set_sequence(in.sequence);
+}
+protocol::Hello Get(const wire::Hello& in) {
+  protocol::Hello out = {.job = in.job(),
+                         .replica = {in.replica()},
+                         .shard = in.shard(),
+                         .shard_count = in.shard_count(),
+                         .incarnation = in.incarnation(),
+                         .run_id = in.run_id(),
+                         .min_replicas = in.min_replicas(),
+                         .standing = Get(in.standing()),
+                         .sequence = in.sequence()};
+  for (const std::string& member : in.members()) out.members.push_back({Text(member)});
+  return out;
+}
+
+void Put(const protocol::Ready& in, wire::Ready* out) {
+  out->set_sequence(in.sequence);
+  if (in.version.has_value()) Encode(*in.version, out->mutable_version());
+  Put(in.intent, out->mutable_intent());
+  Put(in.handles, out->mutable_handles());
+  Put(in.exit, out->mutable_exit());
+}
+protocol::Ready Get(const wire::Ready& in) {
+  return {.sequence = in.sequence(),
+          .version = DecodeIf(in.has_version(), in.version()),
+          .intent = Get(in.intent()),
+          .handles = Get(in.handles()),
+          .exit = Get(in.exit())};
+}
+
+void Put(const protocol::Leave& in, wire::Leave* out) {
+  Put(in.exit, out->mutable_exit());
+  if (in.finished.has_value()) Encode(*in.finished, out->mutable_finished());
+}
+protocol::Leave Get(const wire::Leave& in) {
+  return {Get(in.exit()), DecodeIf(in.has_finished(), in.finished())};
+}
+
+void Put(const protocol::Quorum& in, wire::Quorum* out) {
+  Encode(in.id, out->mutable_id());
+  Encode(in.version, out->mutable_version());
+  Put(in.intent, out->mutable_intent());
+  for (const protocol::Member& member : in.members) {
+    wire::Member* added = out->add_members();
+    added->set_name(member.name.text);
+    for (const protocol::Handles& shard : member.shards) Put(shard, added->add_shards());
+    added->set_holds(member.holds);
+    added->set_contributes(member.contributes);
+  }
+  out->set_one_step(in.one_step);
+  out->set_lost_step(in.lost_step);
+}
+protocol::Quorum Get(const wire::Quorum& in) {
+  protocol::Quorum out = {.id = Decode(in.id()),
+                          .version = Decode(in.version()),
+                          .intent = Get(in.intent()),
+                          .one_step = in.one_step(),
+                          .lost_step = Step(in.lost_step())};
+  for (const wire::Member& member : in.members()) {
+    out.members.push_back(
+        {.name = {member.name()}, .holds = member.holds(), .contributes = member.contributes()});
+    for (const wire::Handles& shard : member.shards())
+      out.members.back().shards.push_back(Get(shard));
+  }
+  return out;
+}
+
+}  // namespace
+
+wire::Upward Encode(const protocol::Upward& message) {
+  wire::Upward out;
+  std::visit(Overloaded{
+                 [&](const protocol::Hello& in) { Put(in, out.mutable_hello()); },
+                 [&](const protocol::Layout& in) {
+                   out.mutable_layout()->mutable_signatures()->insert(in.signatures.begin(),
+                                                                      in.signatures.end());
+                 },
+                 [&](const protocol::Heartbeat& in) { Put(in, out.mutable_heartbeat()); },
+                 [&](const protocol::Ready& in) { Put(in, out.mutable_ready()); },
+                 [&](const protocol::Withdraw&) { out.mutable_withdraw(); },
+                 [&](const protocol::Leave& in) { Put(in, out.mutable_leave()); },
+             },
+             message);
+  return out;
+}
+
+std::optional<protocol::Upward> Decode(const wire::Upward& message) {
+  switch (message.kind_case()) {
+    case wire::Upward::kHello:
+      return Get(message.hello());
+    case wire::Upward::kLayout: {
+      const auto& signatures = message.layout().signatures();
+      return protocol::Layout{{signatures.begin(), signatures.end()}};
+    }
+    case wire::Upward::kHeartbeat:
+      return Get(message.heartbeat());
+    case wire::Upward::kReady:
+      return Get(message.ready());
+    case wire::Upward::kWithdraw:
+      return protocol::Withdraw{};
+    case wire::Upward::kLeave:
+      return Get(message.leave());
+    case wire::Upward::KIND_NOT_SET:
+      break;
+  }
+  return std::nullopt;
+}
+
+wire::Downward Encode(const protocol::Downward& message) {
+  wire::Downward out;
+  std::visit(
+      Overloaded{
+          [&](const protocol::Welcome& in) {
+            out.mutable_welcome()->set_heartbeat_interval_ms(
+                absl::ToInt64Milliseconds(in.heartbeat_interval));
+          },
+          [&](const protocol::Offer& in) {
+            out.mutable_offer()->set_sequence(in.sequence);
+            Put(*in.quorum, out.mutable_offer()->mutable_quorum());
+          },
+          [&](const protocol::Waiting& in) { out.mutable_waiting()->set_reason(Text(in.reason)); },
+          [&](const protocol::ChangeWanted& in) {
+            Encode(in.quorum, out.mutable_change_wanted()->mutable_quorum());
+            out.mutable_change_wanted()->set_only_before_finish(in.only_before_finish);
+          },
+          [&](const protocol::Revoked& in) {
+            Encode(in.quorum, out.mutable_revoked()->mutable_quorum());
+            out.mutable_revoked()->set_reason(Text(in.reason));
+          },
+          [&](const protocol::Finished& in) {
+            Encode(in.version, out.mutable_finished()->mutable_version());
+          },
+          [&](const protocol::Refused& in) {
+            out.mutable_refused()->set_code(in.reason.raw_code());
+            out.mutable_refused()->set_reason(Text(in.reason.message()));
+          },
+      },
+      message);
+  return out;
+}
+
+std::optional<protocol::Downward> Decode(const wire::Downward& message) {
+  switch (message.kind_case()) {
+    case wire::Downward::kWelcome:
+      return protocol::Welcome{absl::Milliseconds(message.welcome().heartbeat_interval_ms())};
+    case wire::Downward::kOffer:
+      return protocol::Offer{message.offer().sequence(),
+                             std::make_shared<protocol::Quorum>(Get(message.offer().quorum()))};
+    case wire::Downward::kWaiting:
+      return protocol::Waiting{Text(message.waiting().reason())};
+    case wire::Downward::kChangeWanted:
+      return protocol::ChangeWanted{Decode(message.change_wanted().quorum()),
+                                    message.change_wanted().only_before_finish()};
+    case wire::Downward::kRevoked:
+      return protocol::Revoked{Decode(message.revoked().quorum()),
+                               Text(message.revoked().reason())};
+    case wire::Downward::kFinished:
+      return protocol::Finished{Decode(message.finished().version())};
+    case wire::Downward::kRefused: {
+      const auto code = static_cast<absl::StatusCode>(message.refused().code());
+      return protocol::Refused{
+          {code == absl::StatusCode::kOk ? kAborted : code, Text(message.refused().reason())}};
+    }
+    case wire::Downward::KIND_NOT_SET:
+      break;
+  }
+  return std::nullopt;
+}
+
+wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
+  wire::StatusReply reply;
+  for (const protocol::JobStatus& job : jobs) {
+    wire::JobStatus* out = reply.add_jobs();
+    out->set_name(job.name);
+    out->set_state(job.state);
+    out->set_step(job.step);
+    if (job.quorum.has_value()) Encode(*job.quorum, out->mutable_quorum());
+    out->set_waiting(Text(job.waiting));
+    for (const protocol::ReplicaStatus& replica : job.replicas) {
+      wire::ReplicaStatus* added = out->add_replicas();
+      added->set_name(replica.name.text);
+      added->set_state(replica.state);
+      if (replica.step.has_value()) added->set_step(*replica.step);
+      added->set_silent_ms(absl::ToInt64Milliseconds(replica.silent));
+    }
+  }
+  return reply;
+}
+
+std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply) {
+  std::vector<protocol::JobStatus> jobs;
+  for (const wire::JobStatus& in : reply.jobs()) {
+    jobs.push_back({.name = Text(in.name()),
+                    .state = Text(in.state()),
+                    .step = Step(in.step()),
+                    .quorum = DecodeIf(in.has_quorum(), in.quorum()),
+                    .waiting = Text(in.waiting())});
+    for (const wire::ReplicaStatus& replica : in.replicas()) {
+      jobs.back().replicas.push_back(
+          {.name = {Text(replica.name())},
+           .state = Text(replica.state()),
+           .step = replica.has_step() ? std::optional(Step(replica.step())) : std::nullopt,
+           .silent = absl::Milliseconds(replica.silent_ms())});
+    }
+  }
+  return jobs;
+}
+
+}  // namespace stayline::codec

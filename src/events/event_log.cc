@@ -1,0 +1,48 @@
+#include "events/event_log.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/time/clock.h"
+
+#include "base/log.h"
+#include "base/status.h"
+
+namespace stayline {
+
+absl::StatusOr<EventLog> EventLog::Open(const ReplicaName& replica, const std::string& path,
+                                        const std::string& launcher_pipe) {
+  EventLog log;
+  log.replica_ = replica;
+  if (!path.empty()) {
+    log.file_ = Fd(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666));
+    if (!log.file_.valid()) return ErrnoError("cannot open the event log " + path, errno);
+  }
+  if (!launcher_pipe.empty()) {
+    // Being a reader too rules out SIGPIPE, and a launcher that falls behind must not stall a step.
+    log.launcher_ = Fd(open(launcher_pipe.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    if (!log.launcher_.valid())
+      LogWarning(ErrnoError("cannot report to the launcher", errno).message());
+  }
+  return log;
+}
+
+void EventLog::Record(Event event) {
+  if (!file_.valid() && !launcher_.valid()) return;
+  event.time = absl::Now();
+  event.replica = replica_;
+  const std::string line = event.ToLine();
+  if (event.kind != Event::Kind::kFinish) Append(file_, line);
+  Append(launcher_, line);
+}
+
+void EventLog::Append(const Fd& fd, const std::string& line) {
+  if (!fd.valid() || TEMP_FAILURE_RETRY(write(fd.get(), line.data(), line.size())) >= 0) return;
+  if (!std::exchange(warned_, true))
+    LogWarning(ErrnoError("cannot record an event", errno).message());
+}
+
+}  // namespace stayline

@@ -1,0 +1,32 @@
+#ifndef STAYLINE_GROUP_PROMISE_H_
+#define STAYLINE_GROUP_PROMISE_H_
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/status.h"
+
+#include "stayline/work.h"
+
+namespace stayline {
+
+// The producing end of a Work. Copies refer to the same one.
+class Promise {
+ public:
+  Promise();
+
+  Work work() const { return Work(state_); }
+
+  // Wakes the waiters and runs the callbacks. Call it once, with no lock held.
+  void Complete(const absl::Status& result) const;
+
+ private:
+  std::shared_ptr<Work::State> state_;
+};
+
+// A Work that ends after `first` with what `finish` makes of its result.
+Work Then(const Work& first, std::function<absl::Status(const absl::Status&)> finish);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_GROUP_PROMISE_H_

@@ -1,0 +1,75 @@
+#include "stayline/work.h"
+
+#include <optional>
+#include <vector>
+
+#include "base/mutex.h"
+#include "base/status.h"
+#include "group/promise.h"
+
+namespace stayline {
+
+struct Work::State {
+  Mutex mutex;
+  CondVar completed;
+  std::optional<absl::Status> result ABSL_GUARDED_BY(mutex);
+  std::vector<std::function<void(const absl::Status&)>> callbacks ABSL_GUARDED_BY(mutex);
+};
+
+bool Work::done() const {
+  if (state_ == nullptr) return true;
+  const MutexLock lock(state_->mutex);
+  return state_->result.has_value();
+}
+
+absl::Status Work::Wait() const { return WaitFor(absl::InfiniteDuration()); }
+
+absl::Status Work::WaitFor(absl::Duration timeout) const {
+  if (state_ == nullptr) return result_;
+  const absl::Time deadline = SteadyNow() + timeout;
+  const MutexLock lock(state_->mutex);
+  while (!state_->result.has_value()) {
+    if (!state_->completed.Wait(state_->mutex, deadline)) {
+      return Error(kDeadline, "the operation is still running after a wait of ",
+                   absl::FormatDuration(timeout));
+    }
+  }
+  return *state_->result;
+}
+
+void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
+  if (state_ != nullptr) {
+    const MutexLock lock(state_->mutex);
+    if (!state_->result.has_value()) {
+      state_->callbacks.push_back(std::move(callback));
+      return;
+    }
+  }
+  callback(Wait());
+}
+
+Promise::Promise() : state_(std::make_shared<Work::State>()) {}
+
+void Promise::Complete(const absl::Status& result) const {
+  std::vector<std::function<void(const absl::Status&)>> callbacks;
+  {
+    const MutexLock lock(state_->mutex);
+    state_->result = result;
+    callbacks.swap(state_->callbacks);
+  }
+  state_->completed.NotifyAll();
+  for (const auto& callback : callbacks) callback(result);
+}
+
+Work Then(const Work& first, std::function<absl::Status(const absl::Status&)> finish) {
+  if (first.done()) return Work(finish(first.Wait()));
+  const Promise promise;
+  first.OnDone([promise, finish = std::move(finish)](const absl::Status& result) mutable {
+    // Whatever `finish` keeps alive is let go before anybody wakes.
+    const absl::Status final_result = std::exchange(finish, nullptr)(result);
+    promise.Complete(final_result);
+  });
+  return promise.work();
+}
+
+}  // namespace stayline

@@ -1,0 +1,55 @@
+#ifndef STAYLINE_HEAL_PULL_H_
+#define STAYLINE_HEAL_PULL_H_
+
+#include <cstddef>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "heal/snapshot.h"
+#include "net/socket.h"
+#include "stayline/backend_options.h"
+
+namespace stayline::heal {
+
+struct PullOptions {
+  struct Peer {
+    ReplicaName name;
+    std::string handle;
+  };
+
+  std::vector<Peer> sources;  // At least one.
+  QuorumId quorum;
+  Version version;
+  Transport transport = Transport::kAuto;
+  absl::Duration timeout;  // Counts time without progress.
+  std::stop_token stop;
+};
+
+// A joiner's connections to the sources of a version.
+class Pull {
+ public:
+  // Fetches each source's manifest, and checks that all describe the version that was asked for.
+  static absl::StatusOr<Pull> Open(PullOptions options);
+
+  // Metadata, and buffers that may differ between replicas, are those of the first source.
+  const Snapshot& manifest() const { return manifest_; }
+
+  // Fills `targets`, which are shaped like manifest().Buffers(), from all sources at once. Each
+  // takes the next chunk when it has delivered one, so a slow source holds up little.
+  absl::Status Into(const std::vector<StateBuffer>& targets) const;
+
+ private:
+  Pull() = default;
+
+  PullOptions options_;
+  std::vector<net::Socket> sockets_;  // One for each source.
+  Snapshot manifest_;
+};
+
+}  // namespace stayline::heal
+
+#endif  // STAYLINE_HEAL_PULL_H_

@@ -1,0 +1,123 @@
+#include "heal/registry.h"
+
+#include <cstddef>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "device/memory.h"
+#include "protocol/checks.h"
+
+namespace stayline::heal {
+namespace {
+
+// Whatever its code, a hook's error must not be taken for a peer's failure, which would be retried.
+absl::Status HookError(const std::string& name, const absl::Status& status) {
+  if (status.ok()) return status;
+  return Error(kBadArgument, "a hook of state '", name, "' failed: ", status.message());
+}
+
+absl::StatusOr<State> Checked(const std::string& name, absl::StatusOr<State> state) {
+  RETURN_IF_ERROR(HookError(name, state.status()));
+  for (const StateBuffer& entry : state->buffers) {
+    RETURN_IF_ERROR(Annotate(CheckHostBuffer(entry.buffer), "state '", name, "'"));
+  }
+  return state;
+}
+
+// Makes the buffers that may change during a step point to copies.
+void CopyChanging(State& state) {
+  struct Owner {
+    std::shared_ptr<void> original;
+    std::vector<std::vector<std::byte>> copies;
+  };
+  auto owner = std::make_shared<Owner>(Owner{.original = std::move(state.keep_alive)});
+  for (StateBuffer& entry : state.buffers) {
+    if (entry.kind != StateKind::kCopied) continue;
+    const Bytes bytes = MemoryOf(entry.buffer);
+    entry.buffer.data = owner->copies.emplace_back(bytes.begin(), bytes.end()).data();
+  }
+  state.keep_alive = std::move(owner);
+}
+
+}  // namespace
+
+absl::Status Registry::Add(const std::string& name, StateHooks hooks) {
+  if (name.empty() || Printable(name, kMaxReasonBytes) != name) {
+    return Error(kBadArgument, "the name of a state must be 1 to ", kMaxReasonBytes,
+                 " bytes of printable UTF-8");
+  }
+  if (hooks.save == nullptr) return Error(kBadArgument, "state '", name, "' has no save hook");
+  hooks.signature = Printable(hooks.signature);
+  if (!hooks_.emplace(name, std::move(hooks)).second) {
+    return Error(kBadArgument, "state '", name, "' is already registered");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Registry::AddBuffer(const std::string& name, const Buffer& buffer, StateKind kind) {
+  ASSIGN_OR_RETURN(State state, Checked(name, State{.buffers = {{name, buffer, kind}}}));
+  return Add(name, {.signature = ShapeOf(buffer), .save = [state] { return state; }});
+}
+
+protocol::Layout Registry::layout() const {
+  protocol::Layout layout;
+  for (const auto& [name, hooks] : hooks_) layout.signatures[name] = hooks.signature;
+  return layout;
+}
+
+absl::StatusOr<Snapshot> Registry::Capture(const Version& version) const {
+  Snapshot snapshot = {.version = version};
+  size_t metadata_bytes = 0;
+  for (const auto& [name, hooks] : hooks_) {
+    ASSIGN_OR_RETURN(State state, Checked(name, hooks.save()));
+    metadata_bytes += state.metadata.size();
+    if (metadata_bytes > kMaxMetadataBytes) {
+      return Error(kBadArgument, "with state '", name, "' the metadata exceeds the limit of ",
+                   kMaxMetadataBytes, " bytes; put large values in buffers");
+    }
+    CopyChanging(state);
+    snapshot.pieces.push_back({name, hooks.signature, std::move(state)});
+  }
+  return snapshot;
+}
+
+absl::Status Registry::CheckFits(const Snapshot& incoming, const ReplicaName& source) const {
+  protocol::Layout theirs;
+  for (const Piece& piece : incoming.pieces) theirs.signatures[piece.name] = piece.signature;
+  RETURN_IF_ERROR(protocol::CheckLayout(layout(), theirs, source));
+  for (const Piece& piece : incoming.pieces) {
+    if (hooks_.at(piece.name).allocate == nullptr)
+      RETURN_IF_ERROR(Counterpart(piece, false).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Snapshot> Registry::Allocate(const Snapshot& incoming) const {
+  Snapshot targets = incoming;
+  for (Piece& piece : targets.pieces) {
+    ASSIGN_OR_RETURN(piece.state, Counterpart(piece, hooks_.at(piece.name).allocate != nullptr));
+  }
+  return targets;
+}
+
+absl::Status Registry::Load(const Snapshot& incoming) const {
+  for (const Piece& piece : incoming.pieces) {
+    const auto& load = hooks_.at(piece.name).load;
+    if (load != nullptr) RETURN_IF_ERROR(HookError(piece.name, load(piece.state.metadata)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<State> Registry::Counterpart(const Piece& piece, bool allocate) const {
+  const StateHooks& hooks = hooks_.at(piece.name);
+  ASSIGN_OR_RETURN(State own,
+                   Checked(piece.name, allocate ? hooks.allocate(piece.state) : hooks.save()));
+  RETURN_IF_ERROR(Annotate(CheckSameBuffers(own.buffers, piece.state.buffers),
+                           "this replica's state '", piece.name, "' differs from the job's"));
+  return own;
+}
+
+}  // namespace stayline::heal

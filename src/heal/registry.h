@@ -1,0 +1,44 @@
+// The state that a program has registered, and the calls to its hooks.
+
+#ifndef STAYLINE_HEAL_REGISTRY_H_
+#define STAYLINE_HEAL_REGISTRY_H_
+
+#include <map>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+#include "heal/snapshot.h"
+#include "protocol/messages.h"
+#include "stayline/state.h"
+
+namespace stayline::heal {
+
+// For the training thread only.
+class Registry {
+ public:
+  absl::Status Add(const std::string& name, StateHooks hooks);
+  absl::Status AddBuffer(const std::string& name, const Buffer& buffer, StateKind kind);
+
+  protocol::Layout layout() const;
+
+  // Views of the replicated buffers, and copies of the others.
+  absl::StatusOr<Snapshot> Capture(const Version& version) const;
+
+  // Taking over the state that `incoming` describes: check that it fits, which changes nothing; get
+  // the buffers to fill; and load the rest once they are full.
+  absl::Status CheckFits(const Snapshot& incoming, const ReplicaName& source) const;
+  absl::StatusOr<Snapshot> Allocate(const Snapshot& incoming) const;
+  absl::Status Load(const Snapshot& incoming) const;
+
+ private:
+  // The buffers of `piece` on this replica: the present ones, or with `allocate` new ones.
+  absl::StatusOr<State> Counterpart(const Piece& piece, bool allocate) const;
+
+  std::map<std::string, StateHooks> hooks_;
+};
+
+}  // namespace stayline::heal
+
+#endif  // STAYLINE_HEAL_REGISTRY_H_

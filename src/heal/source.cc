@@ -1,0 +1,66 @@
+#include "heal/source.h"
+
+#include <utility>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "device/memory.h"
+#include "heal/transfer.h"
+
+namespace stayline::heal {
+namespace {
+
+absl::Status SendSealed(const net::Socket& socket, Bytes bytes, const Request& request,
+                        const net::Waiter& waiter) {
+  RETURN_IF_ERROR(socket.Send(BytesOf(Seal::Of(bytes, request)), waiter));
+  return socket.Send(bytes, waiter);
+}
+
+// Serving ends when the joiner hangs up or the step closes; anything else is worth a word.
+void Report(const absl::Status& ending) {
+  if (ending.code() != kPeerLost && ending.code() != kAborted) {
+    LogWarning("cannot serve a joiner: ", ending.message());
+  }
+}
+
+}  // namespace
+
+Source::Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot)
+    : snapshot_(std::move(snapshot)),
+      buffers_(snapshot_.Buffers()),
+      manifest_(EncodeManifest(snapshot_)),
+      acceptor_([this, &listener, quorum](const std::stop_token& stop) {
+        Report(AcceptJoiners(listener, quorum, stop));
+      }) {}
+
+absl::Status Source::AcceptJoiners(net::Listener& listener, QuorumId quorum,
+                                   const std::stop_token& stop) const {
+  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::InfiniteDuration(), stop));
+  std::vector<std::jthread> servers;
+  for (;;) {
+    ASSIGN_OR_RETURN(net::Listener::Accepted joiner, listener.Accept(SessionOf(quorum), waiter));
+    servers.emplace_back([this, &stop, socket = std::move(joiner.socket)] {
+      Report(Serve(socket, stop));
+      socket.Shutdown();
+    });
+  }
+}
+
+absl::Status Source::Serve(const net::Socket& joiner, const std::stop_token& stop) const {
+  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::InfiniteDuration(), stop));
+  RETURN_IF_ERROR(SendSealed(joiner, BytesOf(manifest_), {}, waiter));
+  for (;;) {
+    Request request;
+    RETURN_IF_ERROR(joiner.Receive(MutableBytesOf(request), waiter));
+    RETURN_IF_ERROR(waiter.Check());
+    const Bytes whole =
+        request.buffer < buffers_.size() ? MemoryOf(buffers_[request.buffer].buffer) : Bytes();
+    if (request.offset > whole.size() || request.size > whole.size() - request.offset) {
+      return Error(kCorrupt, "it asked for bytes outside of the state");
+    }
+    RETURN_IF_ERROR(
+        SendSealed(joiner, whole.subspan(request.offset, request.size), request, waiter));
+  }
+}
+
+}  // namespace stayline::heal

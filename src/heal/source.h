@@ -1,0 +1,37 @@
+#ifndef STAYLINE_HEAL_SOURCE_H_
+#define STAYLINE_HEAL_SOURCE_H_
+
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+
+#include "heal/snapshot.h"
+#include "net/listener.h"
+
+namespace stayline::heal {
+
+// Serves a snapshot to the joiners of one quorum, in the background and straight from the program's
+// buffers. Once the destructor returns nothing reads them any more, and a transfer that was under
+// way has failed.
+class Source {
+ public:
+  // Has `listener` to itself for its lifetime.
+  Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot);
+
+ private:
+  absl::Status AcceptJoiners(net::Listener& listener, QuorumId quorum,
+                             const std::stop_token& stop) const;
+  absl::Status Serve(const net::Socket& joiner, const std::stop_token& stop) const;
+
+  const Snapshot snapshot_;
+  const std::vector<StateBuffer> buffers_;
+  const std::string manifest_;
+  std::jthread acceptor_;  // Owns a thread for each joiner.
+};
+
+}  // namespace stayline::heal
+
+#endif  // STAYLINE_HEAL_SOURCE_H_

@@ -1,0 +1,41 @@
+// What travels on a healing connection, after the handshake. The source sends a Seal and the
+// manifest. Then the joiner sends requests, and the source answers each in turn with a Seal and the
+// bytes.
+
+#ifndef STAYLINE_HEAL_TRANSFER_H_
+#define STAYLINE_HEAL_TRANSFER_H_
+
+#include <cstdint>
+
+#include "base/bytes.h"
+#include "base/hash.h"
+#include "stayline/ids.h"
+
+namespace stayline::heal {
+
+inline constexpr uint64_t kChunkBytes = uint64_t{512} << 10;
+
+struct Request {
+  uint64_t buffer = 0;  // An index into Snapshot::Buffers().
+  uint64_t offset = 0;
+  uint64_t size = 0;  // At most kChunkBytes.
+};
+
+struct Seal {
+  uint64_t size = 0;
+  uint64_t checksum = 0;
+
+  // The checksum covers the request too, so bytes from the wrong place do not pass.
+  static Seal Of(Bytes bytes, const Request& request = {}) {
+    return {.size = bytes.size(), .checksum = Hash(bytes, Hash(BytesOf(request)))};
+  }
+
+  friend bool operator==(const Seal&, const Seal&) = default;
+};
+
+// A source answers only calls that are made for its present quorum.
+inline uint64_t SessionOf(QuorumId quorum) { return Hash(BytesOf(quorum)); }
+
+}  // namespace stayline::heal
+
+#endif  // STAYLINE_HEAL_TRANSFER_H_

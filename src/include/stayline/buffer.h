@@ -1,0 +1,101 @@
+// Views of the memory that operations read and write.
+
+#ifndef STAYLINE_BUFFER_H_
+#define STAYLINE_BUFFER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <iterator>
+#include <type_traits>
+
+namespace stayline {
+
+// The numbers are part of the wire format.
+enum class DType : uint8_t {
+  kFloat32 = 0,
+  kFloat64 = 1,
+  kInt8 = 2,
+  kUint8 = 3,
+  kInt16 = 4,
+  kUint16 = 5,
+  kInt32 = 6,
+  kUint32 = 7,
+  kInt64 = 8,
+  kUint64 = 9,
+};
+
+// Bytes in one element, or 0 for a number that is no DType.
+size_t SizeOf(DType dtype);
+
+// For instance "float32".
+const char* Name(DType dtype);
+
+template <typename T>
+constexpr DType DTypeOf() {
+  if constexpr (std::is_same_v<T, float>) {
+    return DType::kFloat32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return DType::kFloat64;
+  } else {
+    static_assert(std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8,
+                  "this type has no DType");
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (sizeof(T) == 1) return kSigned ? DType::kInt8 : DType::kUint8;
+    if (sizeof(T) == 2) return kSigned ? DType::kInt16 : DType::kUint16;
+    if (sizeof(T) == 4) return kSigned ? DType::kInt32 : DType::kUint32;
+    return kSigned ? DType::kInt64 : DType::kUint64;
+  }
+}
+
+// Where memory lives. The host backend answers kUnsupported to a CUDA buffer.
+struct Device {
+  enum class Kind : uint8_t { kHost, kCuda };
+
+  Kind kind = Kind::kHost;
+  int index = 0;
+
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+// Contiguous elements that somebody else owns.
+struct Buffer {
+  void* data = nullptr;
+  size_t count = 0;
+  DType dtype = DType::kFloat32;
+  Device device = {};
+  // The cudaStream_t on which GPU memory becomes ready.
+  void* stream = nullptr;
+
+  // A view of host memory. Constant memory may only be the input of an operation.
+  template <typename T>
+  static Buffer Of(const T* data, size_t count) {
+    return {.data = const_cast<T*>(data), .count = count, .dtype = DTypeOf<T>()};
+  }
+
+  // A view of a vector, an array, a span or an Eigen matrix.
+  template <typename Range>
+  static Buffer Of(Range& range) {
+    return Of(std::data(range), static_cast<size_t>(std::size(range)));
+  }
+
+  size_t bytes() const { return count * SizeOf(dtype); }
+
+  // `length` elements, from element `offset` on.
+  Buffer Slice(size_t offset, size_t length) const {
+    Buffer slice = *this;
+    slice.data = static_cast<std::byte*>(data) + (offset * SizeOf(dtype));
+    slice.count = length;
+    return slice;
+  }
+};
+
+// How a reduction combines elements. Integers wrap, their average truncates, and NaN propagates
+// through kMin and kMax. The numbers are part of the wire format.
+enum class ReduceOp : uint8_t { kSum = 0, kAvg = 1, kProduct = 2, kMin = 3, kMax = 4 };
+
+// For instance "SUM".
+const char* Name(ReduceOp op);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_BUFFER_H_

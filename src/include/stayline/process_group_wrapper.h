@@ -1,0 +1,24 @@
+#ifndef STAYLINE_PROCESS_GROUP_WRAPPER_H_
+#define STAYLINE_PROCESS_GROUP_WRAPPER_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+
+#include "stayline/backend_options.h"
+#include "stayline/process_group.h"
+
+namespace stayline {
+
+// The ordinary group: it runs a backend in this process, and builds a new communicator on each
+// Configure. It needs no lighthouse; any way of passing the handles around will do.
+class ProcessGroupWrapper : public ProcessGroup {
+ public:
+  // Opens the group's listener. Fails if the options name an interface that is not there.
+  static absl::StatusOr<std::shared_ptr<ProcessGroupWrapper>> Create(
+      const BackendOptions& options = {});
+};
+
+}  // namespace stayline
+
+#endif  // STAYLINE_PROCESS_GROUP_WRAPPER_H_

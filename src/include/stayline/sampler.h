@@ -1,0 +1,87 @@
+// Hands out a data set's samples so that each is used exactly once an epoch, whoever fails.
+
+#ifndef STAYLINE_SAMPLER_H_
+#define STAYLINE_SAMPLER_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "stayline/manager.h"
+#include "stayline/step.h"
+
+namespace stayline {
+
+struct SamplerOptions {
+  // Samples in the data set.
+  int64_t size = 0;
+
+  // Set one of the two. With a global batch, a step's samples do not depend on how many replicas
+  // are up, so failures do not change the result. With a batch per replica, each has constant work.
+  int64_t global_batch = 0;
+  int64_t replica_batch = 0;
+
+  // Each epoch has an order of its own, drawn from `seed`. The seed heals with the position.
+  bool shuffle = true;
+  uint64_t seed = 0;
+
+  // The name under which the position is registered with the Manager.
+  std::string name = "sampler";
+};
+
+// One replica's part of a step's batch.
+struct SampleShare {
+  // Indices into the data set. Empty for a member that does not contribute, and for some that do
+  // when the batch is smaller than the quorum.
+  std::vector<int64_t> indices = {};
+  // Samples in all shares together. A batch never crosses epochs, so an epoch's last may be short.
+  int64_t batch_size = 0;
+  // indices.size() / batch_size: the shares' means, weighted so, add up to the batch's mean.
+  double weight = 0;
+};
+
+// The position in the data is replicated state: it heals, and every training step that commits
+// moves it by one batch. For the training thread only.
+class Sampler {
+ public:
+  // Registers with `manager`, which must not have started a step and must outlive the sampler.
+  static absl::StatusOr<std::unique_ptr<Sampler>> Create(Manager& manager,
+                                                         const SamplerOptions& options);
+
+  Sampler(const Sampler&) = delete;
+  Sampler& operator=(const Sampler&) = delete;
+  virtual ~Sampler() = default;
+
+  // This replica's samples for the open step. Reports their number to the Manager.
+  virtual SampleShare Share(const StepInfo& step) = 0;
+
+  // Whole epochs done. Healing changes it, so read it after StartStep.
+  virtual int64_t epoch() const = 0;
+
+  // The position as bytes, for a checkpoint; and back, before the first step.
+  virtual std::string Save() const = 0;
+  virtual absl::Status Restore(const std::string& saved) = 0;
+
+ protected:
+  Sampler() = default;
+};
+
+// The indices from `begin` up to, but not including, `end`.
+struct IndexRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  friend bool operator==(const IndexRange&, const IndexRange&) = default;
+};
+
+// This replica's part when `count` items, such as a validation set, are split among the step's
+// contributors. Parts differ in size by at most one.
+IndexRange SplitEvenly(int64_t count, const StepInfo& step);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_SAMPLER_H_

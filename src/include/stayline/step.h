@@ -1,0 +1,58 @@
+// What a Manager says at the two ends of a step.
+
+#ifndef STAYLINE_STEP_H_
+#define STAYLINE_STEP_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+
+#include "stayline/ids.h"
+
+namespace stayline {
+
+struct StepInfo {
+  // Training steps committed so far. It jumps when the replica heals, so schedules and the end of
+  // the loop should follow it rather than a counter of their own.
+  Step number = {};
+  QuorumId quorum = {};
+  // In rank order.
+  std::vector<ReplicaName> members = {};
+  // This replica's position in `members`.
+  Rank rank = {};
+  // The members that share this step's work, in rising order. A joiner sits out its first step, so
+  // that the others can compute while it heals; it still runs the collectives and applies the
+  // result.
+  std::vector<Rank> contributors = {};
+  // Whether `rank` is among `contributors`.
+  bool contributes = false;
+  // This is the first step of a new quorum, so members and ranks may differ from the last step's.
+  bool membership_changed = false;
+  // This replica's state was replaced by its peers' just now.
+  bool healed = false;
+  // True on one up-to-date member, which may log and save for all.
+  bool is_leader = false;
+  bool read_only = false;
+};
+
+struct Contribution {
+  Rank rank = {};
+  int64_t samples = 0;
+
+  friend bool operator==(const Contribution&, const Contribution&) = default;
+};
+
+struct StepOutcome {
+  // Apply the step if and only if this is true.
+  bool committed = false;
+  // Why not, otherwise.
+  absl::Status reason = {};
+  // The members whose samples are in a committed step, and how many those are in all.
+  std::vector<Contribution> contributors = {};
+  int64_t samples = 0;
+};
+
+}  // namespace stayline
+
+#endif  // STAYLINE_STEP_H_

@@ -1,0 +1,24 @@
+#ifndef STAYLINE_MANAGER_CREATE_H_
+#define STAYLINE_MANAGER_CREATE_H_
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+
+#include "client/link.h"
+#include "net/address.h"
+#include "stayline/manager.h"
+
+namespace stayline {
+
+using LinkFactory = std::function<std::unique_ptr<client::Link>(const net::HostPort& lighthouse)>;
+
+// Manager::Create, with a choice of how the lighthouse is reached.
+absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGroup> group,
+                                                       const ManagerOptions& options,
+                                                       const LinkFactory& make_link);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_MANAGER_CREATE_H_

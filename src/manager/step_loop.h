@@ -1,0 +1,82 @@
+#ifndef STAYLINE_MANAGER_STEP_LOOP_H_
+#define STAYLINE_MANAGER_STEP_LOOP_H_
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/mutex.h"
+#include "manager/membership.h"
+#include "manager/open_step.h"
+#include "manager/term.h"
+#include "stayline/manager.h"
+
+namespace stayline {
+
+// The Manager. It only puts things in order: Membership gets it a quorum, a Term lives through that
+// quorum, and an OpenStep tracks each step's operations.
+class StepLoop final : public Manager {
+ public:
+  StepLoop(const protocol::Hello& identity, Equipment equipment,
+           std::unique_ptr<Membership> membership);
+  ~StepLoop() override;
+
+  absl::Status RegisterBuffer(const std::string& name, Buffer buffer, StateKind kind) override;
+  absl::Status RegisterState(const std::string& name, StateHooks hooks) override;
+  void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) override;
+
+  absl::StatusOr<StepInfo> StartStep() override;
+  absl::StatusOr<StepInfo> StartReadOnlyStep(const std::string& label) override;
+  void ReportSamples(int64_t samples) override;
+  Work AllReduce(Buffer buffer, Average average) override;
+  Work Submit(Operation operation) override;
+  void ReportError(const absl::Status& error) override;
+  absl::Status step_status() const override;
+  StepInfo step() const override;
+  absl::StatusOr<StepOutcome> Commit() override;
+
+  void Leave() override;
+  absl::Status Finish() override;
+
+ private:
+  absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
+  Work SubmitToStep(Operation operation, Average average);
+  absl::Status CheckCanRegister(const std::string& name) const;
+
+  // Returns once `term_` is fit for a step: connected, healed and not revoked.
+  absl::Status AwaitTerm(const protocol::Intent& intent, absl::Time deadline);
+  void EndTerm(const absl::Status& reason);
+  // Slows down a replica whose quorums keep failing, so that it does not flood the others.
+  void BackOff() const;
+
+  // Votes, and ends the term if that is the verdict. A vote that fails is a verdict of no.
+  protocol::Verdict Vote(const protocol::Intent& intent, const OpenStep::Result& own);
+  void Report(const StepInfo& step, const StepOutcome& outcome);
+
+  std::shared_ptr<OpenStep> open_step() const;
+  // Closes the open step, if there is one, and returns how it went on this replica.
+  std::optional<OpenStep::Result> CloseStep();
+  absl::Status DropUntouchedStep();
+
+  const ReplicaName name_;
+
+  // The training thread's.
+  Equipment equipment_;
+  const std::unique_ptr<Membership> membership_;
+  std::optional<Term> term_;
+  std::vector<std::function<void(const StepInfo&, const StepOutcome&)>> commit_hooks_;
+  protocol::Intent intent_;  // Of the open step.
+  bool started_ = false;
+  bool healed_ = false;  // Since the last step was opened.
+  int failures_in_a_row_ = 0;
+
+  mutable Mutex mutex_;
+  StepInfo step_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<OpenStep> open_step_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace stayline
+
+#endif  // STAYLINE_MANAGER_STEP_LOOP_H_

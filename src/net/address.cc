@@ -1,0 +1,110 @@
+#include "net/address.h"
+
+#include <netdb.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+
+#include "base/status.h"
+#include "base/text.h"
+
+namespace stayline::net {
+namespace {
+
+bool IsHost(absl::string_view host) {
+  for (const char letter : host) {
+    if (!absl::ascii_isalnum(letter) && !absl::StrContains(".-_:%", letter)) return false;
+  }
+  return !host.empty();
+}
+
+}  // namespace
+
+absl::StatusOr<HostPort> HostPort::Parse(absl::string_view text) {
+  const auto bad = [text](absl::string_view why) {
+    return Error(kBadArgument, "'", Printable(text, kMaxNameBytes), "' is not host:port: ", why);
+  };
+  absl::string_view rest = absl::StripAsciiWhitespace(text);
+  rest = absl::StripSuffix(absl::StripPrefix(rest, "http://"), "/");
+  if (absl::StrContains(rest, "://")) return bad("the only scheme allowed is http://");
+  const size_t colon = rest.rfind(':');
+  if (colon == absl::string_view::npos || absl::EndsWith(rest, "]")) return bad("it has no port");
+
+  absl::string_view host = rest.substr(0, colon);
+  if (absl::StartsWith(host, "[") && absl::EndsWith(host, "]")) {
+    host = host.substr(1, host.size() - 2);
+  } else if (absl::StrContains(host, ':')) {
+    return bad("an IPv6 address goes in brackets, as in [::1]:29510");
+  }
+  if (!IsHost(host)) return bad("the host is missing or malformed");
+
+  uint32_t port = 0;
+  if (!absl::SimpleAtoi(rest.substr(colon + 1), &port) ||
+      port > std::numeric_limits<uint16_t>::max()) {
+    return bad("the port must be a number up to 65535");
+  }
+  return HostPort{.host = std::string(host), .port = static_cast<uint16_t>(port)};
+}
+
+std::string HostPort::ToString() const {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                      : absl::StrCat(host, ":", port);
+}
+
+absl::StatusOr<SocketAddress> SocketAddress::Resolve(const HostPort& address) {
+  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error =
+      getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), &hints, &found);
+  if (error != 0) {
+    return Error(kPeerLost, "cannot resolve '", address.host, "': ", gai_strerror(error));
+  }
+  SocketAddress result = {.length = found->ai_addrlen};
+  std::memcpy(&result.storage, found->ai_addr, found->ai_addrlen);
+  freeaddrinfo(found);
+  return result;
+}
+
+SocketAddress SocketAddress::Local(absl::string_view name) {
+  sockaddr_un local = {.sun_family = AF_UNIX};
+  const size_t copied = name.copy(&local.sun_path[1], sizeof(local.sun_path) - 1);
+  SocketAddress result = {.length =
+                              static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied)};
+  std::memcpy(&result.storage, &local, sizeof(local));
+  return result;
+}
+
+absl::StatusOr<SocketAddress> SocketAddress::OfSocket(int socket) {
+  SocketAddress result;
+  if (getsockname(socket, result.get(), &result.length) != 0) {
+    return ErrnoError("getsockname", errno);
+  }
+  return result;
+}
+
+bool SocketAddress::is_loopback() const {
+  if (family() == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr);
+  }
+  const uint32_t address = ntohl(reinterpret_cast<const sockaddr_in*>(&storage)->sin_addr.s_addr);
+  return address >> 24 == IN_LOOPBACKNET;
+}
+
+HostPort SocketAddress::ToHostPort() const {
+  std::array<char, NI_MAXHOST> host = {};
+  getnameinfo(get(), length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  // The port lies at the same place in both families.
+  return {.host = host.data(),
+          .port = ntohs(reinterpret_cast<const sockaddr_in*>(&storage)->sin_port)};
+}
+
+}  // namespace stayline::net

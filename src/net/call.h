@@ -1,0 +1,37 @@
+#ifndef STAYLINE_NET_CALL_H_
+#define STAYLINE_NET_CALL_H_
+
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+#include "net/handshake.h"
+#include "net/socket.h"
+#include "net/waiter.h"
+#include "stayline/backend_options.h"
+
+namespace stayline::net {
+
+// An outgoing connection to a Listener. It is made in two halves, so that a process can call all of
+// its peers before it waits for any.
+class Call {
+ public:
+  // Connects and sends the greeting: over a Unix socket if both sides allow it and that turns out
+  // to work, otherwise over TCP.
+  static absl::StatusOr<Call> Place(const std::string& handle, const Purpose& purpose,
+                                    Transport transport, const Waiter& waiter);
+
+  // Waits until the listener has accepted the call and proved who it is.
+  absl::StatusOr<Socket> AwaitAnswer(const Waiter& waiter) &&;
+
+ private:
+  Call(Socket socket, const Proof& expected) : socket_(std::move(socket)), expected_(expected) {}
+
+  Socket socket_;
+  Proof expected_;
+};
+
+}  // namespace stayline::net
+
+#endif  // STAYLINE_NET_CALL_H_

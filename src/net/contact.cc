@@ -1,0 +1,40 @@
+#include "net/contact.h"
+
+#include <limits>
+
+#include "absl/strings/escaping.h"
+
+#include "base/status.h"
+#include "stayline/wire/handle.pb.h"
+
+namespace stayline::net {
+
+absl::StatusOr<Contact> Contact::FromHandle(const std::string& handle) {
+  constexpr size_t kMaxHandleBytes = 4096;
+  std::string bytes;
+  wire::Handle message;
+  if (handle.size() > kMaxHandleBytes || !absl::WebSafeBase64Unescape(handle, &bytes) ||
+      !message.ParseFromString(bytes) || message.secret().empty() || message.host().empty() ||
+      message.port() > std::numeric_limits<uint16_t>::max()) {
+    return Error(kBadArgument, "not a Stayline handle");
+  }
+  if (message.version() != kWireVersion) {
+    return Error(kUnsupported, "the handle has version ", message.version(),
+                 ", and this build speaks version ", kWireVersion);
+  }
+  return Contact{.secret = message.secret(),
+                 .tcp = {.host = message.host(), .port = static_cast<uint16_t>(message.port())},
+                 .local_name = message.local_name()};
+}
+
+std::string Contact::ToHandle() const {
+  wire::Handle message;
+  message.set_version(kWireVersion);
+  message.set_secret(secret);
+  message.set_host(tcp.host);
+  message.set_port(tcp.port);
+  message.set_local_name(local_name);
+  return absl::WebSafeBase64Escape(message.SerializeAsString());
+}
+
+}  // namespace stayline::net

@@ -1,0 +1,29 @@
+#ifndef STAYLINE_NET_CONTACT_H_
+#define STAYLINE_NET_CONTACT_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+#include "net/address.h"
+
+namespace stayline::net {
+
+// The version of the handshake and of the streams behind it.
+inline constexpr uint32_t kWireVersion = 1;
+
+// What a handle says: see handle.proto.
+struct Contact {
+  std::string secret;
+  HostPort tcp;
+  std::string local_name;
+
+  // Errors do not quote the handle.
+  static absl::StatusOr<Contact> FromHandle(const std::string& handle);
+  std::string ToHandle() const;
+};
+
+}  // namespace stayline::net
+
+#endif  // STAYLINE_NET_CONTACT_H_

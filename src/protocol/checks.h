@@ -1,0 +1,21 @@
+// Checks that a replica and the lighthouse both make.
+
+#ifndef STAYLINE_PROTOCOL_CHECKS_H_
+#define STAYLINE_PROTOCOL_CHECKS_H_
+
+#include "absl/status/status.h"
+
+#include "protocol/messages.h"
+
+namespace stayline::protocol {
+
+// Whether the names and numbers in `hello` are within the limits.
+absl::Status CheckHello(const Hello& hello);
+
+// kRanksDisagree, naming the first difference, unless a replica with the layout `own` can exchange
+// state with `peer`.
+absl::Status CheckLayout(const Layout& own, const Layout& theirs, const ReplicaName& peer);
+
+}  // namespace stayline::protocol
+
+#endif  // STAYLINE_PROTOCOL_CHECKS_H_

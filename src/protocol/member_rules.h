@@ -1,0 +1,112 @@
+// A replica's side of the protocol: which quorum to take, how to vote, and when its version moves.
+// It has no clock, thread or socket. Its owner feeds it events and sends the messages it returns.
+
+#ifndef STAYLINE_PROTOCOL_MEMBER_RULES_H_
+#define STAYLINE_PROTOCOL_MEMBER_RULES_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+#include "protocol/messages.h"
+#include "protocol/vote.h"
+#include "stayline/step.h"
+
+namespace stayline::protocol {
+
+// A replica's place in a quorum.
+struct Seat {
+  std::shared_ptr<const Quorum> quorum;
+  Rank rank;
+
+  const Member& self() const { return quorum->members[rank]; }
+};
+
+class MemberRules {
+ public:
+  // `identity.standing.version` is the version that the replica starts with.
+  MemberRules(Hello identity, Handles handles);
+
+  // Empty while the state is half overwritten.
+  const std::optional<Version>& version() const { return version_; }
+  // Set from an offer's acceptance until Vacate.
+  const std::optional<Seat>& seat() const { return seat_; }
+  // Not OK once the seat is revoked.
+  const absl::Status& revocation() const { return term_.revocation; }
+  // Not OK once the replica is out of the job for good: finished, refused or left.
+  const absl::Status& dismissal() const { return dismissal_; }
+  // The lighthouse has said that the job finished at this replica's version.
+  bool holds_final_state() const { return version_.has_value() && version_ == final_version_; }
+  // Why the lighthouse has not answered the latest request.
+  const std::string& wait_reason() const { return wait_reason_; }
+
+  // The link to the lighthouse.
+  std::vector<Upward> OnConnected();
+  void OnDisconnected();
+  Heartbeat MakeHeartbeat() const;
+  std::vector<Upward> OnMessage(const Downward& message);
+
+  // Getting a seat. Ask only when there is none.
+  Layout Describe(Layout layout);
+  Ready Ask(const Intent& intent);
+  Withdraw StopAsking();
+
+  // Healing, for a seat that does not hold the quorum's version. Between BeginOverwrite and Healed
+  // the replica has no version.
+  bool MustStage() const;
+  void BeginOverwrite() { version_.reset(); }
+  void Healed();
+
+  // A step. CheckSeat says whether the seat is good for one; if not, Vacate and ask again.
+  absl::Status CheckSeat(const Intent& intent) const;
+  StepInfo Plan(const Intent& intent) const;
+  Ballot Vote(const Intent& intent, Choice choice, int64_t samples) const;
+  // Moves the version if the step commits. If the verdict ends the quorum, Vacate.
+  Verdict OnBallots(std::span<const Ballot> ballots);
+  void Vacate(const std::string& reason);
+
+  // Ending. After RequestLeave the next vote ends the quorum; once there is no seat, Depart.
+  void RequestLeave() { leaving_ = true; }
+  bool leaving() const { return leaving_; }
+  Leave Depart(bool finished);
+
+ private:
+  // What is known about the quorum of the present seat.
+  struct Term {
+    bool in_lockstep = false;  // A step has committed, so all members have healed and move as one.
+    bool settled = false;      // The last vote reached this member, and ended the quorum.
+    bool change_wanted = false;
+    bool joiner_coming = false;
+    absl::Status revocation;
+  };
+
+  std::vector<Upward> OnOffer(const Offer& offer);
+  bool SitsIn(QuorumId id) const { return seat_.has_value() && seat_->quorum->id == id; }
+  void Dismiss(const absl::Status& reason);
+
+  const Hello identity_;
+  const Handles handles_;
+  std::optional<Layout> layout_;
+  std::optional<Version> version_;
+
+  uint64_t sequence_ = 0;
+  std::optional<Intent> asking_;
+  std::string wait_reason_;
+
+  std::optional<Seat> seat_;
+  Term term_;
+  Exit exit_;
+
+  bool leaving_ = false;
+  absl::Status dismissal_;
+  std::optional<Version> final_version_;
+};
+
+}  // namespace stayline::protocol
+
+#endif  // STAYLINE_PROTOCOL_MEMBER_RULES_H_

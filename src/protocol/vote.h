@@ -1,0 +1,47 @@
+// The vote that ends each step. Members exchange ballots, and each counts them for itself.
+
+#ifndef STAYLINE_PROTOCOL_VOTE_H_
+#define STAYLINE_PROTOCOL_VOTE_H_
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "protocol/messages.h"
+#include "stayline/step.h"
+
+namespace stayline::protocol {
+
+// The numbers are part of the wire format.
+enum class Choice : uint8_t {
+  kYes = 0,
+  kFailed = 1,  // An operation failed, perhaps because another member gave up.
+  kVeto = 2,    // The program reported an error.
+};
+
+// Sent as it is.
+struct Ballot {
+  Version version;     // What the member computed its step from.
+  uint64_t label = 0;  // A hash of the step's label.
+  int64_t samples = 0;
+  StepKind kind = StepKind::kTrain;
+  Choice choice = Choice::kFailed;
+  uint8_t wants_change = 0;  // The member is leaving, or has heard that the quorum should end.
+  std::array<uint8_t, 5> unused = {};
+};
+
+struct Verdict {
+  StepOutcome outcome;
+  bool vetoed = false;
+  bool quorum_ends = true;
+  bool somebody_trains = false;  // At least one ballot is for a training step.
+};
+
+// A step commits only if all members took the same step from the same version and voted yes.
+// `ballots` has one for each member.
+Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballots);
+
+}  // namespace stayline::protocol
+
+#endif  // STAYLINE_PROTOCOL_VOTE_H_

@@ -1,0 +1,4 @@
+stayline_layer(wrappers
+  SOURCES error_swallowing_process_group.cc process_group_dummy.cc process_group_wrapper.cc
+  USES stayline_group
+  PRIVATE stayline_host)
