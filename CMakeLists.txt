@@ -21,6 +21,8 @@ add_compile_options(-ffp-contract=off)
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers $<$<BOOL:${STAYLINE_WERROR}>:-Werror>)
 add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wthread-safety>)
+# g++ 12 gives this warning for the alternatives that a std::variant does not hold.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)

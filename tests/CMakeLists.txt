@@ -1,0 +1,33 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+# Tests are long and run briefly, so build time matters more than their speed.
+add_compile_options(-O1)
+
+stayline_layer(test_support
+  SOURCES support/local_lighthouse.cc support/main.cc support/process.cc support/story.cc
+  USES stayline::stayline stayline_cli stayline_manager stayline_quorum GTest::gmock)
+
+# stayline_suite(NAME SOURCES file... [USES target...]) makes the program NAME_tests.
+function(stayline_suite name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  list(TRANSFORM arg_SOURCES PREPEND ${name}/)
+  add_executable(${name}_tests ${arg_SOURCES})
+  target_link_libraries(${name}_tests PRIVATE stayline_test_support ${arg_USES})
+  gtest_discover_tests(${name}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES TIMEOUT 300 LABELS ${name})
+endfunction()
+
+stayline_suite(unit
+  SOURCES admission_test.cc heal_test.cc launcher_test.cc manager_test.cc member_rules_test.cc
+          net_test.cc sampler_test.cc stories_test.cc)
+
+stayline_suite(conformance SOURCES lifecycle_test.cc operations_test.cc)
+
+add_executable(recovery_worker recovery/worker.cc)
+target_link_libraries(recovery_worker PRIVATE stayline::stayline stayline_base)
+
+stayline_suite(recovery
+  SOURCES cli_test.cc cluster.cc fashion_mnist_test.cc recovery_test.cc
+  USES fashion_mnist_training nlohmann_json::nlohmann_json)
+add_dependencies(recovery_tests fashion_mnist recovery_worker stayline-cli stayline-lighthouse)

@@ -130,6 +130,7 @@ void Membership::Send(protocol::Upward message) {
 
 void Membership::DepartLocked(bool finished) {
   if (!rules_.dismissal().ok()) return;
+  Send(rules_.MakeHeartbeat());  // So that the lighthouse knows how far this replica got.
   Send(rules_.Depart(finished));
   changed_.NotifyAll();
 }

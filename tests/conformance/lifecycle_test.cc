@@ -1,0 +1,223 @@
+// Configure, Abort, Work and failures, over each wiring.
+
+#include <atomic>
+#include <filesystem>
+#include <fstream>
+#include <future>
+#include <thread>
+
+#include "stayline/stayline.h"
+#include "tests/support/groups.h"
+
+namespace stayline::test {
+namespace {
+
+using testing::AnyOf;
+
+class Lifecycle : public testing::TestWithParam<Wiring> {
+ protected:
+  Lifecycle() { groups_.Configure(); }
+
+  void ExpectWorking() const {
+    groups_.Run([&](ProcessGroup& group, int rank) {
+      int value = rank + 1;
+      ASSERT_OK(group.AllReduce(Buffer::Of(&value, 1)));
+      EXPECT_EQ(value, group.size() * (group.size() + 1) / 2);
+      EXPECT_EQ(group.rank(), rank);
+      EXPECT_OK(group.status());
+    });
+  }
+
+  Groups groups_{3, GetParam()};
+};
+
+INSTANTIATE_TEST_SUITE_P(, Lifecycle,
+                         testing::Values(Wiring::kSharedMemory, Wiring::kTcp, Wiring::kMixed),
+                         [](const auto& wiring) { return Name(wiring.param); });
+
+ptrdiff_t Entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+int SharedMappings() {
+  std::ifstream maps("/proc/self/maps");
+  int count = 0;
+  for (std::string line; std::getline(maps, line);) {
+    count += static_cast<int>(line.find("memfd:stayline") != std::string::npos);
+  }
+  return count;
+}
+
+TEST_P(Lifecycle, SharesMemoryUnlessToldNotTo) {
+  EXPECT_EQ(SharedMappings() > 0, GetParam() != Wiring::kTcp);
+}
+
+TEST_P(Lifecycle, RebuildsLeaveNothingBehind) {
+  const ptrdiff_t descriptors = Entries("/proc/self/fd");
+  const int mappings = SharedMappings();
+  for (int i = 0; i < 50; ++i) groups_.Configure();
+  ExpectWorking();
+  EXPECT_EQ(Entries("/proc/self/fd"), descriptors);
+  EXPECT_EQ(SharedMappings(), mappings);
+}
+
+TEST_P(Lifecycle, RebuildsWithOtherMembersInAnotherOrder) {
+  std::swap(groups_.ranks[0], groups_.ranks[2]);
+  groups_.ranks.pop_back();
+  groups_.Configure();
+  ExpectWorking();
+}
+
+TEST_P(Lifecycle, AbortWakesEveryWaiterAndRunsNoCallbackItself) {
+  std::promise<std::thread::id> called_on;
+  std::promise<std::thread::id> released_on;
+  Operation barrier = Operation::Barrier();
+  barrier.keep_alive = std::shared_ptr<void>(
+      nullptr, [&](void*) { released_on.set_value(std::this_thread::get_id()); });
+  const Work running = groups_[0].Submit(Operation::Barrier());
+  const Work queued = groups_[0].Submit(std::move(barrier));
+  queued.OnDone([&](const absl::Status&) { called_on.set_value(std::this_thread::get_id()); });
+  auto peer = std::async(std::launch::async, [&] { return groups_[1].Barrier(); });
+
+  groups_[0].Abort("enough");
+  groups_[0].Abort("again");
+  EXPECT_THAT(running.Wait(), Fails(kAborted, "barrier #0 of group"));
+  EXPECT_THAT(queued.Wait(), Fails(kAborted, "enough"));
+  EXPECT_NE(called_on.get_future().get(), std::this_thread::get_id());
+  EXPECT_NE(released_on.get_future().get(), std::this_thread::get_id());
+  groups_[2].Abort("enough");
+  EXPECT_THAT(peer.get(), Fails(kPeerLost, "lost rank"));
+  groups_.Configure();
+  ExpectWorking();
+}
+
+TEST_P(Lifecycle, AWaitThatTimesOutLeavesTheOperationRunning) {
+  auto value = std::make_shared<int>(1);
+  const std::weak_ptr<int> watch = value;
+  Operation operation = Operation::AllReduce(Buffer::Of(value.get(), 1));
+  operation.keep_alive = std::move(value);
+  const Work work = groups_[0].Submit(std::move(operation));
+  EXPECT_THAT(work.WaitFor(absl::Milliseconds(5)), Fails(kDeadline, "still running"));
+  EXPECT_EQ(work.WaitUntil(absl::InfinitePast()).code(), kDeadline);
+  EXPECT_FALSE(work.done());
+  EXPECT_FALSE(watch.expired());
+
+  InParallel(2, [&](int i) {
+    int one = 1;
+    ASSERT_OK(groups_[i + 1].AllReduce(Buffer::Of(&one, 1)));
+    EXPECT_EQ(one, 3);
+  });
+  EXPECT_OK(work.Wait());
+  EXPECT_TRUE(watch.expired());
+  bool called = false;
+  work.OnDone([&](const absl::Status& result) { called = result.ok(); });
+  EXPECT_TRUE(called);
+}
+
+TEST_P(Lifecycle, ATimeoutNamesTheRanksThatNeverArrived) {
+  Operation barrier = Operation::Barrier();
+  barrier.timeout = absl::Milliseconds(10);
+  EXPECT_THAT(groups_[1].Run(barrier), Fails(kDeadline, "10ms: rank 0 and rank 2 never arrived"));
+  EXPECT_EQ(groups_[1].status().code(), kDeadline);
+}
+
+TEST_P(Lifecycle, ConfigureEndsAtItsTimeoutAnAbortOrACancel) {
+  ConfigureOptions options = groups_.FreshOptions();
+  options.names = {"a", "b", "c"};
+  options.timeout = absl::Milliseconds(10);
+  EXPECT_THAT(groups_[0].Configure(options),
+              Fails(kDeadline, "waiting for rank 1 (b) and rank 2 (c)"));
+
+  auto configuring =
+      std::async(std::launch::async, [&] { return groups_[1].Configure(groups_.FreshOptions()); });
+  Eventually("Configure to begin", [&] { return !groups_[1].status().ok(); });
+  EXPECT_THAT(groups_[1].Barrier(), Fails(kAborted, "being rebuilt"));
+  groups_[1].Abort("enough");
+  EXPECT_THAT(configuring.get(), Fails(kAborted, "enough"));
+
+  std::stop_source cancel;
+  cancel.request_stop();
+  options = groups_.FreshOptions();
+  options.cancel = cancel.get_token();
+  EXPECT_EQ(groups_[2].Configure(options).code(), kAborted);
+  groups_.Configure();
+  ExpectWorking();
+}
+
+TEST_P(Lifecycle, ConfigureChecksItsOptionsAndNamesADeadPeer) {
+  const auto configure = [&](const std::function<void(ConfigureOptions&)>& change) {
+    ConfigureOptions options = groups_.FreshOptions();
+    change(options);
+    return groups_[1].Configure(options);
+  };
+  EXPECT_THAT(configure([](auto& o) { o.id = ""; }), Fails(kBadArgument, "id is empty"));
+  EXPECT_THAT(configure([](auto& o) { o.handles.resize(1); }), Fails(kBadArgument, "own handle"));
+  EXPECT_THAT(configure([](auto& o) { o.handles[0] = o.handles[2]; }),
+              Fails(kBadArgument, "twice"));
+  EXPECT_THAT(configure([](auto& o) { o.handles[0] = "?"; }),
+              Fails(kBadArgument, "rank 0: not a Stayline handle"));
+  EXPECT_THAT(configure([&](auto&) { groups_.ranks[0].reset(); }),
+              Fails(kPeerLost, "rank 0: 127.0.0.1:"));
+}
+
+TEST_P(Lifecycle, AbortIsSafeAtAnyMoment) {
+  for (int round = 0; round < 60; ++round) {
+    const ConfigureOptions options = groups_.FreshOptions();
+    std::atomic<int> running = 3;
+    const std::jthread saboteur([&] {
+      absl::SleepFor(absl::Microseconds(round * round));
+      for (int victim = round; running > 0; ++victim) {
+        groups_[victim % 3].Abort("sabotage");
+        absl::SleepFor(absl::Microseconds(200));
+      }
+    });
+    groups_.Run([&](ProcessGroup& group, int /*rank*/) {
+      absl::Status status = group.Configure(options);
+      for (size_t count = 1; status.ok(); count = (count * 37) % 300'007) {
+        std::vector<int> values(count, 1);
+        status = count % 2 == 0 ? group.AllReduce(Buffer::Of(values))
+                                : group.Submit(Operation::AllReduce(Buffer::Of(values))).Wait();
+        EXPECT_TRUE(!status.ok() || values == std::vector<int>(count, 3));
+      }
+      EXPECT_THAT(status.code(), AnyOf(kAborted, kPeerLost)) << status;
+      --running;
+    });
+  }
+  groups_.Configure();
+  ExpectWorking();
+}
+
+TEST_P(Lifecycle, ErrorSwallowingKeepsTheFirstErrorUntilConfigure) {
+  for (auto& group : groups_.ranks) group = ErrorSwallowingProcessGroup::Create(group);
+  EXPECT_THAT(groups_[0].Broadcast({}, Rank(7)), Fails(kBadArgument, "the root is 7"));
+  groups_[2].Abort("gone");
+  EXPECT_OK(groups_[0].Barrier());
+  const absl::Status first = groups_[0].status();
+  EXPECT_THAT(first, Fails(kPeerLost, "rank 2"));
+  int untouched = 5;
+  EXPECT_OK(groups_[0].AllReduce(Buffer::Of(&untouched, 1)));
+  EXPECT_EQ(untouched, 5);
+  EXPECT_EQ(groups_[0].status(), first);
+  groups_.Configure();
+  ExpectWorking();
+}
+
+TEST(LoneGroup, GivesResultsAsIfAloneUntilAborted) {
+  const std::vector<std::shared_ptr<ProcessGroup>> groups = {ProcessGroupDummy::Create(),
+                                                             Must(ProcessGroupWrapper::Create())};
+  for (const auto& group : groups) {
+    EXPECT_EQ(group->size(), 1);
+    const int input = 4;
+    int output = 0;
+    EXPECT_OK(group->Run(
+        Operation::AllReduce(Buffer::Of(&input, 1), Buffer::Of(&output, 1), ReduceOp::kAvg)));
+    EXPECT_EQ(output, 4);
+    group->Abort("enough");
+    EXPECT_THAT(group->Barrier(), Fails(kAborted, "enough"));
+    ASSERT_OK(group->Configure({.id = "alone", .handles = {group->handle()}}));
+    EXPECT_OK(group->Barrier());
+  }
+}
+
+}  // namespace
+}  // namespace stayline::test

@@ -1,0 +1,159 @@
+// The two programs as their users meet them.
+
+#include <csignal>
+#include <fstream>
+
+#include "absl/strings/str_split.h"
+
+#include "tests/recovery/cluster.h"
+
+namespace stayline::test {
+namespace {
+
+using testing::HasSubstr;
+using Command = std::vector<std::string>;
+
+void ExpectFailure(const Command& command, const std::string& message,
+                   const Variables& variables = {}) {
+  Process process(command, variables);
+  EXPECT_NE(process.Wait().code, 0) << message;
+  EXPECT_THAT(process.output(), HasSubstr(message));
+}
+
+Command RunShell(const std::string& replicas, const std::string& script) {
+  return {"stayline", "run", "--replicas", replicas, "--", "sh", "-c", script};
+}
+
+// A zombie counts as gone: whether orphans are reaped is up to the machine.
+bool IsRunning(const std::string& pid) {
+  std::string stat;
+  std::getline(std::ifstream("/proc/" + pid + "/stat"), stat);
+  return !stat.empty() && !testing::Value(stat, HasSubstr(") Z "));
+}
+
+using Cli = Cluster;
+
+TEST_F(Cli, RunSurvivesItsOwnKillsAndSumsUp) {
+  Process run({"stayline", "run", "--replicas", "2", "--kill_every", "30 ms", "--max_kills", "6",
+               "--", Program("recovery_worker"), "1000", "1000"},
+              {{"STAYLINE_EVENTS", events_.path()}});
+  ASSERT_TRUE(run.Wait().ok());
+  EXPECT_EQ(run.AwaitOutput("] result "), ReferenceResult(1000, 1000));
+  EXPECT_THAT(run.output(), HasSubstr("the job finished"));
+  EXPECT_THAT(run.output(), HasSubstr("steps          1000\n"));
+  EXPECT_THAT(run.output(), HasSubstr("faults         6 (6 injected)"));
+  EXPECT_THAT(run.output(), HasSubstr("recovery       median"));
+  EXPECT_THAT(events_.All(Event::Kind::kRollback), testing::IsEmpty())
+      << "the last holder was killed";
+  EXPECT_GE(events_.All(Event::Kind::kCommit).size(), 1000);
+}
+
+TEST_F(Cli, RunPrefixesOutputAndPassesArgumentsAsTheyAre) {
+  Command command = RunShell("2", R"(echo "$STAYLINE_REPLICA $0"; printf 'no newline' >&2)");
+  command.emplace_back("--replicas $HOME; %s");
+  Process run(command);
+  ASSERT_TRUE(run.Wait().ok());
+  EXPECT_THAT(run.output(), HasSubstr("[replica-1] replica-1 --replicas $HOME; %s\n"));
+  EXPECT_THAT(run.output(), HasSubstr("[replica-0] no newline\n"));
+}
+
+TEST_F(Cli, RunRestartsAReplicaThatDies) {
+  const TempFolder folder;
+  Process run(RunShell("1", R"(mkdir "$MARK" 2>/dev/null && kill -SEGV $$; echo second life)"),
+              {{"MARK", folder / "mark"}});
+  EXPECT_TRUE(run.Wait().ok());
+  EXPECT_THAT(run.output(), HasSubstr("replica-0 was killed by SIGSEGV; restarting it"));
+  EXPECT_THAT(run.output(), HasSubstr("second life"));
+}
+
+TEST_F(Cli, RunGivesUpOnAReplicaThatCanNeverStart) {
+  ExpectFailure(RunShell("1", "exit 3"), "replica-0 exited with status 3; giving up on it");
+  ExpectFailure({"stayline", "run", "--replicas", "2", "--", "no-such-program"},
+                "cannot run 'no-such-program': No such file");
+}
+
+TEST_F(Cli, RunLeavesNothingBehindOnCtrlC) {
+  // The replica ignores SIGTERM, and has a child of its own.
+  Process run(RunShell("1", "trap '' TERM; sleep 600 & echo pids $$ $!; wait"));
+  const std::vector<std::string> pids = absl::StrSplit(run.AwaitOutput("pids "), ' ');
+  for (const std::string& pid : pids) ASSERT_TRUE(IsRunning(pid));
+  run.Signal(SIGINT);
+  EXPECT_EQ(run.Wait().code, 130);
+  for (const std::string& pid : pids)
+    Eventually("the end of " + pid, [&] { return !IsRunning(pid); });
+}
+
+TEST_F(Cli, ReplicasDoNotOutliveAKilledLauncher) {
+  Process run(RunShell("1", "echo pid $$; exec sleep 600"));
+  const std::string pid = run.AwaitOutput("pid ");
+  ASSERT_TRUE(IsRunning(pid));
+  run.Signal(SIGKILL);
+  Eventually("the replica's end", [&] { return !IsRunning(pid); });
+}
+
+TEST_F(Cli, ANamedLighthouseServesRunAfterRunAndShowsThem) {
+  StartLighthouse();
+  for (const char* job : {"one", "two", "one"}) {
+    Process run({"stayline", "run", "--replicas", "2", "--min_replicas", "2", "--job", job,
+                 "--lighthouse", " http://" + address_ + "/", "--", Program("recovery_worker"),
+                 "10", "20"});
+    ASSERT_TRUE(run.Wait().ok());
+    EXPECT_EQ(run.AwaitOutput("-1] result "), ReferenceResult(10, 20));
+  }
+  Start("a");
+  AwaitTraining("a");
+  Process status({"stayline", "status"}, {{"STAYLINE_LIGHTHOUSE", address_}});
+  ASSERT_TRUE(status.Wait().ok());
+  EXPECT_THAT(status.output(), HasSubstr("job two: finished, step 20\n"));
+  EXPECT_THAT(status.output(), testing::ContainsRegex("job default: training.*\n  a +training"));
+  ExpectFailure({"stayline", "status", "--lighthouse", address_, "--job", "three"},
+                "no job 'three'");
+}
+
+TEST_F(Cli, WrongFlagsAreNamed) {
+  ExpectFailure({"stayline", "walk"}, "walk");
+  ExpectFailure({"stayline", "status", "--jsno"}, "--jsno");
+  ExpectFailure({"stayline", "run", "--replicas", "2"}, "command is required");
+  ExpectFailure({"stayline", "run", "--replicas", "2", "--kil_every", "1s", "--", "true"},
+                "--kil_every");
+  ExpectFailure({"stayline", "run", "--replicas", "0", "--", "true"}, "--replicas");
+  ExpectFailure({"stayline", "run", "--replicas", "2", "--kill_every", "often", "--", "true"},
+                "'often'");
+  ExpectFailure({"stayline", "run", "--replicas", "2", "--min_replicas", "3", "--", "true"},
+                "only 2");
+  ExpectFailure({"stayline-lighthouse", "--heartbeat_timeout_ms", "soon"},
+                "--heartbeat_timeout_ms");
+  ExpectFailure({"stayline-lighthouse", "--bind", "29510"}, "'29510' is not host:port");
+  ExpectFailure({"stayline-lighthouse", "--bind", "0.0.0.0:0"}, "--insecure");
+}
+
+TEST_F(Cli, WrongSettingsAreNamed) {
+  ExpectFailure({"recovery_worker"}, "no lighthouse is named");
+  ExpectFailure({"recovery_worker"}, "it has no port", {{"STAYLINE_LIGHTHOUSE", "localhost"}});
+  ExpectFailure({"recovery_worker"}, "'rdma'; expected auto or tcp",
+                {{"STAYLINE_TRANSPORT", "rdma"}});
+  ExpectFailure({"recovery_worker"}, "no network interface 'ib9'", {{"STAYLINE_INTERFACE", "ib9"}});
+  ExpectFailure({"recovery_worker"}, "cannot open the event log /no/such/folder/log",
+                {{"STAYLINE_LIGHTHOUSE", address_}, {"STAYLINE_EVENTS", "/no/such/folder/log"}});
+}
+
+TEST_F(Cli, APortInUseAndAMissingLighthouseAreNamed) {
+  StartLighthouse();
+  ExpectFailure({"stayline-lighthouse", "--bind", address_},
+                address_ + ": cannot listen: Address already in use");
+  lighthouse_.reset();
+  const std::string missing = "cannot reach the lighthouse at " + address_ + ": Connection refused";
+  ExpectFailure({"stayline", "status", "--lighthouse", address_}, missing);
+  ExpectFailure({"stayline", "run", "--replicas", "1", "--lighthouse", address_, "--", "true"},
+                missing);
+  ExpectFailure({"recovery_worker"}, missing, {{"STAYLINE_LIGHTHOUSE", address_}});
+}
+
+TEST_F(Cli, AWrongDataFolderIsNamed) {
+  const TempFolder folder;
+  ExpectFailure({"fashion_mnist", "--data", folder / "nowhere"},
+                "nowhere has no readable train-images");
+}
+
+}  // namespace
+}  // namespace stayline::test

@@ -1,0 +1,20 @@
+// The signals that recovery_worker obeys.
+
+#ifndef STAYLINE_TESTS_RECOVERY_WORKER_H_
+#define STAYLINE_TESTS_RECOVERY_WORKER_H_
+
+#include <csignal>
+
+namespace stayline::test {
+
+inline constexpr int kStopSignal = SIGUSR1;   // Bring the whole job to its end.
+inline constexpr int kLeaveSignal = SIGUSR2;  // Leave it.
+inline constexpr int kVetoSignal = SIGURG;    // Veto one step.
+inline constexpr int kResetSignal = SIGIO;    // Break the data connections, and live on.
+// Print "trap set". Then, halfway through serving a joiner, print "stalled" and await release.
+inline constexpr int kTrapSignal = SIGWINCH;
+inline constexpr int kReleaseSignal = SIGPWR;
+
+}  // namespace stayline::test
+
+#endif  // STAYLINE_TESTS_RECOVERY_WORKER_H_

@@ -1,0 +1,21 @@
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "gmock/gmock.h"
+
+// NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
+int main(int argc, char** argv) {
+  // Nothing of the caller's own jobs reaches the tests, and all their traffic stays on loopback.
+  std::vector<std::string> inherited;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (absl::StartsWith(*entry, "STAYLINE_")) inherited.emplace_back(*entry);
+  }
+  for (const std::string& entry : inherited) unsetenv(entry.substr(0, entry.find('=')).c_str());
+  setenv("STAYLINE_INTERFACE", "lo", 1);
+
+  testing::InitGoogleMock(&argc, argv);
+  return RUN_ALL_TESTS();
+}
+// NOLINTEND(concurrency-mt-unsafe)

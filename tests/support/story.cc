@@ -1,0 +1,132 @@
+#include "tests/support/story.h"
+
+#include "absl/strings/ascii.h"
+
+namespace stayline::test {
+
+void Story::StartLighthouse() {
+  lighthouse_.emplace(settings_, [this] { return ++serial_; }, now_);
+  for (auto& [letter, process] : processes_) {
+    process.session.reset();
+    process.rules->OnDisconnected();
+  }
+}
+
+void Story::Wait(absl::Duration duration) {
+  for (const absl::Time end = now_ + duration; now_ < end;) {
+    now_ += lighthouse::Rules::kTick;
+    for (auto& [letter, process] : processes_) Send(letter, process.rules->MakeHeartbeat());
+    Apply(lighthouse_->OnTick(now_));
+  }
+}
+
+void Story::Start(const std::string& replicas, const protocol::Hello& hello,
+                  const protocol::Layout& layout) {
+  for (const char letter : replicas) {
+    protocol::Hello own = hello;
+    if (own.replica.text.empty()) own.replica.text = letter;
+    own.incarnation = ++serial_;
+    // Earlier letters draw greater nonces, so a job starts from the state of its first.
+    own.standing.version = hello.standing.version.value_or(
+        Version{.committed_by = {.nonce = static_cast<uint64_t>('z' - letter)}});
+    processes_[letter] = {.rules =
+                              std::make_unique<protocol::MemberRules>(own, protocol::Handles{})};
+    Rules(letter).Describe(layout);
+    Connect({letter});
+  }
+}
+
+void Story::Connect(const std::string& replicas) {
+  for (const char letter : replicas) {
+    const lighthouse::SessionId session(++serial_);
+    processes_.at(letter).session = session;
+    lighthouse_->OnConnect(session, now_);
+    for (const protocol::Upward& message : Rules(letter).OnConnected()) Send(letter, message);
+  }
+}
+
+void Story::Kill(const std::string& replicas) {
+  for (const char letter : replicas) {
+    const Process dead = std::move(processes_.extract(letter).mapped());
+    if (dead.session.has_value()) Apply(lighthouse_->OnDisconnect(*dead.session, now_));
+  }
+}
+
+void Story::Freeze(const std::string& replicas) {
+  for (const char letter : replicas) processes_.at(letter).frozen = true;
+}
+
+void Story::Thaw(const std::string& replicas) {
+  for (const char letter : replicas) {
+    processes_.at(letter).frozen = false;
+    if (!processes_.at(letter).session.has_value()) Connect({letter});
+  }
+}
+
+void Story::Ask(const std::string& replicas, const protocol::Intent& intent) {
+  for (const char letter : replicas) {
+    Rules(letter).Vacate("the story says so");
+    Send(letter, Rules(letter).Ask(intent));
+  }
+}
+
+void Story::Commit(const std::string& replicas, const std::optional<std::string>& reached,
+                   const protocol::Intent& intent) {
+  std::vector<protocol::Ballot> ballots;
+  for (const char letter : replicas) {
+    protocol::MemberRules& rules = Rules(letter);
+    ASSERT_EQ(absl::AsciiStrToLower(QuorumOf(letter)), replicas) << log_;
+    if (!rules.seat()->self().holds && rules.version() < rules.seat()->quorum->version)
+      rules.Healed();
+    ballots.push_back(rules.Vote(intent, protocol::Choice::kYes, 1));
+  }
+  for (const char letter : reached.value_or(replicas)) {
+    const protocol::Verdict verdict = Rules(letter).OnBallots(ballots);
+    ASSERT_TRUE(verdict.outcome.committed) << verdict.outcome.reason;
+    if (verdict.quorum_ends) Rules(letter).Vacate("");
+  }
+}
+
+void Story::Depart(char replica, bool finished) {
+  Rules(replica).Vacate("");
+  Send(replica, Rules(replica).Depart(finished));
+}
+
+void Story::Send(char replica, const protocol::Upward& message) {
+  const Process& process = processes_.at(replica);
+  if (process.frozen || !process.session.has_value()) return;
+  Apply(lighthouse_->OnMessage(*process.session, message, now_));
+}
+
+void Story::Train(const std::string& replicas, int steps) {
+  Start(replicas);
+  Ask(replicas);
+  Wait(settings_.heartbeat_timeout);
+  for (int i = 0; i < steps; ++i) Commit(replicas);
+  Wait(settings_.heartbeat_interval());
+}
+
+std::string Story::QuorumOf(char replica) {
+  const protocol::MemberRules& rules = Rules(replica);
+  std::string letters;
+  if (!rules.seat().has_value() || !rules.revocation().ok()) return letters;
+  for (const protocol::Member& member : rules.seat()->quorum->members) {
+    letters += member.holds ? member.name.text : absl::AsciiStrToUpper(member.name.text);
+  }
+  return letters;
+}
+
+void Story::Apply(const lighthouse::Effects& effects) {
+  for (const std::string& line : effects.log) log_ += line + "\n";
+  for (auto& [letter, process] : processes_) {
+    for (const auto& [to, message] : effects.deliveries) {
+      if (process.session != to || process.frozen) continue;
+      EXPECT_TRUE(process.rules->OnMessage(message).empty()) << letter << " turned down an offer";
+    }
+    for (const lighthouse::SessionId session : effects.closures) {
+      if (process.session == session) process.session.reset();
+    }
+  }
+}
+
+}  // namespace stayline::test

@@ -1,0 +1,356 @@
+// Managers on threads of one process, with real groups and healing, and an in-process lighthouse.
+
+#include <array>
+#include <cmath>
+#include <future>
+#include <span>
+
+#include "stayline/stayline.h"
+#include "tests/support/event_file.h"
+#include "tests/support/local_lighthouse.h"
+#include "tests/support/matchers.h"
+#include "tests/support/threads.h"
+
+namespace stayline::test {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+
+// Replicas named "0", "1" and so on, whose ranks are their numbers. The state of each is one
+// number.
+class Job {
+ public:
+  explicit Job(int count, const ManagerOptions& options = {}) : lighthouse_(count) {
+    for (int i = 0; i < count; ++i) Add(options);
+  }
+
+  Manager& Add(const ManagerOptions& options = {}, std::shared_ptr<ProcessGroup> group = nullptr) {
+    const size_t index = managers_.size();
+    Manager& manager =
+        *managers_.emplace_back(lighthouse_.Join(std::to_string(index), options, std::move(group)));
+    state.at(index) = static_cast<int>(100 + index);
+    EXPECT_OK(manager.RegisterBuffer("state", Buffer::Of(&state.at(index), 1)));
+    return manager;
+  }
+
+  void Kill(int index) { managers_[index].reset(); }
+  Manager& operator[](int index) { return *managers_[index]; }
+  LocalLighthouse& lighthouse() { return lighthouse_; }
+
+  // Runs `program` on the first `count` replicas, by default all, at once.
+  void Run(const std::function<void(Manager&, int)>& program, int count = -1) {
+    InParallel(count < 0 ? static_cast<int>(managers_.size()) : count,
+               [&](int i) { program(*managers_[i], i); });
+  }
+
+  std::array<int, 8> state = {};
+
+ private:
+  LocalLighthouse lighthouse_;
+  std::vector<std::unique_ptr<Manager>> managers_;
+};
+
+// One step that does nothing.
+void Pass(Manager& manager, int /*index*/ = 0) {
+  ASSERT_OK(manager.StartStep());
+  EXPECT_OK(Must(manager.Commit()).reason);
+}
+
+TEST(Manager, StartsAllFromOneStateUnlessToldNotTo) {
+  Job synced(3);
+  synced.Run(Pass);
+  EXPECT_THAT(std::span(synced.state).first(3), Each(synced.state[0]));
+  Job apart(2, {.init_sync = false});
+  apart.Run(Pass);
+  EXPECT_NE(apart.state[0], apart.state[1]);
+}
+
+TEST(Manager, StartsFromTheReplicaThatLoadedACheckpoint) {
+  Job job(1);
+  job.Add({.initial_step = Step(40)});
+  job.Run([](Manager& manager, int i) {
+    const StepInfo step = Must(manager.StartStep());
+    EXPECT_EQ(step.number, 40);
+    EXPECT_EQ(step.healed, i == 0);
+    EXPECT_EQ(step.is_leader, i == 1);
+    EXPECT_TRUE(Must(manager.Commit()).committed);
+  });
+  EXPECT_EQ(job.state[0], 101);
+}
+
+TEST(Manager, AveragesOverSamplesOrContributorsAndIgnoresAnEmptyShare) {
+  Job(3).Run([](Manager& manager, int i) {
+    ASSERT_OK(manager.StartStep());
+    manager.ReportSamples(std::array{1, 3, 0}[i]);
+    std::array<double, 3> values = {};
+    values.fill(std::array{2.0, 10.0, std::nan("")}[i]);
+    manager.AllReduce(Buffer::Of(values).Slice(0, 1));
+    manager.AllReduce(Buffer::Of(values).Slice(1, 1), Average::kOverContributors);
+    manager.AllReduce(Buffer::Of(values).Slice(2, 1), Average::kNone);
+    const StepOutcome outcome = Must(manager.Commit());
+    EXPECT_THAT(values, ElementsAre(3, 6, 12));
+    EXPECT_EQ(outcome.samples, 4);
+    EXPECT_THAT(outcome.contributors,
+                ElementsAre(Contribution{Rank(0), 1}, Contribution{Rank(1), 3}));
+  });
+}
+
+TEST(Manager, StepsSendNothingToTheLighthouse) {
+  Job job(2);
+  job.Run(Pass);
+  const int before = job.lighthouse().messages();
+  for (int i = 0; i < 20; ++i) job.Run(Pass);
+  EXPECT_EQ(job.lighthouse().messages(), before);
+}
+
+TEST(Manager, AVetoReleasesPeersThatWaitInAnOperation) {
+  Job(3).Run([](Manager& manager, int i) {
+    Pass(manager);
+    ASSERT_OK(manager.StartStep());
+    float value = 1;
+    if (i == 1) {
+      manager.ReportError(absl::InternalError("bad batch"));
+      EXPECT_THAT(manager.step_status(), Fails(kAborted, "bad batch"));
+    } else {
+      EXPECT_THAT(manager.AllReduce(Buffer::Of(&value, 1)).Wait(), Fails(kPeerLost, "lost rank"));
+    }
+    const StepOutcome outcome = Must(manager.Commit());
+    EXPECT_FALSE(outcome.committed);
+    EXPECT_THAT(outcome.reason, Fails(kAborted, i == 1 ? "vetoed: bad batch" : "vetoed by 1"));
+    EXPECT_EQ(Must(manager.StartStep()).number, 1);
+    EXPECT_TRUE(Must(manager.Commit()).committed);
+  });
+}
+
+TEST(Manager, ASwallowedErrorIsNoYes) {
+  Job job(1);
+  const auto swallowing = ErrorSwallowingProcessGroup::Create(Must(ProcessGroupWrapper::Create()));
+  job.Add({}, swallowing);
+  job.Run(Pass);
+  job.Run([&](Manager& manager, int i) {
+    ASSERT_OK(manager.StartStep());
+    if (i == 1) swallowing->Abort("the network broke");
+    float value = 1;
+    EXPECT_EQ(manager.AllReduce(Buffer::Of(&value, 1)).Wait().ok(), i == 1);
+    EXPECT_FALSE(Must(manager.Commit()).committed);
+  });
+  job.Run(Pass);
+}
+
+TEST(Manager, AJoinerHealsSitsOutOneStepAndAddsTheIdentity) {
+  Job job(2);
+  job.Run(Pass);
+  job.Add();
+  job.Run([&](Manager& manager, int i) {
+    if (i == 0) job.lighthouse().AwaitWaiting("2");
+    if (i < 2) Pass(manager);
+    const StepInfo step = Must(manager.StartStep());
+    EXPECT_EQ(step.number, 2);
+    EXPECT_TRUE(step.membership_changed);
+    EXPECT_EQ(step.contributes, i < 2);
+    const auto group = ManagedProcessGroup::Create(manager);
+    EXPECT_EQ(group->size(), 3);
+    for (const auto& [op, expected] :
+         {std::pair(ReduceOp::kSum, -10), std::pair(ReduceOp::kAvg, -5),
+          std::pair(ReduceOp::kProduct, 24), std::pair(ReduceOp::kMin, -6),
+          std::pair(ReduceOp::kMax, -4)}) {
+      int value = std::array{-4, -6, 1000}[i];
+      ASSERT_OK(group->AllReduce(Buffer::Of(&value, 1), op));
+      EXPECT_EQ(value, expected) << Name(op);
+    }
+    EXPECT_EQ(Must(manager.Commit()).samples, 2);
+    const StepInfo next = Must(manager.StartStep());
+    EXPECT_TRUE(next.contributes);
+    EXPECT_FALSE(next.membership_changed);
+    EXPECT_OK(manager.Finish());
+  });
+  EXPECT_EQ(job.state[2], job.state[0]);
+}
+
+TEST(Manager, ValidationSurvivesADeathAndAJoinerThatWantsToTrain) {
+  Job job(3);
+  job.Run(Pass);
+  job.Kill(2);
+  Manager& joiner = job.Add();
+  // All run one program: train to step 1, validate, finish.
+  const auto program = [](Manager& manager, int /*index*/) {
+    int64_t total = 0;
+    do {
+      total = SplitEvenly(1001, Must(manager.StartReadOnlyStep())).size();
+      manager.AllReduce(Buffer::Of(&total, 1), Average::kNone);
+    } while (!Must(manager.Commit()).committed);
+    EXPECT_EQ(total, 1001);
+    EXPECT_OK(manager.Finish());
+    EXPECT_EQ(manager.step().number, 1);
+  };
+  auto late = std::async(std::launch::async, [&] {
+    EXPECT_EQ(Must(joiner.StartStep()).number, 1);
+    program(joiner, 3);
+  });
+  job.lighthouse().AwaitWaiting("3");
+  job.Run(program, 2);
+  late.get();
+  EXPECT_EQ(job.state[3], job.state[0]);
+}
+
+TEST(Manager, AReplicaThatFinishesEarlyLeavesTheJobToTheOthers) {
+  Job job(2);
+  job.Run(Pass);
+  job.Run([](Manager& manager, int i) {
+    if (i == 0) {
+      EXPECT_OK(manager.Finish());
+      return;
+    }
+    ASSERT_OK(manager.StartStep());
+    manager.Submit(Operation::Barrier());
+    EXPECT_FALSE(Must(manager.Commit()).committed);
+    Pass(manager);
+    EXPECT_EQ(manager.step().members.size(), 1);
+  });
+}
+
+TEST(Manager, LeaveCostsOneMoreStepAndNoRetry) {
+  Job job(2);
+  job.Run(Pass);
+  job[1].Leave();
+  job.Run(Pass);
+  EXPECT_EQ(job[1].StartStep().status().code(), kLeft);
+  Pass(job[0]);
+  EXPECT_EQ(job[0].step().number, 2);
+}
+
+TEST(Manager, AWaitForAQuorumEndsAtItsTimeoutOrAtALeave) {
+  Job job(1, {.min_replicas = 2, .timeout = absl::Milliseconds(10)});
+  Eventually("the lighthouse's reason", [&] {
+    const absl::Status status = job[0].StartStep().status();
+    EXPECT_EQ(status.code(), kDeadline);
+    return testing::Value(status, Fails(kDeadline, "only 0 is ready, and min_replicas is 2"));
+  });
+  Manager& patient = job.Add({.min_replicas = 2});
+  auto waiting = std::async(std::launch::async, [&] { return patient.StartStep().status(); });
+  job.lighthouse().AwaitWaiting("1");
+  patient.Leave();
+  EXPECT_EQ(waiting.get().code(), kLeft);
+}
+
+TEST(Manager, CallsOutOfTurnAreErrorsAndHarmNothing) {
+  Job job(1);
+  Manager& manager = job[0];
+  float value = 0;
+  EXPECT_THAT(manager.AllReduce(Buffer::Of(&value, 1)).Wait(),
+              Fails(kBadArgument, "needs an open step"));
+  EXPECT_THAT(manager.Commit().status(), Fails(kBadArgument, "needs an open step"));
+
+  ASSERT_OK(manager.StartStep());
+  EXPECT_THAT(manager.RegisterBuffer("late", {}), Fails(kBadArgument, "before the first step"));
+  manager.AllReduce(Buffer::Of(&value, 1));
+  EXPECT_THAT(manager.StartStep().status(), Fails(kBadArgument, "Commit it first"));
+  manager.ReportSamples(5);
+  EXPECT_THAT(manager.Commit().status(), Fails(kBadArgument, "before the step's first reduction"));
+
+  ASSERT_OK(manager.StartStep());
+  manager.AllReduce({.count = 3});
+  EXPECT_THAT(manager.Commit().status(), Fails(kBadArgument, "null pointer"));
+  Pass(manager);
+  EXPECT_EQ(manager.step().number, 0);
+  EXPECT_OK(manager.Finish());
+  EXPECT_OK(manager.Finish());
+  EXPECT_EQ(manager.StartStep().status().code(), kJobFinished);
+}
+
+TEST(Manager, ADummyGroupServesOneReplicaOnly) {
+  LocalLighthouse lighthouse(1);
+  const auto first = lighthouse.Join("a", {}, ProcessGroupDummy::Create());
+  Pass(*first);
+  const auto second = lighthouse.Join("b", {}, ProcessGroupDummy::Create());
+  auto joining = std::async(std::launch::async, [&] { return second->StartStep().status(); });
+  absl::Status refusal;
+  Eventually("a quorum of two", [&] {
+    refusal = first->StartStep().status();
+    return !refusal.ok() || !first->Commit().ok();
+  });
+  EXPECT_THAT(refusal, Fails(kUnsupported, "single replica only"));
+  second->Leave();
+  EXPECT_FALSE(joining.get().ok());
+}
+
+TEST(Manager, ReportsTheLossOfAllState) {
+  EventFile events;
+  Job job(1, {.events_path = events.path()});
+  for (int i = 0; i < 3; ++i) Pass(job[0]);
+  job[0].Leave();
+  Pass(job[0]);
+  Pass(job.Add({.events_path = events.path()}));
+  const std::vector<Event> rollbacks = events.All(Event::Kind::kRollback);
+  ASSERT_EQ(rollbacks.size(), 1);
+  EXPECT_THAT(rollbacks[0].reason, testing::HasSubstr("had reached step 4"));
+  EXPECT_EQ(events.All(Event::Kind::kCommit).size(), 5);
+}
+
+// Trains three replicas for an epoch, and returns the sizes of its batches. Replica 1 gives its
+// share back in the second step, and replica 2 vetoes the third once.
+std::vector<int64_t> RunEpoch(SamplerOptions options) {
+  std::array<std::vector<int64_t>, 3> used;
+  std::vector<int64_t> batches;
+  Job(3).Run([&](Manager& manager, int i) {
+    SamplerOptions own = options;
+    own.seed = i;  // Healing settles on one of them.
+    const auto sampler = Must(Sampler::Create(manager, own));
+    for (int attempt = 0;; ++attempt) {
+      const StepInfo step = Must(manager.StartStep());
+      if (sampler->epoch() == 1) break;
+      SampleShare share = sampler->Share(step);
+      if (attempt == 1 && i == 1) {
+        manager.ReportSamples(0);
+        share.indices.clear();
+      }
+      if (attempt == 2 && i == 2) manager.ReportError(absl::InternalError("no"));
+      manager.AllReduce(Buffer::Of(&share.weight, 1), Average::kNone);
+      const StepOutcome outcome = Must(manager.Commit());
+      if (!outcome.committed) continue;
+      EXPECT_DOUBLE_EQ(share.weight * static_cast<double>(share.batch_size),
+                       static_cast<double>(outcome.samples));
+      used[i].insert(used[i].end(), share.indices.begin(), share.indices.end());
+      if (i == 0) batches.push_back(outcome.samples);
+    }
+    EXPECT_OK(manager.Finish());
+  });
+  std::vector<int> uses(options.size);
+  for (const std::vector<int64_t>& indices : used) {
+    for (const int64_t index : indices) ++uses.at(index);
+  }
+  EXPECT_THAT(uses, Each(1));
+  return batches;
+}
+
+TEST(Sampler, SplitsAGlobalBatchAndUsesEachSampleOnce) {
+  EXPECT_THAT(RunEpoch({.size = 38, .global_batch = 10}), ElementsAre(10, 7, 10, 10, 1));
+}
+
+TEST(Sampler, GivesEachReplicaItsBatchAndUsesEachSampleOnce) {
+  EXPECT_THAT(RunEpoch({.size = 38, .replica_batch = 4}), ElementsAre(12, 8, 12, 6));
+}
+
+TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
+  Job job(1);
+  const auto create = [&](const SamplerOptions& options) {
+    return Sampler::Create(job[0], options);
+  };
+  EXPECT_THAT(create({.global_batch = 1}).status(), Fails(kBadArgument, "size is 0"));
+  EXPECT_THAT(create({.size = 9}).status(), Fails(kBadArgument, "either"));
+  EXPECT_THAT(create({.size = 9, .global_batch = 1, .replica_batch = 1}).status(),
+              Fails(kBadArgument, "either"));
+  const auto sampler = Must(create({.size = 9, .global_batch = 2, .shuffle = false}));
+  const auto other = Must(create({.size = 8, .global_batch = 2, .name = "other"}));
+  const std::string start = sampler->Save();
+  Pass(job[0]);
+  const StepInfo step = Must(job[0].StartStep());
+  EXPECT_THAT(sampler->Share(step).indices, ElementsAre(2, 3));
+  ASSERT_OK(sampler->Restore(start));
+  EXPECT_THAT(sampler->Share(step).indices, ElementsAre(0, 1));
+  EXPECT_THAT(other->Restore(start), Fails(kBadArgument, "saved for 9 samples"));
+}
+
+}  // namespace
+}  // namespace stayline::test
