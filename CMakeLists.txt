@@ -3,6 +3,7 @@ project(stayline VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STAYLINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STAYLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(STAYLINE_BUILD_BENCHMARKS "Build the benchmarks, which need Gloo and Open MPI" OFF)
 option(STAYLINE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -40,6 +41,9 @@ target_link_libraries(stayline INTERFACE stayline_api
 
 if(STAYLINE_BUILD_EXAMPLES OR STAYLINE_BUILD_TESTS)
   add_subdirectory(examples)
+endif()
+if(STAYLINE_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
 endif()
 if(STAYLINE_BUILD_TESTS)
   enable_testing()

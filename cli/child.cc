@@ -98,23 +98,23 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
   return child;
 }
 
-Child::~Child() {
-  if (pid_ != 0) Reap();
-}
+Child::~Child() { Reap(); }
 
 void Child::Signal(int signal) const {
   if (pid_ != 0) kill(-pid_, signal);
 }
 
 ExitStatus Child::Reap() {
+  if (pid_ == 0) return status_;
   // Until the process is waited for, its id cannot pass to a stranger.
   kill(pid_, SIGKILL);
   Signal(SIGKILL);
   int status = 0;
   TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
   pid_ = 0;
-  return WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
-                             : ExitStatus{.code = WEXITSTATUS(status)};
+  status_ = WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
+                                : ExitStatus{.code = WEXITSTATUS(status)};
+  return status_;
 }
 
 }  // namespace stayline::cli

@@ -45,13 +45,14 @@ class Child {
   // Signals the whole process group. Does nothing after Reap.
   void Signal(int signal) const;
 
-  // Kills what is left of the process group, and returns how the process ended. Call it once.
+  // Kills what is left of the process group, and returns how the process ended.
   ExitStatus Reap();
 
  private:
   Child() = default;
 
-  pid_t pid_ = 0;
+  pid_t pid_ = 0;  // 0 once reaped.
+  ExitStatus status_;
   Fd exit_;
   Fd out_;
   Fd err_;

@@ -64,8 +64,10 @@ struct Process {
 struct Slot {
   ReplicaName name;
   std::optional<Process> process;
-  absl::Time start_at = absl::InfinitePast();  // Infinitely far off unless a start is due.
+  absl::Time start_at = absl::InfiniteFuture();  // Of the next life, if one is due.
   RestartPolicy policy;
+
+  bool active() const { return process.has_value() || start_at != absl::InfiniteFuture(); }
 };
 
 class Supervisor {
@@ -83,14 +85,11 @@ class Supervisor {
   absl::StatusOr<int> Run() {
     const absl::Time begun = SteadyNow();
     kill_at_ = begun + options_.kill_every;
-    while (std::ranges::any_of(slots_, [](const Slot& slot) {
-      return slot.process.has_value() || slot.start_at != absl::InfiniteFuture();
-    })) {
-      for (Slot& slot : slots_) {
-        if (SteadyNow() >= slot.start_at) RETURN_IF_ERROR(Start(slot));
-      }
+    for (Slot& slot : slots_) RETURN_IF_ERROR(Start(slot));
+    while (std::ranges::any_of(slots_, &Slot::active)) {
       AwaitNews();
       InjectFault();
+      for (Slot& slot : slots_) Restart(slot);
     }
     Print(stdout, record_.Summary(SteadyNow() - begun));
     return exit_code_;
@@ -98,8 +97,6 @@ class Supervisor {
 
  private:
   absl::Status Start(Slot& slot) {
-    slot.start_at = absl::InfiniteFuture();
-    if (record_.finished()) return absl::OkStatus();
     std::map<std::string, std::string> variables = options_.variables;
     variables[kReplicaVariable] = slot.name.text;
     // A path, unlike an inherited descriptor, survives a wrapper script that closes those.
@@ -110,6 +107,16 @@ class Supervisor {
     LineReader err = Relay(child->err_fd(), stderr, slot.name);
     slot.process = {std::move(child), std::move(out), std::move(err), SteadyNow()};
     return absl::OkStatus();
+  }
+
+  // A restart that fails, as when memory is short, is one more death; the others go on.
+  void Restart(Slot& slot) {
+    if (record_.finished()) slot.start_at = absl::InfiniteFuture();
+    if (SteadyNow() < slot.start_at) return;
+    slot.start_at = absl::InfiniteFuture();
+    if (const absl::Status status = Start(slot); !status.ok()) {
+      PlanRestart(slot, absl::StrCat(slot.name.text, ": ", status.message()), std::nullopt, {});
+    }
   }
 
   // Sleeps until something happens or is due, and deals with what has happened.
@@ -191,18 +198,21 @@ class Supervisor {
     if (record_.finished()) {
       LogWarning(death, " after the job had finished");
       exit_code_ = 1;
-    } else if (const auto delay =
-                   slot.policy.OnDeath(last_commit, SteadyNow() - process.started_at)) {
-      LogWarning(death, "; restarting it in ", absl::FormatDuration(*delay));
-      slot.start_at = SteadyNow() + *delay;
     } else {
-      LogWarning(death, "; giving up on it, as it has failed ", RestartPolicy::kMaxFruitlessLives,
-                 " times in a row without getting any further (see its output above)");
-      GiveUpOne();
+      PlanRestart(slot, death, last_commit, SteadyNow() - process.started_at);
     }
   }
 
-  void GiveUpOne() {
+  void PlanRestart(Slot& slot, const std::string& death, std::optional<Step> last_commit,
+                   absl::Duration life) {
+    if (const std::optional<absl::Duration> delay = slot.policy.OnDeath(last_commit, life)) {
+      LogWarning(death, "; restarting it",
+                 *delay > absl::ZeroDuration() ? " in " + absl::FormatDuration(*delay) : "");
+      slot.start_at = SteadyNow() + *delay;
+      return;
+    }
+    LogWarning(death, "; giving up on it, as it has failed ", RestartPolicy::kMaxFruitlessLives,
+               " times in a row without getting any further");
     exit_code_ = 1;
     const int64_t left = std::ssize(slots_) - ++given_up_;
     if (left > 0 && left < options_.min_replicas) {

@@ -1,1 +1,2 @@
+add_subdirectory(elastic_service)
 add_subdirectory(fashion_mnist)

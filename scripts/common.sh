@@ -11,6 +11,9 @@ build_packages=(
   dataset-fashion-mnist
 )
 
+# shellcheck disable=SC2034
+benchmark_packages=(libgloo-dev libopenmpi-dev openmpi-bin)
+
 # need PACKAGE...: on Debian, installs those that are missing. Elsewhere it only lists them.
 need() {
   if ! grep -qsx 'ID=debian' /etc/os-release; then

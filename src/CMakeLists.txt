@@ -18,20 +18,21 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/memory.cc device/reduce.cc
-  USES stayline_base
+  SOURCES device/buffer.cc device/fold.cc device/memory.cc device/reduce.cc
+  USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 
 stayline_layer(group
-  SOURCES group/alone.cc group/operation.cc group/process_group.cc group/roster.cc group/shape.cc
-          group/work.cc
+  SOURCES group/alone.cc group/descriptor.cc group/flight_recorder.cc group/operation.cc
+          group/process_group.cc group/roster.cc group/shape.cc group/work.cc
   USES stayline_device)
 
 stayline_layer(host
-  SOURCES backends/host/all_reduce.cc backends/host/connect.cc backends/host/data_movement.cc
-          backends/host/descriptor.cc backends/host/host_backend.cc
+  SOURCES backends/host/connect.cc backends/host/copies.cc backends/host/courier.cc
+          backends/host/exchanges.cc backends/host/host_backend.cc
           backends/host/host_communicator.cc backends/host/memory_channel.cc backends/host/mesh.cc
-          backends/host/shared_rings.cc backends/host/socket_channel.cc
+          backends/host/postbox.cc backends/host/reductions.cc backends/host/shared_rings.cc
+          backends/host/socket_channel.cc
   USES stayline_group stayline_net)
 
 stayline_layer(protocol

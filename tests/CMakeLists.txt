@@ -5,7 +5,8 @@ include(GoogleTest)
 add_compile_options(-O1)
 
 stayline_layer(test_support
-  SOURCES support/local_lighthouse.cc support/main.cc support/process.cc support/story.cc
+  SOURCES support/local_lighthouse.cc support/main.cc support/process.cc support/reference.cc
+          support/story.cc
   USES stayline::stayline stayline_cli stayline_manager stayline_quorum GTest::gmock)
 
 # stayline_suite(NAME SOURCES file... [USES target...]) makes the program NAME_tests.
@@ -20,14 +21,22 @@ endfunction()
 
 stayline_suite(unit
   SOURCES admission_test.cc heal_test.cc launcher_test.cc manager_test.cc member_rules_test.cc
-          net_test.cc sampler_test.cc stories_test.cc)
+          net_test.cc reduce_test.cc sampler_test.cc stories_test.cc
+  USES hwy::hwy)
 
-stayline_suite(conformance SOURCES lifecycle_test.cc operations_test.cc)
+stayline_suite(conformance
+  SOURCES extras_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc operations_test.cc
+          scenario.cc team.cc)
+
+# Built with the rest, and run by hand.
+add_executable(large_tests large/large_test.cc)
+target_link_libraries(large_tests PRIVATE stayline_test_support)
 
 add_executable(recovery_worker recovery/worker.cc)
 target_link_libraries(recovery_worker PRIVATE stayline::stayline stayline_base)
 
 stayline_suite(recovery
-  SOURCES cli_test.cc cluster.cc fashion_mnist_test.cc recovery_test.cc
+  SOURCES cli_test.cc cluster.cc elastic_service_test.cc fashion_mnist_test.cc recovery_test.cc
   USES fashion_mnist_training nlohmann_json::nlohmann_json)
-add_dependencies(recovery_tests fashion_mnist recovery_worker stayline-cli stayline-lighthouse)
+add_dependencies(recovery_tests
+  elastic_service fashion_mnist recovery_worker stayline-cli stayline-lighthouse)

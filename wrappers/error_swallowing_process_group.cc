@@ -4,35 +4,22 @@
 
 #include "base/status.h"
 #include "group/promise.h"
+#include "wrappers/forwarding.h"
 
 namespace stayline {
 namespace {
 
 // Every group already keeps its first error in status() and fails at once thereafter, so all that
 // is left to do here is to hide that from the Work.
-class ErrorSwallowing final : public ErrorSwallowingProcessGroup {
+class ErrorSwallowing final : public Forwarding<ErrorSwallowingProcessGroup> {
  public:
-  explicit ErrorSwallowing(std::shared_ptr<ProcessGroup> inner) : inner_(std::move(inner)) {}
-
-  std::string handle() const override { return inner_->handle(); }
-
-  absl::Status Configure(const ConfigureOptions& options) override {
-    return inner_->Configure(options);
-  }
+  using Forwarding::Forwarding;
 
   Work Submit(Operation operation) override {
-    return Then(inner_->Submit(std::move(operation)), [](const absl::Status& result) {
+    return Then(Forwarding::Submit(std::move(operation)), [](const absl::Status& result) {
       return IsMisuse(result) ? result : absl::OkStatus();
     });
   }
-
-  void Abort(const std::string& reason) override { inner_->Abort(reason); }
-  absl::Status status() const override { return inner_->status(); }
-  Rank rank() const override { return inner_->rank(); }
-  int size() const override { return inner_->size(); }
-
- private:
-  const std::shared_ptr<ProcessGroup> inner_;
 };
 
 }  // namespace

@@ -33,6 +33,7 @@ class Dummy final : public ProcessGroupDummy {
     return error_;
   }
 
+  std::string FlightRecord() const override { return ""; }
   Rank rank() const override { return Rank(0); }
   int size() const override { return 1; }
 

@@ -72,6 +72,11 @@ class Wrapper final : public ProcessGroupWrapper {
     return communicator_ != nullptr ? communicator_->status() : error_;
   }
 
+  std::string FlightRecord() const override {
+    const MutexLock lock(mutex_);
+    return communicator_ != nullptr ? communicator_->FlightRecord() : "";
+  }
+
   Rank rank() const override {
     const MutexLock lock(mutex_);
     return rank_;
@@ -116,7 +121,8 @@ class Wrapper final : public ProcessGroupWrapper {
 absl::StatusOr<std::shared_ptr<ProcessGroupWrapper>> ProcessGroupWrapper::Create(
     const BackendOptions& options) {
   if (options.kind != BackendKind::kHost) return Error(kUnsupported, "unknown backend");
-  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, host::CreateBackend(options.network));
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
+                   host::CreateBackend(options.network, host::Traffic::kAll));
   return std::make_shared<Wrapper>(std::move(backend));
 }
 

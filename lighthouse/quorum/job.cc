@@ -57,9 +57,10 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
                  [&](const protocol::Withdraw&) {
                    // If it was no longer ready, an offer has crossed this message.
                    if (!std::exchange(replica.ready, std::nullopt).has_value()) {
-                     OnExit(context, replica, {.reason = "it had stopped waiting"});
+                     OnExit(context, replica, {.reason = "it could not take its place"});
                    }
                  },
+                 [&](const protocol::Leaving&) { replica.leaving = true; },
                  [&](const protocol::Leave& leave) { OnLeave(context, replica, leave); },
              },
              message);
@@ -100,7 +101,7 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
   if (ready.sequence <= replica.sequence) return;
   replica.sequence = ready.sequence;
   replica.ready = ready;
-  replica.ready_at = context.now;
+  replica.ready_at = std::min(replica.ready_at, context.now);
   replica.told_reason.clear();
   OnStanding(context, replica, {.version = ready.version});
   OnExit(context, replica, ready.exit);
@@ -211,6 +212,7 @@ void Job::Install(const Context& context, protocol::Quorum quorum) {
     replica.member = true;
     replica.asked = Replica::Asked::kNothing;
     replica.ready.reset();
+    replica.ready_at = absl::InfiniteFuture();
     context.effects.deliveries.push_back(
         {replica.session, protocol::Offer{replica.sequence, shared}});
   }
@@ -221,8 +223,8 @@ void Job::AskForChange(const Context& context) {
   if (!quorum_.has_value() || quorum_->ending) return;
   Asked wanted = Asked::kNothing;
   for (const auto& [session, replica] : replicas_) {
-    if (!replica.has_name || replica.member) continue;
-    if (replica.ready.has_value()) {
+    if (!replica.has_name) continue;
+    if (replica.member ? replica.leaving : replica.ready.has_value()) {
       wanted = Asked::kToChange;
     } else if (replica.sequence == 0 && !quorum_->for_finishing) {
       wanted = std::max(wanted, Asked::kNotToFinish);

@@ -32,11 +32,13 @@ struct Replica {
 
   bool has_name = false;  // Otherwise it waits for an earlier owner of its name to go.
   bool member = false;    // Of the latest quorum.
+  bool leaving = false;
   Asked asked = Asked::kNothing;
 
   uint64_t sequence = 0;
   std::optional<protocol::Ready> ready;
-  absl::Time ready_at;
+  // When it first asked for its next quorum. Giving up and asking again does not restart the clock.
+  absl::Time ready_at = absl::InfiniteFuture();
   std::string told_reason;  // Why it waits, as far as it knows.
 };
 

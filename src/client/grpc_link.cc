@@ -18,8 +18,6 @@ namespace {
 
 // Well within the time that a restarted lighthouse gives replicas to come back.
 constexpr absl::Duration kReconnectDelay = absl::Milliseconds(100);
-// How long the destructor waits for the lighthouse to take the last messages.
-constexpr absl::Duration kFarewellTime = absl::Seconds(1);
 
 using Stream = grpc::ClientReaderWriter<wire::Upward, wire::Downward>;
 
@@ -58,10 +56,6 @@ class GrpcLink final : public Link {
   ~GrpcLink() override {
     {
       const MutexLock lock(mutex_);
-      const absl::Time deadline = SteadyNow() + kFarewellTime;
-      // The lighthouse answers a Leave by ending the stream.
-      while (over_ && streaming_ && changed_.Wait(mutex_, deadline)) {
-      }
       over_ = true;
       if (call_ != nullptr) call_->TryCancel();
     }

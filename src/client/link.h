@@ -24,7 +24,7 @@ class LinkObserver {
 };
 
 // Reconnects whenever its stream breaks, until the lighthouse sends a last message or is sent one.
-// Its destructor gives queued messages a moment to go out, and ends the calls to the observer.
+// Its destructor drops what is queued, and ends the calls to the observer.
 class Link {
  public:
   virtual ~Link() = default;

@@ -140,6 +140,7 @@ wire::Upward Encode(const protocol::Upward& message) {
                  [&](const protocol::Heartbeat& in) { Put(in, out.mutable_heartbeat()); },
                  [&](const protocol::Ready& in) { Put(in, out.mutable_ready()); },
                  [&](const protocol::Withdraw&) { out.mutable_withdraw(); },
+                 [&](const protocol::Leaving&) { out.mutable_leaving(); },
                  [&](const protocol::Leave& in) { Put(in, out.mutable_leave()); },
              },
              message);
@@ -160,6 +161,8 @@ std::optional<protocol::Upward> Decode(const wire::Upward& message) {
       return Get(message.ready());
     case wire::Upward::kWithdraw:
       return protocol::Withdraw{};
+    case wire::Upward::kLeaving:
+      return protocol::Leaving{};
     case wire::Upward::kLeave:
       return Get(message.leave());
     case wire::Upward::KIND_NOT_SET:

@@ -22,6 +22,10 @@ DTypeFacts FactsOf(DType dtype) {
       {"uint32", 4},
       {"int64", 8},
       {"uint64", 8},
+      {"float16", 2},
+      {"bfloat16", 2},
+      {"bool", 1},
+      {"raw", 0},
   });
   const auto index = static_cast<size_t>(dtype);
   return index < kFacts.size() ? kFacts[index] : DTypeFacts{"an unknown dtype", 0};
@@ -29,24 +33,17 @@ DTypeFacts FactsOf(DType dtype) {
 
 }  // namespace
 
-size_t SizeOf(DType dtype) { return FactsOf(dtype).size; }
+size_t Buffer::element_size() const {
+  return dtype == DType::kRaw ? raw_size : FactsOf(dtype).size;
+}
 
 const char* Name(DType dtype) { return FactsOf(dtype).name; }
 
 const char* Name(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::kSum:
-      return "SUM";
-    case ReduceOp::kAvg:
-      return "AVG";
-    case ReduceOp::kProduct:
-      return "PRODUCT";
-    case ReduceOp::kMin:
-      return "MIN";
-    case ReduceOp::kMax:
-      return "MAX";
-  }
-  return "an unknown operator";
+  static constexpr std::array kNames = {"SUM", "AVG", "PRODUCT", "MIN",       "MAX",
+                                        "AND", "OR",  "XOR",     "PREMUL_SUM"};
+  const auto index = static_cast<size_t>(op);
+  return index < kNames.size() ? kNames[index] : "an unknown operator";
 }
 
 }  // namespace stayline

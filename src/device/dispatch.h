@@ -8,7 +8,8 @@
 
 namespace stayline {
 
-// Calls `function` with std::type_identity of the C++ type that `dtype` stands for.
+// Calls `function` with std::type_identity of the C++ type that `dtype` stands for, if that is
+// a type of numbers.
 template <typename Function>
 void WithElementType(DType dtype, const Function& function) {
   switch (dtype) {
@@ -32,6 +33,13 @@ void WithElementType(DType dtype, const Function& function) {
       return function(std::type_identity<int64_t>());
     case DType::kUint64:
       return function(std::type_identity<uint64_t>());
+    case DType::kFloat16:
+      return function(std::type_identity<Float16>());
+    case DType::kBFloat16:
+      return function(std::type_identity<BFloat16>());
+    case DType::kBool:
+    case DType::kRaw:
+      return;
   }
 }
 

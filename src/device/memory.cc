@@ -1,40 +1,15 @@
 #include "device/memory.h"
 
-#include <algorithm>
-#include <cstdint>
 #include <cstring>
 #include <limits>
 
 #include "base/status.h"
-#include "device/dispatch.h"
 
 namespace stayline {
-namespace {
-
-template <typename T>
-T IdentityOf(ReduceOp op) {
-  using Limits = std::numeric_limits<T>;
-  switch (op) {
-    case ReduceOp::kSum:
-    case ReduceOp::kAvg:
-      break;
-    case ReduceOp::kProduct:
-      return 1;
-    case ReduceOp::kMin:
-      return Limits::has_infinity ? Limits::infinity() : Limits::max();
-    case ReduceOp::kMax:
-      return Limits::has_infinity ? static_cast<T>(-Limits::infinity()) : Limits::lowest();
-  }
-  return 0;
-}
-
-uintptr_t AddressOf(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); }
-
-}  // namespace
 
 absl::Status CheckHostBuffer(const Buffer& buffer) {
-  const size_t size = SizeOf(buffer.dtype);
-  if (size == 0) return Error(kBadArgument, "a buffer has an unknown dtype");
+  const size_t size = buffer.element_size();
+  if (size == 0) return Error(kBadArgument, "a buffer has an unknown dtype or elements of no size");
   if (buffer.device.kind != Device::Kind::kHost) {
     return Error(kUnsupported, "a buffer is on a GPU, and only host memory is supported");
   }
@@ -47,19 +22,17 @@ absl::Status CheckHostBuffer(const Buffer& buffer) {
   return absl::OkStatus();
 }
 
-bool Overlap(const Buffer& a, const Buffer& b) {
-  return std::max(AddressOf(a), AddressOf(b)) <
-         std::min(AddressOf(a) + a.bytes(), AddressOf(b) + b.bytes());
-}
-
 void Copy(const Buffer& from, const Buffer& to) {
   if (from.data != to.data && from.count > 0) std::memcpy(to.data, from.data, from.bytes());
 }
 
-void FillIdentity(const Buffer& buffer, ReduceOp op) {
-  WithElementType(buffer.dtype, [&]<typename T>(std::type_identity<T>) {
-    std::fill_n(static_cast<T*>(buffer.data), buffer.count, IdentityOf<T>(op));
-  });
+std::string TypeName(const Buffer& buffer) {
+  if (buffer.dtype != DType::kRaw) return Name(buffer.dtype);
+  return absl::StrCat(buffer.raw_size, "-byte raw");
+}
+
+std::string ShapeOf(const Buffer& buffer) {
+  return absl::StrCat(TypeName(buffer), "[", buffer.count, "]");
 }
 
 }  // namespace stayline

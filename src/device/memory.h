@@ -1,10 +1,10 @@
-// Copying and filling buffers.
+// Checking, describing and copying buffers.
 
 #ifndef STAYLINE_DEVICE_MEMORY_H_
 #define STAYLINE_DEVICE_MEMORY_H_
 
 #include <cstddef>
-#include <cstdint>
+#include <string>
 
 #include "absl/status/status.h"
 
@@ -20,17 +20,12 @@ inline MutableBytes MemoryOf(const Buffer& buffer) {
   return {static_cast<std::byte*>(buffer.data), buffer.bytes()};
 }
 
-inline Buffer BufferOf(Bytes bytes) {
-  return Buffer::Of(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size());
-}
-
-bool Overlap(const Buffer& a, const Buffer& b);
-
 // `to` has the size of `from`, and is either the same memory or apart from it.
 void Copy(const Buffer& from, const Buffer& to);
 
-// Sets each element to the value that `op` ignores: 0 for a sum, infinity for a minimum, and so on.
-void FillIdentity(const Buffer& buffer, ReduceOp op);
+// For instance "float32" or "12-byte raw", and with the count, "float32[1024]".
+std::string TypeName(const Buffer& buffer);
+std::string ShapeOf(const Buffer& buffer);
 
 }  // namespace stayline
 

@@ -1,5 +1,4 @@
-// Element-wise arithmetic on host memory, with the widest vectors that this processor has. Every
-// instruction set gives the same bits.
+// What the operators mean, on host memory.
 
 #ifndef STAYLINE_DEVICE_REDUCE_H_
 #define STAYLINE_DEVICE_REDUCE_H_
@@ -8,16 +7,25 @@
 #include <cstdint>
 #include <span>
 
+#include "absl/status/status.h"
+
 #include "stayline/buffer.h"
 
 namespace stayline {
 
-// Sets `output` to inputs[0] op inputs[1] op ..., from left to right; kAvg then divides by their
-// number. Each input has the count and dtype of `output`, at any alignment, and may be `output`.
-void Reduce(std::span<const std::byte* const> inputs, ReduceOp op, const Buffer& output);
+// One rank's part in a reduction. See Operation for the weight and the scale.
+struct Addend {
+  const std::byte* data = nullptr;
+  int64_t weight = 1;
+  double scale = 1;
+};
 
-// Divides each element by `divisor`, which is positive. Integers truncate.
-void Divide(const Buffer& buffer, int64_t divisor);
+// kUnsupported if `op` has no meaning for `dtype`, or with that `scale`.
+absl::Status CheckReduction(ReduceOp op, DType dtype, double scale);
+
+// Sets `output` to addends[0] op addends[1] op ..., from left to right. Each has the count and
+// dtype of `output`, at any alignment, and may be `output`.
+void Reduce(std::span<const Addend> addends, ReduceOp op, const Buffer& output);
 
 }  // namespace stayline
 

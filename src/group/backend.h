@@ -22,6 +22,7 @@ class Communicator {
   virtual Work Submit(Operation operation) = 0;
   virtual void Abort(const std::string& reason) = 0;
   virtual absl::Status status() const = 0;
+  virtual std::string FlightRecord() const = 0;
   virtual Rank rank() const = 0;
   virtual int size() const = 0;
 };

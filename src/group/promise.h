@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -20,9 +21,15 @@ class Promise {
   // Wakes the waiters and runs the callbacks. Call it once, with no lock held.
   void Complete(const absl::Status& result) const;
 
+  // Work::Wait, but it also waits for the callbacks that completion set off.
+  static absl::Status WaitWithCallbacks(const Work& work);
+
  private:
   std::shared_ptr<Work::State> state_;
 };
+
+// A Work that ends when all of `works` have, with the first error among them.
+Work All(const std::vector<Work>& works);
 
 // A Work that ends after `first` with what `finish` makes of its result.
 Work Then(const Work& first, std::function<absl::Status(const absl::Status&)> finish);

@@ -1,5 +1,6 @@
 #include "stayline/work.h"
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -14,6 +15,7 @@ struct Work::State {
   CondVar completed;
   std::optional<absl::Status> result ABSL_GUARDED_BY(mutex);
   std::vector<std::function<void(const absl::Status&)>> callbacks ABSL_GUARDED_BY(mutex);
+  bool callbacks_done ABSL_GUARDED_BY(mutex) = false;
 };
 
 bool Work::done() const {
@@ -56,9 +58,41 @@ void Promise::Complete(const absl::Status& result) const {
     const MutexLock lock(state_->mutex);
     state_->result = result;
     callbacks.swap(state_->callbacks);
+    state_->callbacks_done = callbacks.empty();
   }
   state_->completed.NotifyAll();
+  if (callbacks.empty()) return;
   for (const auto& callback : callbacks) callback(result);
+  const MutexLock lock(state_->mutex);
+  state_->callbacks_done = true;
+  state_->completed.NotifyAll();
+}
+
+absl::Status Promise::WaitWithCallbacks(const Work& work) {
+  if (Work::State* state = work.state_.get()) {
+    const MutexLock lock(state->mutex);
+    while (!state->callbacks_done) state->completed.Wait(state->mutex);
+  }
+  return work.Wait();
+}
+
+Work All(const std::vector<Work>& works) {
+  struct Join {
+    std::vector<Work> works;
+    std::atomic<size_t> pending;
+    Promise promise;
+  };
+  if (works.empty()) return Work();
+  const auto join = std::make_shared<Join>(works, works.size());
+  for (const Work& work : works) {
+    work.OnDone([join](const absl::Status&) {
+      if (--join->pending > 0) return;
+      absl::Status result;
+      for (const Work& done : join->works) result.Update(done.Wait());
+      join->promise.Complete(result);
+    });
+  }
+  return join->promise.work();
 }
 
 Work Then(const Work& first, std::function<absl::Status(const absl::Status&)> finish) {

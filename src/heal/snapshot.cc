@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "codec/version.h"
+#include "device/memory.h"
 #include "stayline/wire/state.pb.h"
 
 namespace stayline::heal {
@@ -29,6 +30,7 @@ std::string EncodeManifest(const Snapshot& snapshot) {
       wire::Manifest::Buffer* buffer = out->add_buffers();
       buffer->set_name(entry.name);
       buffer->set_dtype(static_cast<uint32_t>(entry.buffer.dtype));
+      buffer->set_element_size(static_cast<uint32_t>(entry.buffer.element_size()));
       buffer->set_count(entry.buffer.count);
       buffer->set_copied(entry.kind == StateKind::kCopied);
     }
@@ -37,29 +39,27 @@ std::string EncodeManifest(const Snapshot& snapshot) {
 }
 
 absl::StatusOr<Snapshot> DecodeManifest(const std::string& manifest) {
-  constexpr uint64_t kMaxCount = uint64_t{1} << 48;
+  constexpr uint64_t kMaxBytes = uint64_t{1} << 48;
   wire::Manifest in;
   if (!in.ParseFromString(manifest)) return Error(kCorrupt, "the manifest does not parse");
   Snapshot snapshot = {.version = codec::Decode(in.version())};
   for (const wire::Manifest::Piece& piece : in.pieces()) {
     State state = {.metadata = piece.metadata()};
     for (const wire::Manifest::Buffer& buffer : piece.buffers()) {
-      const auto dtype = static_cast<DType>(std::min(buffer.dtype(), 255U));
-      if (SizeOf(dtype) == 0 || buffer.count() > kMaxCount) {
+      const Buffer shape = {.count = buffer.count(),
+                            .dtype = static_cast<DType>(std::min(buffer.dtype(), 255U)),
+                            .raw_size = buffer.element_size()};
+      if (shape.element_size() == 0 || shape.count > kMaxBytes / shape.element_size()) {
         return Error(kCorrupt, "the manifest has an impossible buffer in '", piece.name(), "'");
       }
       state.buffers.push_back(
           {.name = buffer.name(),
-           .buffer = {.count = buffer.count(), .dtype = dtype},
+           .buffer = shape,
            .kind = buffer.copied() ? StateKind::kCopied : StateKind::kReplicated});
     }
     snapshot.pieces.push_back({piece.name(), piece.signature(), std::move(state)});
   }
   return snapshot;
-}
-
-std::string ShapeOf(const Buffer& buffer) {
-  return absl::StrCat(Name(buffer.dtype), "[", buffer.count, "]");
 }
 
 absl::Status CheckSameBuffers(const std::vector<StateBuffer>& own,

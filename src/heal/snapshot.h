@@ -35,9 +35,6 @@ struct Snapshot {
 std::string EncodeManifest(const Snapshot& snapshot);
 absl::StatusOr<Snapshot> DecodeManifest(const std::string& manifest);
 
-// For instance "float32[1024]".
-std::string ShapeOf(const Buffer& buffer);
-
 // kRanksDisagree, naming the first difference, unless the lists have the same names and shapes.
 absl::Status CheckSameBuffers(const std::vector<StateBuffer>& own,
                               const std::vector<StateBuffer>& theirs);

@@ -75,7 +75,8 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
 
   NetworkOptions network = options.network;
   if (network.route_to.empty()) network.route_to = lighthouse.ToString();
-  ASSIGN_OR_RETURN(std::unique_ptr<Backend> vote_backend, host::CreateBackend(network));
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> vote_backend,
+                   host::CreateBackend(network, host::Traffic::kCollectivesOnly));
   ASSIGN_OR_RETURN(net::Listener heal_listener, net::Listener::Open(network));
   ASSIGN_OR_RETURN(EventLog events,
                    EventLog::Open(identity.replica, Setting(options.events_path, kEventsVariable),

@@ -20,6 +20,7 @@ class Managed final : public ManagedProcessGroup {
   Work Submit(Operation operation) override { return manager_.Submit(std::move(operation)); }
   void Abort(const std::string& reason) override { manager_.ReportError(Error(kAborted, reason)); }
   absl::Status status() const override { return manager_.step_status(); }
+  std::string FlightRecord() const override { return manager_.FlightRecord(); }
   Rank rank() const override { return manager_.step().rank; }
   int size() const override { return static_cast<int>(manager_.step().members.size()); }
 

@@ -12,6 +12,8 @@ namespace {
 // A wait that outlasts this is explained in the log, and again whenever its reason has changed.
 constexpr absl::Duration kExplainEvery = absl::Seconds(1);
 
+constexpr absl::Duration kFarewellTime = absl::Seconds(1);
+
 }  // namespace
 
 Membership::Membership(protocol::Hello identity, protocol::Handles handles,
@@ -26,7 +28,7 @@ Membership::~Membership() {
   const MutexLock lock(mutex_);
   rules_.Vacate("its program ended");
   DepartLocked(false);
-  streaming_ = false;
+  AwaitFarewell();
 }
 
 absl::Status Membership::AwaitWelcome(absl::Duration timeout) {
@@ -70,15 +72,33 @@ absl::StatusOr<Membership::Admission> Membership::AwaitQuorum(const protocol::In
   return Admission{.seat = *rules_.seat(), .revoked = revoke_.get_token()};
 }
 
+absl::Status Membership::AwaitChange(absl::Duration timeout) {
+  const absl::Time deadline = SteadyNow() + timeout;
+  const MutexLock lock(mutex_);
+  while (!rules_.change_is_due()) {
+    if (!changed_.Wait(mutex_, deadline)) {
+      return Error(kDeadline, "the membership did not change within ",
+                   absl::FormatDuration(timeout));
+    }
+  }
+  return absl::OkStatus();
+}
+
 void Membership::Vacate(const std::string& reason) {
   const MutexLock lock(mutex_);
   rules_.Vacate(reason);
   if (rules_.leaving()) DepartLocked(false);
 }
 
+void Membership::Withdraw() {
+  const MutexLock lock(mutex_);
+  Send(rules_.StopAsking());
+}
+
 void Membership::RequestLeave() {
   const MutexLock lock(mutex_);
-  rules_.RequestLeave();
+  Send(rules_.RequestLeave());
+  changed_.NotifyAll();
   if (!rules_.seat().has_value()) DepartLocked(false);
 }
 
@@ -86,6 +106,7 @@ void Membership::Depart(bool finished) {
   const MutexLock lock(mutex_);
   rules_.Vacate("");
   DepartLocked(finished);
+  AwaitFarewell();
 }
 
 void Membership::OnConnected() {
@@ -118,6 +139,7 @@ void Membership::OnHeartbeatDue() {
 
 void Membership::OnDisconnected(const absl::Status& reason) {
   const MutexLock lock(mutex_);
+  changed_.NotifyAll();
   if (!std::exchange(streaming_, false) || !rules_.dismissal().ok()) return;
   if (welcomed_ && outage_.ok()) LogWarning(name_, " ", reason.message(), "; it will keep trying");
   outage_ = reason;
@@ -133,6 +155,14 @@ void Membership::DepartLocked(bool finished) {
   Send(rules_.MakeHeartbeat());  // So that the lighthouse knows how far this replica got.
   Send(rules_.Depart(finished));
   changed_.NotifyAll();
+}
+
+void Membership::AwaitFarewell() {
+  // The lighthouse answers a Leave by ending the stream.
+  const absl::Time deadline = SteadyNow() + kFarewellTime;
+  while (streaming_ && changed_.Wait(mutex_, deadline)) {
+  }
+  streaming_ = false;
 }
 
 std::string Membership::WaitReason() const {

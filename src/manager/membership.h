@@ -38,9 +38,14 @@ class Membership final : client::LinkObserver {
   // Asks for a quorum and waits for it. Fails at `deadline`, or if the replica is out of the job.
   absl::StatusOr<Admission> AwaitQuorum(const protocol::Intent& intent, absl::Time deadline);
 
+  absl::Status AwaitChange(absl::Duration timeout);
+
   // Gives up the seat. A replica that wanted to leave does so now.
   void Vacate(const std::string& reason);
+  // Tells the lighthouse that the seat was given up, which a later request would do too.
+  void Withdraw();
   void RequestLeave();
+  // Waits a moment for the lighthouse to take note, in case the process ends next.
   void Depart(bool finished);
 
   // Calls `function` on the rules, for their methods that send nothing.
@@ -59,6 +64,7 @@ class Membership final : client::LinkObserver {
   // Sending under the lock keeps the messages in the order of the state that they report.
   void Send(protocol::Upward message) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DepartLocked(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AwaitFarewell() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string WaitReason() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::string name_;

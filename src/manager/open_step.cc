@@ -3,8 +3,6 @@
 #include <utility>
 
 #include "base/status.h"
-#include "device/memory.h"
-#include "device/reduce.h"
 #include "group/promise.h"
 #include "group/shape.h"
 
@@ -13,88 +11,53 @@ namespace stayline {
 using protocol::Choice;
 
 OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group)
-    : group_(group),
-      rank_(info.rank),
-      size_(static_cast<int>(info.members.size())),
-      contributes_(info.contributes),
-      result_{.samples = info.contributes ? 1 : 0} {}
+    : group_(group), contributes_(info.contributes), result_{.samples = info.contributes ? 1 : 0} {}
 
 void OpenStep::ReportSamples(int64_t samples) {
   constexpr int64_t kMaxSamples = int64_t{1} << 48;
-  absl::Status mistake;
-  {
-    const MutexLock lock(mutex_);
-    const int64_t counted = contributes_ ? samples : 0;
-    if (samples < 0 || samples > kMaxSamples) {
-      mistake = Error(kBadArgument, "ReportSamples was given ", samples);
-    } else if (samples_final_ && counted != result_.samples) {
-      mistake = Error(kBadArgument, "ReportSamples must come before the step's first reduction");
-    } else {
-      result_.samples = counted;
-    }
+  const MutexLock lock(mutex_);
+  const int64_t counted = contributes_ ? samples : 0;
+  if (samples < 0 || samples > kMaxSamples) {
+    Fail(Error(kBadArgument, "ReportSamples was given ", samples), Choice::kVeto);
+  } else if (samples_final_ && counted != result_.samples) {
+    Fail(Error(kBadArgument, "ReportSamples must come before the step's first reduction"),
+         Choice::kVeto);
+  } else {
+    result_.samples = counted;
   }
-  if (!mistake.ok()) Fail(mistake, Choice::kVeto);
 }
 
-Work OpenStep::Submit(Operation operation, Average average) {
-  if (const absl::Status mistake = Validate(operation, rank_, size_); !mistake.ok()) {
-    Fail(mistake, Choice::kVeto);
-    return Work(mistake);
-  }
-  const MutexLock submitting(submit_mutex_);
-  const bool reduces = operation.kind == OpKind::kAllReduce;
-  int64_t samples = 0;
+Work OpenStep::Submit(Operation operation, bool weigh_by_samples) {
   {
     const MutexLock lock(mutex_);
-    if (!accepting_) return Work(Error(kBadArgument, Name(operation.kind), " came after Commit"));
+    if (closed_) return Work(Error(kBadArgument, Name(operation.kind), " came after Commit"));
     if (!result_.error.ok()) return Work(result_.error);
-    samples_final_ |= reduces;
-    samples = result_.samples;
+    Weigh(operation, weigh_by_samples);
+    ++submitting_;
   }
-  if (reduces && samples == 0) {
-    FillIdentity(operation.outputs[0], operation.reduce_op);
-    operation.inputs = operation.outputs;
-  }
-  if (reduces && operation.reduce_op == ReduceOp::kAvg) {
-    operation.reduce_op = ReduceOp::kSum;
-    average = Average::kOverContributors;
-  }
-  if (average != Average::kNone && !census_.has_value()) census_ = TakeCensus(samples);
-
-  Work work = average == Average::kNone ? group_.Submit(std::move(operation))
-                                        : SubmitAverage(std::move(operation), average);
+  const bool blocking = operation.blocking;
+  Work work = group_.Submit(std::move(operation));
+  // The caller of a blocking operation sees a refusal, and may have another way. Anybody else might
+  // take the buffer for a result, so Commit has to say it.
+  const bool refusal_seen = blocking && work.done() && IsMisuse(work.Wait());
   const MutexLock lock(mutex_);
-  works_.push_back(work);
+  if (!refusal_seen) works_.push_back(work);
+  if (--submitting_ == 0) submitted_.NotifyAll();
   return work;
 }
 
-OpenStep::Census OpenStep::TakeCensus(int64_t own_samples) {
-  auto samples = std::make_shared<std::vector<int64_t>>(size_);
-  (*samples)[rank_] = own_samples;
-  const Buffer all = Buffer::Of(*samples);
-  Operation gather = Operation::AllGather(all.Slice(rank_, 1), all);
-  gather.keep_alive = samples;
-  return {samples, group_.Submit(std::move(gather))};
-}
-
-Work OpenStep::SubmitAverage(Operation sum, Average average) {
-  auto divide = [census = *census_, average, output = sum.outputs[0],
-                 keep_alive = sum.keep_alive](const absl::Status& summed) {
-    RETURN_IF_ERROR(summed);
-    RETURN_IF_ERROR(census.gathered.Wait());  // It went first, so it is done.
-    int64_t divisor = 0;
-    for (const int64_t samples : *census.samples) {
-      divisor += average == Average::kOverSamples ? samples : static_cast<int64_t>(samples > 0);
-    }
-    if (divisor > 0) Divide(output, divisor);
-    return absl::OkStatus();
-  };
-  return Then(group_.Submit(std::move(sum)), std::move(divide));
+void OpenStep::Weigh(Operation& operation, bool by_samples) {
+  for (Operation& member : operation.batch) Weigh(member, by_samples);
+  if (!IsReduction(operation.kind)) return;
+  samples_final_ = true;
+  if (by_samples || result_.samples == 0) operation.weight = result_.samples;
 }
 
 bool OpenStep::Veto(const absl::Status& error) {
-  return Fail(Error(kAborted, "vetoed: ", error.ok() ? "no reason given" : error.message()),
-              Choice::kVeto);
+  const MutexLock lock(mutex_);
+  Fail(Error(kAborted, "vetoed: ", error.ok() ? "no reason given" : error.message()),
+       Choice::kVeto);
+  return !closed_;
 }
 
 absl::Status OpenStep::status() const {
@@ -108,31 +71,37 @@ bool OpenStep::touched() const {
 }
 
 OpenStep::Result OpenStep::Close() {
-  std::vector<Work> works;
-  {
-    const MutexLock submitting(submit_mutex_);
-    const MutexLock lock(mutex_);
-    works = works_;
-    accepting_ = false;
+  // Callbacks and other threads may add operations meanwhile, and those belong to the step too.
+  for (;;) {
+    std::vector<Work> works;
+    {
+      const MutexLock lock(mutex_);
+      while (submitting_ > 0) submitted_.Wait(mutex_);
+      works.swap(works_);
+      // Peers may be waiting for an operation that was refused here, so do not wait for them first.
+      for (const Work& work : works) {
+        if (work.done() && IsMisuse(work.Wait())) Fail(work.Wait(), Choice::kVeto);
+      }
+      if (works.empty()) {
+        Fail(group_.status(),
+             Choice::kFailed);  // A group that swallows errors shows them only here.
+        closed_ = true;
+        return result_;
+      }
+    }
+    for (const Work& work : works) {
+      const absl::Status result = Promise::WaitWithCallbacks(work);
+      const MutexLock lock(mutex_);
+      Fail(result, Choice::kFailed);
+    }
   }
-  for (const Work& work : works) {
-    if (const absl::Status result = work.Wait(); !result.ok()) Fail(result, Choice::kFailed);
-  }
-  // A group that swallows errors shows them only here.
-  if (const absl::Status error = group_.status(); !error.ok()) Fail(error, Choice::kFailed);
-  const MutexLock lock(mutex_);
-  closed_ = true;
-  return result_;
 }
 
-bool OpenStep::Fail(const absl::Status& error, Choice choice) {
-  // Under the lock, so that a late veto cannot abort the group of a later step.
-  const MutexLock lock(mutex_);
-  if (closed_ || !result_.error.ok()) return !closed_;
+void OpenStep::Fail(const absl::Status& error, Choice choice) {
+  if (error.ok() || closed_ || !result_.error.ok()) return;
   result_.error = error;
   result_.choice = choice;
   group_.Abort(std::string(error.message()));
-  return true;
 }
 
 }  // namespace stayline

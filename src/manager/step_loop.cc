@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 
 #include "base/log.h"
@@ -94,19 +95,27 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time deadline) {
     }
     BackOff();
     ASSIGN_OR_RETURN(Membership::Admission admission, membership_->AwaitQuorum(intent, deadline));
-    const absl::Status begun =
-        term_.emplace(equipment_, *membership_, std::move(admission)).Begin();
-    if (begun.ok()) {
-      healed_ |= term_->healed();
-      continue;
-    }
-    EndTerm(begun);
+    const absl::Status begun = BeginTerm(std::move(admission));
+    if (begun.ok()) continue;
     if (!IsTransient(begun)) return begun;
     if (SteadyNow() >= deadline)
       return Error(kDeadline, "no quorum worked in time: ", begun.message());
     LogInfo(name_.text, " asks for another quorum: ", begun.message());
     ++failures_in_a_row_;
   }
+}
+
+absl::Status StepLoop::BeginTerm(Membership::Admission admission) {
+  absl::Status begun = Error(kAborted, "a state hook threw an exception");
+  const absl::Cleanup unless_begun = [&] {
+    if (begun.ok()) return;
+    EndTerm(begun);
+    // Members may be waiting for this one to connect, and it may never ask for another quorum.
+    membership_->Withdraw();
+  };
+  begun = term_.emplace(equipment_, *membership_, std::move(admission)).Begin();
+  healed_ |= begun.ok() && term_->healed();
+  return absl::Status(begun);  // A copy, for the cleanup has yet to read it.
 }
 
 void StepLoop::EndTerm(const absl::Status& reason) {
@@ -125,17 +134,17 @@ void StepLoop::ReportSamples(int64_t samples) {
 }
 
 Work StepLoop::AllReduce(Buffer buffer, Average average) {
-  return SubmitToStep(Operation::AllReduce(buffer), average);
+  return SubmitToStep(
+      Operation::AllReduce(buffer, average == Average::kNone ? ReduceOp::kSum : ReduceOp::kAvg),
+      average == Average::kOverSamples);
 }
 
-Work StepLoop::Submit(Operation operation) {
-  return SubmitToStep(std::move(operation), Average::kNone);
-}
+Work StepLoop::Submit(Operation operation) { return SubmitToStep(std::move(operation), false); }
 
-Work StepLoop::SubmitToStep(Operation operation, Average average) {
+Work StepLoop::SubmitToStep(Operation operation, bool weigh_by_samples) {
   const std::shared_ptr<OpenStep> step = open_step();
   if (step == nullptr) return Work(NoOpenStep(Name(operation.kind)));
-  return step->Submit(std::move(operation), average);
+  return step->Submit(std::move(operation), weigh_by_samples);
 }
 
 void StepLoop::ReportError(const absl::Status& error) {
@@ -199,6 +208,12 @@ void StepLoop::Report(const StepInfo& step, const StepOutcome& outcome) {
                             .reason = std::string(outcome.reason.message())});
 }
 
+absl::Status StepLoop::AwaitChange(absl::Duration timeout) {
+  if (open_step() != nullptr)
+    return Error(kBadArgument, "AwaitChange is for between steps; Commit first");
+  return membership_->AwaitChange(timeout);
+}
+
 void StepLoop::Leave() { membership_->RequestLeave(); }
 
 absl::Status StepLoop::Finish() {
@@ -217,9 +232,9 @@ absl::Status StepLoop::Finish() {
     equipment_.group->Abort("this replica is finishing");
     const Verdict verdict = Vote(intent, {});
     if (verdict.somebody_trains) {
-      LogWarning(name_.text, " finishes while others train on, so it leaves the job to them");
       membership_->Depart(false);
-      return absl::OkStatus();
+      return Error(kLeft,
+                   "other replicas train on, so this one has left the job instead of ending it");
     }
     if (!verdict.quorum_ends) break;
   }

@@ -34,19 +34,22 @@ class StepLoop final : public Manager {
   Work Submit(Operation operation) override;
   void ReportError(const absl::Status& error) override;
   absl::Status step_status() const override;
+  std::string FlightRecord() const override { return equipment_.group->FlightRecord(); }
   StepInfo step() const override;
   absl::StatusOr<StepOutcome> Commit() override;
 
+  absl::Status AwaitChange(absl::Duration timeout) override;
   void Leave() override;
   absl::Status Finish() override;
 
  private:
   absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
-  Work SubmitToStep(Operation operation, Average average);
+  Work SubmitToStep(Operation operation, bool weigh_by_samples);
   absl::Status CheckCanRegister(const std::string& name) const;
 
   // Returns once `term_` is fit for a step: connected, healed and not revoked.
   absl::Status AwaitTerm(const protocol::Intent& intent, absl::Time deadline);
+  absl::Status BeginTerm(Membership::Admission admission);
   void EndTerm(const absl::Status& reason);
   // Slows down a replica whose quorums keep failing, so that it does not flood the others.
   void BackOff() const;

@@ -9,7 +9,6 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "device/memory.h"
 #include "heal/restore.h"
 
 namespace stayline {
@@ -43,13 +42,13 @@ Term::Term(Equipment& equipment, Membership& membership, Membership::Admission a
 Term::~Term() { equipment_.group->Abort("the quorum has ended"); }
 
 absl::Status Term::Begin() {
-  RETURN_IF_ERROR(Explain(Connect()));
-  Record(Event::Kind::kQuorum);
   if (quorum_.lost_step > quorum_.version.step) {
     Record(Event::Kind::kRollback,
            absl::StrCat("the job had reached step ", quorum_.lost_step.value(),
                         " on replicas that are gone"));
   }
+  RETURN_IF_ERROR(Explain(Connect()));
+  Record(Event::Kind::kQuorum);
   if (seat_.self().holds) return Serve();
   return Annotate(Explain(Heal()), "healing in quorum ", ToString(quorum_.id));
 }
@@ -94,7 +93,8 @@ absl::Status Term::Heal() {
   membership_.With([](MemberRules& rules) { rules.Healed(); });
 
   const Step step = quorum_.version.step;
-  if (old_version.has_value() && old_version->step == step && step > 0) {
+  if (old_version.has_value() && old_version->step == step &&
+      old_version->committed_by.counter > 0) {
     Record(Event::Kind::kRollback, "this replica's last step gave way to another history");
   }
   std::vector<std::string> names;
@@ -109,8 +109,7 @@ absl::Status Term::Heal() {
 
 absl::StatusOr<protocol::Verdict> Term::Vote(const protocol::Ballot& ballot) {
   std::vector<protocol::Ballot> ballots(quorum_.members.size());
-  Operation gather = Operation::AllGather(BufferOf(BytesOf(ballot)),
-                                          BufferOf(std::as_writable_bytes(std::span(ballots))));
+  Operation gather = Operation::AllGather(Buffer::Of(&ballot, 1), Buffer::Of(ballots));
   gather.blocking = true;
   const absl::Status gathered = votes_->Submit(std::move(gather)).Wait();
   source_.reset();
@@ -119,8 +118,10 @@ absl::StatusOr<protocol::Verdict> Term::Vote(const protocol::Ballot& ballot) {
 }
 
 ConfigureOptions Term::OptionsFor(std::string protocol::Handles::* handle) const {
-  ConfigureOptions options = {
-      .id = "quorum " + ToString(quorum_.id), .timeout = equipment_.timeout, .cancel = revoked_};
+  ConfigureOptions options = {.id = "quorum " + ToString(quorum_.id),
+                              .timeout = equipment_.timeout,
+                              .cancel = revoked_,
+                              .expect_losses = true};
   for (const Member& member : quorum_.members) {
     options.handles.push_back(member.shards.front().*handle);
     options.names.push_back(member.name.text);

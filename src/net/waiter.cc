@@ -10,6 +10,12 @@
 
 namespace stayline::net {
 
+absl::StatusOr<Fd> OpenEvent() {
+  Fd event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!event.valid()) return ErrnoError("eventfd", errno);
+  return event;
+}
+
 bool PollUntil(std::vector<pollfd>& fds, absl::Time deadline) {
   for (;;) {
     const absl::Duration left = std::max(deadline - SteadyNow(), absl::ZeroDuration());
@@ -20,8 +26,7 @@ bool PollUntil(std::vector<pollfd>& fds, absl::Time deadline) {
 }
 
 absl::StatusOr<Waiter> Waiter::Create(absl::Duration timeout, const std::stop_token& stop) {
-  Fd event(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!event.valid()) return ErrnoError("eventfd", errno);
+  ASSIGN_OR_RETURN(Fd event, OpenEvent());
   return Waiter(timeout, stop, std::move(event));
 }
 

@@ -17,6 +17,9 @@
 
 namespace stayline::net {
 
+// An eventfd, to wake a thread that polls.
+absl::StatusOr<Fd> OpenEvent();
+
 // Sleeps in poll(2) until a descriptor is ready or `deadline` passes; false for the latter.
 bool PollUntil(std::vector<pollfd>& fds, absl::Time deadline);
 
@@ -36,8 +39,6 @@ class Waiter {
   // Returns when one of `fds` is ready, or with the error of Check.
   absl::Status Wait(std::vector<pollfd>& fds) const;
   absl::Status Wait(int fd, short events) const;
-
-  absl::Time deadline() const { return deadline_; }
 
  private:
   Waiter(absl::Duration timeout, const std::stop_token& stop, Fd event);

@@ -14,6 +14,11 @@ MemberRules::MemberRules(Hello identity, Handles handles)
       handles_(std::move(handles)),
       version_(identity_.standing.version) {}
 
+bool MemberRules::change_is_due() const {
+  return !seat_.has_value() || !term_.revocation.ok() || term_.change_wanted || leaving_ ||
+         seat_->quorum->one_step;
+}
+
 std::vector<Upward> MemberRules::OnConnected() {
   Hello hello = identity_;
   hello.standing = MakeHeartbeat();
@@ -23,6 +28,7 @@ std::vector<Upward> MemberRules::OnConnected() {
   }
   std::vector<Upward> messages = {std::move(hello)};
   if (layout_.has_value()) messages.emplace_back(*layout_);
+  if (leaving_) messages.emplace_back(Leaving{});
   // Under a new number, for an offer to the old one may have been made and lost.
   if (asking_.has_value()) messages.emplace_back(Ask(Intent(*asking_)));
   return messages;
@@ -158,6 +164,11 @@ void MemberRules::Vacate(const std::string& reason) {
   exit_ = {.reason = reason};
   if (term_.settled) exit_.settled = seat_->quorum->id;
   seat_.reset();
+}
+
+Leaving MemberRules::RequestLeave() {
+  leaving_ = true;
+  return {};
 }
 
 Leave MemberRules::Depart(bool finished) {

@@ -42,6 +42,8 @@ class MemberRules {
   const absl::Status& dismissal() const { return dismissal_; }
   // The lighthouse has said that the job finished at this replica's version.
   bool holds_final_state() const { return version_.has_value() && version_ == final_version_; }
+  // Whether the next step is the last of the quorum, or there is none to take it in.
+  bool change_is_due() const;
   // Why the lighthouse has not answered the latest request.
   const std::string& wait_reason() const { return wait_reason_; }
 
@@ -71,7 +73,7 @@ class MemberRules {
   void Vacate(const std::string& reason);
 
   // Ending. After RequestLeave the next vote ends the quorum; once there is no seat, Depart.
-  void RequestLeave() { leaving_ = true; }
+  Leaving RequestLeave();
   bool leaving() const { return leaving_; }
   Leave Depart(bool finished);
 

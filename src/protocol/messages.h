@@ -95,12 +95,14 @@ struct Ready {
 
 struct Withdraw {};
 
+struct Leaving {};
+
 struct Leave {
   Exit exit;
   std::optional<Version> finished;
 };
 
-using Upward = std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leave>;
+using Upward = std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, Leave>;
 
 struct Welcome {
   absl::Duration heartbeat_interval;

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "protocol/messages.h"
@@ -30,6 +31,8 @@ struct Ballot {
   uint8_t wants_change = 0;  // The member is leaving, or has heard that the quorum should end.
   std::array<uint8_t, 5> unused = {};
 };
+
+static_assert(std::has_unique_object_representations_v<Ballot>);
 
 struct Verdict {
   StepOutcome outcome;

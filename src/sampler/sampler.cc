@@ -13,6 +13,12 @@ namespace {
 
 constexpr int64_t kMaxSize = int64_t{1} << 48;
 
+// Who gets which part changes with each step. So the larger parts go round, and a share that was
+// handed back does not return to the same member for ever.
+Rank OwnerOfPart(int64_t part, const StepInfo& step) {
+  return step.contributors[(part + step.number) % std::ssize(step.contributors)];
+}
+
 absl::Status Check(const SamplerOptions& options) {
   if (options.size < 1 || options.size > kMaxSize) {
     return Error(kBadArgument, "the sampler's size is ", options.size,
@@ -60,7 +66,7 @@ class Dealer {
     const int64_t parts = std::ssize(step.contributors);
     std::vector<IndexRange> unused;
     for (int64_t part = 0; part < parts; ++part) {
-      if (!std::ranges::binary_search(outcome.contributors, step.contributors[part], {},
+      if (!std::ranges::binary_search(outcome.contributors, OwnerOfPart(part, step), {},
                                       &Contribution::rank)) {
         std::ranges::copy(position_.Peek(EvenPart(batch, parts, part)), std::back_inserter(unused));
       }
@@ -102,7 +108,10 @@ class ManagedSampler final : public Sampler {
 
   int64_t epoch() const override { return dealer_->position().epoch(); }
   std::string Save() const override { return dealer_->position().Encode(); }
-  absl::Status Restore(const std::string& saved) override { return dealer_->Restore(saved); }
+  absl::Status Restore(const std::string& saved) override {
+    if (manager_.step().quorum == QuorumId()) return dealer_->Restore(saved);
+    return Error(kBadArgument, "a sampler's position can be restored only before the first step");
+  }
 
  private:
   Manager& manager_;
@@ -127,9 +136,11 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(Manager& manager,
 }
 
 IndexRange SplitEvenly(int64_t count, const StepInfo& step) {
-  const auto own = std::ranges::find(step.contributors, step.rank);
-  if (own == step.contributors.end()) return {};
-  return EvenPart(count, std::ssize(step.contributors), own - step.contributors.begin());
+  const int64_t parts = std::ssize(step.contributors);
+  for (int64_t part = 0; part < parts; ++part) {
+    if (OwnerOfPart(part, step) == step.rank) return EvenPart(count, parts, part);
+  }
+  return {};
 }
 
 }  // namespace stayline

@@ -81,7 +81,7 @@ TEST_P(Lifecycle, AbortWakesEveryWaiterAndRunsNoCallbackItself) {
 
   groups_[0].Abort("enough");
   groups_[0].Abort("again");
-  EXPECT_THAT(running.Wait(), Fails(kAborted, "barrier #0 of group"));
+  EXPECT_THAT(running.Wait(), Fails(kAborted, "barrier #0 in group"));
   EXPECT_THAT(queued.Wait(), Fails(kAborted, "enough"));
   EXPECT_NE(called_on.get_future().get(), std::this_thread::get_id());
   EXPECT_NE(released_on.get_future().get(), std::this_thread::get_id());
@@ -130,7 +130,8 @@ TEST_P(Lifecycle, ConfigureEndsAtItsTimeoutAnAbortOrACancel) {
 
   auto configuring =
       std::async(std::launch::async, [&] { return groups_[1].Configure(groups_.FreshOptions()); });
-  Eventually("Configure to begin", [&] { return !groups_[1].status().ok(); });
+  Eventually("Configure to begin",
+             [&] { return testing::Value(groups_[1].status(), Fails(kAborted, "being rebuilt")); });
   EXPECT_THAT(groups_[1].Barrier(), Fails(kAborted, "being rebuilt"));
   groups_[1].Abort("enough");
   EXPECT_THAT(configuring.get(), Fails(kAborted, "enough"));
@@ -189,7 +190,7 @@ TEST_P(Lifecycle, AbortIsSafeAtAnyMoment) {
 
 TEST_P(Lifecycle, ErrorSwallowingKeepsTheFirstErrorUntilConfigure) {
   for (auto& group : groups_.ranks) group = ErrorSwallowingProcessGroup::Create(group);
-  EXPECT_THAT(groups_[0].Broadcast({}, Rank(7)), Fails(kBadArgument, "the root is 7"));
+  EXPECT_THAT(groups_[0].Broadcast({}, Rank(7)), Fails(kBadArgument, "no rank 7"));
   groups_[2].Abort("gone");
   EXPECT_OK(groups_[0].Barrier());
   const absl::Status first = groups_[0].status();

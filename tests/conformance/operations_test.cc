@@ -1,40 +1,218 @@
-// Each operation against a serial reference.
+// Every operation on every variant, against a serial reference.
 
-#include <algorithm>
+#include <atomic>
+#include <latch>
+#include <tuple>
 
-#include "tests/support/groups.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+#include "tests/conformance/scenario.h"
+#include "tests/conformance/team.h"
 
 namespace stayline::test {
 namespace {
 
-float Input(int rank, size_t index) { return 1 / static_cast<float>(3 + rank + (index % 101)); }
+using enum OpKind;
+using testing::AnyOf;
 
-TEST(Operations, GiveTheBitsOfASerialLoop) {
-  for (const Wiring wiring : {Wiring::kSharedMemory, Wiring::kTcp, Wiring::kMixed}) {
-    for (const int size : {1, 2, 3, 5}) {
-      const Groups groups(size, wiring);
-      groups.Configure();
-      groups.Run([&](ProcessGroup& group, int rank) {
-        for (const size_t count : {0, 1, 17, 16385, 400'003}) {
-          std::vector<float> own(count);
-          std::vector<float> all(count * size);
-          std::vector<float> sum(count);
-          for (size_t i = 0; i < all.size(); ++i)
-            all[i] = Input(static_cast<int>(i / count), i % count);
-          for (size_t i = 0; i < all.size(); ++i) sum[i % count] += all[i];
-          std::copy_n(all.begin() + (rank * count), count, own.begin());
+struct Case {
+  const char* name;
+  OpKind kind;
+  Layout layout = Layout::kSingle;
+};
 
-          std::vector<float> gathered(all.size());
-          ASSERT_OK(group.AllGather(Buffer::Of(own), Buffer::Of(gathered)));
-          EXPECT_TRUE(gathered == all);
-          ASSERT_OK(group.AllReduce(Buffer::Of(own)));
-          EXPECT_TRUE(own == sum);
-          if (rank != 0) std::ranges::fill(own, 0);
-          ASSERT_OK(group.Broadcast(Buffer::Of(own), Rank(0)));
-          EXPECT_TRUE(own == sum);
-        }
-      });
+constexpr auto kCases = std::to_array<Case>({
+    {"AllReduce", kAllReduce},
+    {"Reduce", kReduce},
+    {"ReduceScatter", kReduceScatter},
+    {"ReduceScatterList", kReduceScatter, Layout::kList},
+    {"ReduceScatterUneven", kReduceScatter, Layout::kSplit},
+    {"Broadcast", kBroadcast},
+    {"AllGather", kAllGather},
+    {"AllGatherUneven", kAllGather, Layout::kSplit},
+    {"AllGatherUnevenList", kAllGather, Layout::kUnevenList},
+    {"Gather", kGather},
+    {"GatherUnevenList", kGather, Layout::kUnevenList},
+    {"Scatter", kScatter},
+    {"ScatterUnevenList", kScatter, Layout::kUnevenList},
+    {"AllToAll", kAllToAll},
+    {"AllToAllUneven", kAllToAll, Layout::kSplit},
+    {"AllToAllUnevenList", kAllToAll, Layout::kUnevenList},
+    {"Barrier", kBarrier},
+    {"SendRecv", kSend},
+    {"Batch", kBatch},
+});
+
+bool Reduces(OpKind kind) {
+  return kind == kAllReduce || kind == kReduce || kind == kReduceScatter;
+}
+
+class Operations : public testing::TestWithParam<std::tuple<Case, Variant>> {
+ protected:
+  // Sums are of float32, whose bits show the order of the additions. Moves are of an awkward size.
+  Scenario Make(int size, size_t count, bool in_place = false) const {
+    const Buffer type = Reduces(case_.kind) || case_.kind == kBatch
+                            ? Buffer{.dtype = DType::kFloat32}
+                            : Buffer{.dtype = DType::kRaw, .raw_size = 3};
+    return Scenario({case_.kind, case_.layout, size, count, type, ReduceOp::kSum, in_place});
+  }
+
+  // Enough to take several rounds and to fill the channels.
+  size_t Large(int size) const {
+    const bool one_buffer =
+        case_.kind == kAllReduce || case_.kind == kReduce || case_.kind == kBroadcast;
+    return one_buffer ? 300'007 : (400'000 / size) + 1;
+  }
+
+  const Case case_ = std::get<0>(GetParam());
+  const Variant variant_ = std::get<1>(GetParam());
+};
+
+// The same parameters, less the variant that has no peers to lose.
+class Failures : public Operations {};
+
+std::string NameOf(const testing::TestParamInfo<Operations::ParamType>& info) {
+  return absl::StrCat(std::get<0>(info.param).name, "_", Name(std::get<1>(info.param)));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , Operations,
+    testing::Combine(testing::ValuesIn(kCases),
+                     testing::Values(Variant::kWrapper, Variant::kErrorSwallowing,
+                                     Variant::kFaultInjecting, Variant::kManaged, Variant::kDummy)),
+    NameOf);
+INSTANTIATE_TEST_SUITE_P(, Failures,
+                         testing::Combine(testing::ValuesIn(kCases),
+                                          testing::ValuesIn(kPluralVariants)),
+                         NameOf);
+
+std::vector<Work> Start(ProcessGroup& group, Scenario::Attempt& attempt, bool blocking = false) {
+  std::vector<Work> works;
+  for (Operation& operation : attempt.operations) {
+    operation.blocking = blocking;
+    works.push_back(group.Submit(operation));
+    if (blocking) works.back().Wait().IgnoreError();
+  }
+  return works;
+}
+
+absl::Status Finish(const Team& team, ProcessGroup& group, const std::vector<Work>& works) {
+  absl::Status result;
+  for (const Work& work : works) result.Update(team.Result(group, work));
+  return result;
+}
+
+// Runs `scenarios` one by one and blocking, or all in flight at once.
+void ExpectRight(Team& team, const std::vector<Scenario>& scenarios, bool blocking) {
+  EXPECT_TRUE(team.Run([&](ProcessGroup& group, int rank) {
+    std::vector<Scenario::Attempt> attempts;
+    std::vector<std::vector<Work>> works;
+    for (const Scenario& scenario : scenarios) {
+      works.push_back(Start(group, attempts.emplace_back(scenario.Prepare(rank)), blocking));
     }
+    for (size_t i = 0; i < attempts.size(); ++i) {
+      EXPECT_OK(Finish(team, group, works[i]));
+      EXPECT_TRUE(attempts[i].IsRight()) << "rank " << rank << ", scenario " << i;
+    }
+  }));
+}
+
+TEST_P(Operations, MatchTheReference) {
+  for (int size = 1; size <= (variant_ == Variant::kDummy ? 1 : 8); ++size) {
+    std::vector<Scenario> small;
+    for (const size_t count : {0, 1, 2, 7, 1021, 8193}) {
+      for (const bool in_place : {false, true}) small.push_back(Make(size, count, in_place));
+    }
+    const std::vector<Scenario> large = {Make(size, Large(size)), Make(size, Large(size), true)};
+    for (const Wiring wiring : kWirings) {
+      SCOPED_TRACE(absl::StrCat(size, " ranks, ", Name(wiring)));
+      Team team(variant_, size, wiring);
+      ExpectRight(team, small, true);
+      ExpectRight(team, small, false);
+      ExpectRight(team, large, size % 2 == 0);
+    }
+  }
+}
+
+TEST_P(Failures, FailAtAnAbortAndWorkAgainAfterIt) {
+  const std::vector<Scenario> scenarios = {Make(3, 1000)};
+  for (const Wiring wiring : kWirings) {
+    Team team(variant_, 3, wiring);
+    EXPECT_FALSE(team.Run([&](ProcessGroup& group, int rank) {
+      Scenario::Attempt attempt = scenarios[0].Prepare(rank);
+      // The operation cannot end before the abort, as no other rank begins it before aborting.
+      if (rank != 0) group.Abort("enough");
+      const std::vector<Work> works = Start(group, attempt);
+      if (rank == 0) group.Abort("enough");
+      const absl::Status result = Finish(team, group, works);
+      EXPECT_THAT(result, AnyOf(Fails(kAborted, "enough"),
+                                Fails(rank == 0 ? kPeerLost : kAborted, "lost")));
+    }));
+    ExpectRight(team, scenarios, true);
+  }
+}
+
+// Rank 2 begins the operation and dies while rank 1 has yet to come. So the others get its first
+// bytes and never its last, unless it had very little to say.
+TEST_P(Failures, NeverGiveWrongDataWhenAPeerIsLostInTheMiddle) {
+  const std::vector<Scenario> scenarios = {Make(3, Large(1))};
+  for (const Wiring wiring : kWirings) {
+    Team team(variant_, 3, wiring);
+    std::latch lost(1);
+    std::atomic<int> failures = 0;
+    EXPECT_FALSE(team.Run([&](ProcessGroup& group, int rank) {
+      Scenario::Attempt attempt = scenarios[0].Prepare(rank);
+      if (rank == 1) lost.wait();
+      const std::vector<Work> works = Start(group, attempt);
+      if (rank == 2) {
+        Eventually("the operation to begin",
+                   [&] { return absl::StrContains(group.FlightRecord(), "still running"); });
+        group.Abort("died");
+        lost.count_down();
+      }
+      const absl::Status result = Finish(team, group, works);
+      if (result.ok()) {
+        EXPECT_TRUE(attempt.IsRight());
+        EXPECT_EQ(team.Result(group, group.Submit(Operation::Barrier())).code(), kPeerLost);
+      } else {
+        EXPECT_THAT(result, rank == 2 ? Fails(kAborted, "died") : Fails(kPeerLost, "lost rank"));
+        ++failures;
+      }
+    }));
+    EXPECT_GT(failures, case_.kind == kAllReduce || case_.kind == kAllToAll ? 2 : 0);
+    ExpectRight(team, scenarios, false);
+  }
+}
+
+class Reductions : public Operations {};
+
+INSTANTIATE_TEST_SUITE_P(
+    , Reductions,
+    testing::Combine(testing::Values(kCases[0], kCases[1], kCases[2]),
+                     testing::Values(Variant::kWrapper, Variant::kErrorSwallowing,
+                                     Variant::kFaultInjecting, Variant::kManaged, Variant::kDummy)),
+    NameOf);
+
+TEST_P(Reductions, TakeEveryTypeAndOperatorOrSayUnsupported) {
+  const int size = variant_ == Variant::kDummy ? 1 : 3;
+  Team team(variant_, size, Wiring::kSharedMemory);
+  for (const Reduction& reduction : AllReductions()) {
+    SCOPED_TRACE(absl::StrCat(Name(reduction.op), " of ", Name(reduction.dtype)));
+    const Buffer type = {.dtype = reduction.dtype};
+    const auto make = [&](size_t count) {
+      return Scenario({case_.kind, case_.layout, size, count, type, reduction.op});
+    };
+    if (reduction.supported) {
+      ExpectRight(team, {make(37), make((33'000 / type.element_size()) + 1)}, true);
+      continue;
+    }
+    const Scenario meaningless = make(5);
+    EXPECT_TRUE(team.Run([&](ProcessGroup& group, int rank) {
+      EXPECT_THAT(group.Run(meaningless.Prepare(rank).operations[0]),
+                  Fails(kUnsupported, "has no meaning"));
+      EXPECT_OK(group.Barrier());
+    }));
   }
 }
 

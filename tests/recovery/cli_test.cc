@@ -1,6 +1,7 @@
 // The two programs as their users meet them.
 
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 
 #include "absl/strings/str_split.h"
@@ -70,6 +71,27 @@ TEST_F(Cli, RunGivesUpOnAReplicaThatCanNeverStart) {
   ExpectFailure(RunShell("1", "exit 3"), "replica-0 exited with status 3; giving up on it");
   ExpectFailure({"stayline", "run", "--replicas", "2", "--", "no-such-program"},
                 "cannot run 'no-such-program': No such file");
+}
+
+TEST_F(Cli, RunEndsWithTheJobThoughARestartIsStillDue) {
+  Process run(RunShell("2", R"([ "$STAYLINE_REPLICA" = replica-0 ] && exec "$WORKER" 10 20)"),
+              {{"WORKER", Program("recovery_worker")}});
+  run.Wait();
+  EXPECT_THAT(run.output(), HasSubstr("replica-1 exited with status 1; restarting it in 200ms"));
+  EXPECT_THAT(run.output(), HasSubstr("the job finished"));
+}
+
+TEST_F(Cli, AFailedRestartDoesNotEndTheOtherReplicas) {
+  const TempFolder folder;
+  // Both replicas are running by the time that the second removes the program and dies.
+  std::ofstream(folder / "program") << R"(#!/bin/sh
+    [ $STAYLINE_REPLICA = replica-0 ] && touch "$0.up" && exec sleep 600
+    until [ -e "$0.up" ]; do sleep 0.01; done; rm "$0"; exit 1)";
+  std::filesystem::permissions(folder / "program", std::filesystem::perms::owner_all);
+  Process run({"stayline", "run", "--replicas", "2", "--", folder / "program"});
+  run.AwaitOutput("No such file or directory; giving up on it");
+  run.Signal(SIGTERM);
+  EXPECT_EQ(run.Wait().code, 128 + SIGTERM);
 }
 
 TEST_F(Cli, RunLeavesNothingBehindOnCtrlC) {

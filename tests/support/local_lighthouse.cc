@@ -119,7 +119,11 @@ void LocalLighthouse::Apply(const lighthouse::Effects& effects) {
   for (const auto& [to, message] : effects.deliveries) {
     if (observers_.contains(to)) observers_[to]->OnMessage(message);
   }
-  for (const lighthouse::SessionId session : effects.closures) observers_.erase(session);
+  for (const lighthouse::SessionId session : effects.closures) {
+    if (const auto closed = observers_.extract(session)) {
+      closed.mapped()->OnDisconnected(absl::UnavailableError("closed"));
+    }
+  }
 }
 
 }  // namespace stayline::test

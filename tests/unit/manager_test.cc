@@ -199,7 +199,7 @@ TEST(Manager, AReplicaThatFinishesEarlyLeavesTheJobToTheOthers) {
   job.Run(Pass);
   job.Run([](Manager& manager, int i) {
     if (i == 0) {
-      EXPECT_OK(manager.Finish());
+      EXPECT_THAT(manager.Finish(), Fails(kLeft, "train on"));
       return;
     }
     ASSERT_OK(manager.StartStep());
@@ -257,6 +257,54 @@ TEST(Manager, CallsOutOfTurnAreErrorsAndHarmNothing) {
   EXPECT_OK(manager.Finish());
   EXPECT_OK(manager.Finish());
   EXPECT_EQ(manager.StartStep().status().code(), kJobFinished);
+}
+
+TEST(Manager, AnOperationThatACallbackSubmitsBelongsToTheStep) {
+  Job(2).Run([](Manager& manager, int i) {
+    ASSERT_OK(manager.StartStep());
+    int value = i + 1;
+    manager.Submit(Operation::Barrier()).OnDone([&](const absl::Status&) {
+      absl::SleepFor(absl::Milliseconds(5));  // Gives Commit the chance to overtake.
+      manager.AllReduce(Buffer::Of(&value, 1), Average::kNone);
+    });
+    EXPECT_TRUE(Must(manager.Commit()).committed);
+    EXPECT_EQ(value, 3);
+  });
+}
+
+TEST(Manager, HealsAgainAfterAHookHasThrown) {
+  Job job(1, {.initial_step = Step(5)});
+  job.Add();
+  int loads = 0;
+  job.Run([&](Manager& manager, int i) {
+    const auto load = [&](const std::string&) {
+      if (++loads == 1) throw std::bad_alloc();
+      return absl::OkStatus();
+    };
+    ASSERT_OK(manager.RegisterState("fragile", {.save = [] { return State{}; }, .load = load}));
+    if (i == 1) {
+      EXPECT_THROW(manager.StartStep().IgnoreError(), std::bad_alloc);
+    }
+    while (Must(manager.StartStep()).number == 5) ASSERT_OK(manager.Commit());
+  });
+  EXPECT_EQ(loads, 2);
+}
+
+TEST(Manager, ReplicasThatLoadedOneCheckpointReportNoRollback) {
+  EventFile events;
+  Job(2, {.initial_step = Step(5), .events_path = events.path()}).Run(Pass);
+  EXPECT_EQ(events.All(Event::Kind::kHeal).size(), 1);
+  EXPECT_EQ(events.All(Event::Kind::kRollback).size(), 0);
+}
+
+TEST(Manager, AnIdleMemberSleepsUntilTheMembershipChanges) {
+  Job job(2);
+  job.Run(Pass);
+  EXPECT_EQ(job[0].AwaitChange(absl::Milliseconds(1)).code(), kDeadline);
+  job.Kill(1);
+  EXPECT_OK(job[0].AwaitChange(kPatience));
+  EXPECT_EQ(Must(job[0].StartStep()).members.size(), 1);
+  EXPECT_THAT(job[0].AwaitChange(), Fails(kBadArgument, "between steps"));
 }
 
 TEST(Manager, ADummyGroupServesOneReplicaOnly) {
@@ -325,11 +373,23 @@ std::vector<int64_t> RunEpoch(SamplerOptions options) {
 }
 
 TEST(Sampler, SplitsAGlobalBatchAndUsesEachSampleOnce) {
-  EXPECT_THAT(RunEpoch({.size = 38, .global_batch = 10}), ElementsAre(10, 7, 10, 10, 1));
+  EXPECT_THAT(RunEpoch({.size = 38, .global_batch = 10}), ElementsAre(10, 6, 10, 10, 2));
 }
 
 TEST(Sampler, GivesEachReplicaItsBatchAndUsesEachSampleOnce) {
   EXPECT_THAT(RunEpoch({.size = 38, .replica_batch = 4}), ElementsAre(12, 8, 12, 6));
+}
+
+TEST(Sampler, AnEpochEndsThoughOneReplicaAlwaysHandsItsShareBack) {
+  Job(2).Run([](Manager& manager, int i) {
+    const auto sampler = Must(Sampler::Create(manager, {.size = 9, .global_batch = 4}));
+    for (int step = 0; step < 10 && sampler->epoch() == 0; ++step) {
+      sampler->Share(Must(manager.StartStep()));
+      if (i == 0) manager.ReportSamples(0);
+      ASSERT_TRUE(Must(manager.Commit()).committed);
+    }
+    EXPECT_EQ(sampler->epoch(), 1);
+  });
 }
 
 TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
@@ -343,13 +403,16 @@ TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
               Fails(kBadArgument, "either"));
   const auto sampler = Must(create({.size = 9, .global_batch = 2, .shuffle = false}));
   const auto other = Must(create({.size = 8, .global_batch = 2, .name = "other"}));
-  const std::string start = sampler->Save();
   Pass(job[0]);
-  const StepInfo step = Must(job[0].StartStep());
-  EXPECT_THAT(sampler->Share(step).indices, ElementsAre(2, 3));
-  ASSERT_OK(sampler->Restore(start));
-  EXPECT_THAT(sampler->Share(step).indices, ElementsAre(0, 1));
-  EXPECT_THAT(other->Restore(start), Fails(kBadArgument, "saved for 9 samples"));
+  const std::string saved = sampler->Save();
+  EXPECT_THAT(sampler->Restore(saved), Fails(kBadArgument, "only before the first step"));
+
+  Job resumed(1);
+  const auto again =
+      Must(Sampler::Create(resumed[0], {.size = 9, .global_batch = 2, .shuffle = false}));
+  EXPECT_THAT(again->Restore(other->Save()), Fails(kBadArgument, "saved for 8 samples"));
+  ASSERT_OK(again->Restore(saved));
+  EXPECT_THAT(again->Share(Must(resumed[0].StartStep())).indices, ElementsAre(2, 3));
 }
 
 }  // namespace

@@ -193,6 +193,17 @@ TEST_F(Story, AJoinerThatStopsWaitingIsInNoQuorum) {
   EXPECT_EQ(QuorumOf('a'), "ab");
 }
 
+TEST_F(Story, AHungMemberIsLeftOutThoughTheOthersGiveUpAndAskAgain) {
+  Train("ab", 5);
+  Ask("a");
+  Wait(settings_.join_timeout / 2);
+  Send('a', Rules('a').StopAsking());
+  Ask("a");
+  Wait(settings_.join_timeout / 2);
+  EXPECT_EQ(QuorumOf('a'), "a");
+  EXPECT_THAT(log_, HasSubstr("b was not ready within the join timeout"));
+}
+
 TEST_F(Story, BelowMinReplicasTheJobWaitsAndThenTheJoinerContributes) {
   settings_.min_replicas = 2;
   StartLighthouse();

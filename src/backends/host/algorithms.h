@@ -4,16 +4,52 @@
 #ifndef STAYLINE_BACKENDS_HOST_ALGORITHMS_H_
 #define STAYLINE_BACKENDS_HOST_ALGORITHMS_H_
 
+#include <algorithm>
+#include <cstddef>
+
 #include "absl/status/status.h"
 
 #include "backends/host/mesh.h"
-#include "stayline/operation.h"
+#include "group/shape.h"
 
 namespace stayline::host {
 
-absl::Status AllReduce(Mesh& mesh, const Operation& operation);
-absl::Status Broadcast(Mesh& mesh, const Operation& operation);
-absl::Status AllGather(Mesh& mesh, const Operation& operation);
+// In reductions.cc.
+absl::Status AllReduce(Mesh& mesh, const Operands& operands);
+absl::Status Reduce(Mesh& mesh, const Operands& operands, Rank root);
+absl::Status ReduceScatter(Mesh& mesh, const Operands& operands);
+
+// In copies.cc.
+absl::Status Broadcast(Mesh& mesh, const Operands& operands, Rank root);
+absl::Status AllGather(Mesh& mesh, const Operands& operands);
+
+// In exchanges.cc.
+absl::Status Gather(Mesh& mesh, const Operands& operands, Rank root);
+absl::Status Scatter(Mesh& mesh, const Operands& operands, Rank root);
+absl::Status AllToAll(Mesh& mesh, const Operands& operands);
+
+// Cuts a buffer into rounds, and each round into a chunk for each of some owners.
+class Rounds {
+ public:
+  Rounds(const Buffer& shape, size_t chunk_bytes, size_t owners)
+      : total_(shape.count),
+        owners_(owners),
+        round_(std::max<size_t>(chunk_bytes / shape.element_size(), 1) * owners) {}
+
+  size_t size() const { return (total_ + round_ - 1) / round_; }
+
+  Buffer Chunk(const Buffer& buffer, size_t round, size_t owner = 0) const {
+    const size_t start = round * round_;
+    const size_t count = std::min(round_, total_ - start);
+    const size_t begin = count * owner / owners_;
+    return buffer.Slice(start + begin, (count * (owner + 1) / owners_) - begin);
+  }
+
+ private:
+  size_t total_;
+  size_t owners_;
+  size_t round_;
+};
 
 }  // namespace stayline::host
 

@@ -17,9 +17,9 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 
-// Channels shrink as the group grows, so that a rank's scratch memory stays near 16 MiB.
+// Channels shrink as the group grows, so that a rank maps at most 12 MiB for a lane.
 size_t ChannelCapacity(int ranks) {
-  return std::clamp(std::bit_floor(8192 * kKiB / ranks), 64 * kKiB, 512 * kKiB);
+  return std::clamp(std::bit_floor(6144 * kKiB / ranks), 64 * kKiB, 512 * kKiB);
 }
 
 // Through shared memory a chunk should stay in cache; through sockets it should save system calls.
@@ -37,8 +37,9 @@ class Connector {
         sockets_(roster.size()),
         rings_(roster.size()) {}
 
-  absl::Status OpenSockets(net::Listener& listener, const std::vector<std::string>& handles) {
-    net::Purpose purpose = {.session = Hash(BytesOf(roster_.id())), .caller = roster_.rank()};
+  absl::Status OpenSockets(net::Listener& listener, const std::vector<std::string>& handles,
+                           int lane) {
+    net::Purpose purpose = {.session = Hash(BytesOf(roster_.id()), lane), .caller = roster_.rank()};
     for (const std::string& handle : handles)
       purpose.roster = Hash(BytesOf(handle), purpose.roster);
 
@@ -81,7 +82,7 @@ class Connector {
   }
 
   // Finds out whether every pair shares memory. Once this returns, all ranks are connected.
-  absl::StatusOr<Connections> Conclude() && {
+  absl::StatusOr<Lane> Conclude() && {
     const bool mine = std::ranges::all_of(roster_.peers(),
                                           [this](Rank peer) { return rings_[peer].has_value(); });
     RETURN_IF_ERROR(
@@ -93,7 +94,7 @@ class Connector {
       return absl::OkStatus();
     }));
 
-    Connections result = {.chunk_bytes = ChunkBytes(capacity_, all)};
+    Lane result = {.chunk_bytes = ChunkBytes(capacity_, all)};
     result.channels.resize(roster_.size());
     for (const Rank peer : roster_.peers()) {
       std::optional<SharedRings>& rings = rings_[peer];
@@ -163,12 +164,12 @@ class Connector {
 
 }  // namespace
 
-absl::StatusOr<Connections> ConnectAll(net::Listener& listener, const Roster& roster,
-                                       const ConfigureOptions& options) {
-  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(options.timeout, options.cancel));
+absl::StatusOr<Lane> ConnectLane(net::Listener& listener, const Roster& roster,
+                                 const std::vector<std::string>& handles, int number,
+                                 const net::Waiter& waiter) {
   RETURN_IF_ERROR(waiter.Check());
   Connector connector(roster, waiter);
-  RETURN_IF_ERROR(connector.OpenSockets(listener, options.handles));
+  RETURN_IF_ERROR(connector.OpenSockets(listener, handles, number));
   RETURN_IF_ERROR(connector.ShareMemory());
   return std::move(connector).Conclude();
 }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,18 +13,23 @@
 #include "backends/host/channel.h"
 #include "group/roster.h"
 #include "net/listener.h"
-#include "stayline/process_group.h"
+#include "net/waiter.h"
 
 namespace stayline::host {
 
-struct Connections {
-  std::vector<std::unique_ptr<Channel>> channels;  // By rank; null for this one.
+using Channels = std::vector<std::unique_ptr<Channel>>;  // By rank; null for this one.
+
+// A channel to every peer.
+struct Lane {
+  Channels channels;
   // The most that an algorithm may Peek at once. All ranks have the same.
   size_t chunk_bytes = 0;
 };
 
-absl::StatusOr<Connections> ConnectAll(net::Listener& listener, const Roster& roster,
-                                       const ConfigureOptions& options);
+// Returns when all ranks have connected. `number` tells the lanes of one group apart.
+absl::StatusOr<Lane> ConnectLane(net::Listener& listener, const Roster& roster,
+                                 const std::vector<std::string>& handles, int number,
+                                 const net::Waiter& waiter);
 
 }  // namespace stayline::host
 

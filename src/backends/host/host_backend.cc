@@ -1,5 +1,6 @@
 #include "backends/host/host_backend.h"
 
+#include <optional>
 #include <utility>
 
 #include "backends/host/connect.h"
@@ -12,7 +13,8 @@ namespace {
 
 class HostBackend final : public Backend {
  public:
-  explicit HostBackend(net::Listener listener) : listener_(std::move(listener)) {}
+  HostBackend(net::Listener listener, Traffic traffic)
+      : listener_(std::move(listener)), traffic_(traffic) {}
 
   const std::string& handle() const override { return listener_.handle(); }
 
@@ -25,19 +27,29 @@ class HostBackend final : public Backend {
  private:
   absl::StatusOr<std::unique_ptr<Communicator>> TryConnect(const ConfigureOptions& options) {
     ASSIGN_OR_RETURN(Roster roster, Roster::Create(options, handle()));
-    ASSIGN_OR_RETURN(Connections connections, ConnectAll(listener_, roster, options));
-    return std::make_unique<HostCommunicator>(std::move(roster), std::move(connections),
-                                              options.timeout);
+    ASSIGN_OR_RETURN(const net::Waiter waiter,
+                     net::Waiter::Create(options.timeout, options.cancel));
+    ASSIGN_OR_RETURN(Lane collectives, ConnectLane(listener_, roster, options.handles, 0, waiter));
+    std::optional<HostCommunicator::Messaging> messaging;
+    if (traffic_ == Traffic::kAll) {
+      messaging.emplace();
+      ASSIGN_OR_RETURN(messaging->lane, ConnectLane(listener_, roster, options.handles, 1, waiter));
+      ASSIGN_OR_RETURN(messaging->doorbell, net::OpenEvent());
+    }
+    return std::make_unique<HostCommunicator>(std::move(roster), std::move(collectives),
+                                              std::move(messaging), options);
   }
 
   net::Listener listener_;
+  const Traffic traffic_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const NetworkOptions& options) {
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(const NetworkOptions& options,
+                                                       Traffic traffic) {
   ASSIGN_OR_RETURN(net::Listener listener, net::Listener::Open(options));
-  return std::make_unique<HostBackend>(std::move(listener));
+  return std::make_unique<HostBackend>(std::move(listener), traffic);
 }
 
 }  // namespace stayline::host

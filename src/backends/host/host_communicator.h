@@ -7,25 +7,35 @@
 #include <string>
 #include <thread>
 
+#include "backends/host/courier.h"
 #include "backends/host/mesh.h"
 #include "base/mutex.h"
 #include "group/backend.h"
+#include "group/flight_recorder.h"
 #include "group/promise.h"
 
 namespace stayline::host {
 
-// Runs operations on a Mesh, one after another: on its own thread, or on the caller's if that is
-// going to wait anyway and nothing is ahead of it.
+// Runs collectives on a Mesh, one after another: on its own thread, or on the caller's if that is
+// going to wait anyway and nothing is ahead of it. Sends and receives go to a Courier.
 class HostCommunicator final : public Communicator {
  public:
-  HostCommunicator(Roster roster, Connections connections, absl::Duration timeout);
+  struct Messaging {
+    Lane lane;
+    Fd doorbell;
+  };
+
+  // Without `messaging`, sends and receives are kUnsupported.
+  HostCommunicator(Roster roster, Lane collectives, std::optional<Messaging> messaging,
+                   const ConfigureOptions& options);
   ~HostCommunicator() override;
 
   Work Submit(Operation operation) override;
   void Abort(const std::string& reason) override;
   absl::Status status() const override;
-  Rank rank() const override { return mesh_.roster().rank(); }
-  int size() const override { return mesh_.roster().size(); }
+  std::string FlightRecord() const override { return recorder_.ToString(); }
+  Rank rank() const override { return roster_.rank(); }
+  int size() const override { return roster_.size(); }
 
  private:
   struct Queued {
@@ -33,22 +43,31 @@ class HostCommunicator final : public Communicator {
     Promise promise;
   };
 
+  // These take a valid operation.
+  Work Start(Operation operation);
+  Work StartBatch(Operation batch);
+  Work StartTransfer(Operation operation);
+
   void RunQueue();
-  // Waits for the next operation and takes the mesh for it. Empty when it is time to stop.
+  // Waits for the next collective and takes the mesh for it. Empty when it is time to stop.
   std::optional<Queued> TakeNext();
-
-  // Runs `operation` and gives the mesh back, which the caller has taken.
+  // Runs a collective and gives the mesh back, which the caller has taken.
   absl::Status RunAndYield(const Operation& operation);
-  absl::Status Run(const Operation& operation);
+  absl::Status Run(const Operation& operation, const Operands& operands);
 
-  // Keeps the first error, closes the mesh, and returns the error that was kept.
-  absl::Status Fail(const absl::Status& error);
+  // Records how an operation ended, and returns what its Work is to say.
+  absl::Status Conclude(const Descriptor& descriptor, uint64_t record, const absl::Status& result);
+  // Keeps `error` and closes all channels, unless there was an error before.
+  bool Fail(const absl::Status& error);
 
+  const Roster roster_;
   const absl::Duration timeout_;
+  const bool expect_losses_;
+  FlightRecorder recorder_;
 
   // These two belong to the thread that set `busy_`.
   Mesh mesh_;
-  uint64_t sequence_ = 0;
+  int64_t sequence_ = 0;
 
   mutable Mutex mutex_;
   CondVar wake_;
@@ -57,6 +76,7 @@ class HostCommunicator final : public Communicator {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
 
+  std::optional<Courier> courier_;
   std::thread thread_;
 };
 

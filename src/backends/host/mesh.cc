@@ -1,22 +1,16 @@
 #include "backends/host/mesh.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
+#include "backends/host/spinner.h"
 #include "base/clock.h"
 #include "base/status.h"
 #include "net/waiter.h"
 
 namespace stayline::host {
 namespace {
-
-// A wait first polls outright, for a peer that is running; then yields between polls, for one that
-// needs this core; and then sleeps.
-constexpr int kBusyPolls = 32;
-constexpr absl::Duration kYieldingTime = absl::Microseconds(100);
 
 // Takes `size` bytes off the front of `queue`.
 template <typename Span>
@@ -29,19 +23,21 @@ void DropFront(std::vector<Span>& queue, size_t size) {
 
 }  // namespace
 
-Mesh::Mesh(Roster roster, Connections connections)
-    : roster_(std::move(roster)), chunk_bytes_(connections.chunk_bytes), parts_(roster_.size()) {
-  for (std::unique_ptr<Channel>& channel : connections.channels) {
+Mesh::Mesh(const Roster& roster, Channels channels, size_t chunk_bytes)
+    : roster_(roster),
+      chunk_bytes_(chunk_bytes),
+      descriptors_(roster.size()),
+      parts_(roster.size()) {
+  for (std::unique_ptr<Channel>& channel : channels)
     peers_.push_back({.channel = std::move(channel)});
-  }
 }
 
-void Mesh::Begin(const Descriptor& descriptor, absl::Duration timeout) {
-  descriptor_ = descriptor;
+void Mesh::Begin(const Descriptor& descriptor, absl::Time now, absl::Duration timeout) {
+  const Descriptor& own = descriptors_[roster_.rank()] = descriptor;
   agreed_ = false;
   timeout_ = timeout;
-  deadline_ = SteadyNow() + timeout;
-  for (const Rank peer : roster_.peers()) Send(peer, BytesOf(descriptor_));
+  deadline_ = now + timeout;
+  for (const Rank peer : roster_.peers()) Send(peer, BytesOf(own));
 }
 
 void Mesh::Send(Rank to, Bytes bytes) {
@@ -52,10 +48,10 @@ void Mesh::Receive(Rank from, MutableBytes bytes) {
   if (!bytes.empty()) peers_[from].receives.push_back(bytes);
 }
 
-absl::Status Mesh::Collect(size_t size, const std::byte* own) {
+absl::Status Mesh::Collect(Bytes own) {
   RETURN_IF_ERROR(Agree());
-  RETURN_IF_ERROR(AwaitParts(size));
-  parts_[roster_.rank()] = own;
+  RETURN_IF_ERROR(AwaitParts(own.size()));
+  parts_[roster_.rank()] = own.data();
   return absl::OkStatus();
 }
 
@@ -79,15 +75,15 @@ absl::Status Mesh::Agree() {
   if (agreed_) return absl::OkStatus();
   RETURN_IF_ERROR(AwaitParts(sizeof(Descriptor)));
   for (const Rank peer : roster_.peers()) {
-    Descriptor theirs;
-    std::memcpy(&theirs, parts_[peer], sizeof(theirs));
-    if (theirs == descriptor_) continue;
+    std::memcpy(&descriptors_[peer], parts_[peer], sizeof(Descriptor));
+    const std::optional<Difference> difference =
+        Compare(descriptors_[roster_.rank()], descriptors_[peer]);
+    if (!difference.has_value()) continue;
     // Every peer has emptied its channel by now, so our descriptor goes out and all get this error.
     Advance();
-    const Difference difference = Compare(descriptor_, theirs);
-    return Error(kRanksDisagree, "ranks disagree on ", difference.subject, ": ",
-                 roster_.Describe(roster_.rank()), " has ", difference.ours, " and ",
-                 roster_.Describe(peer), " has ", difference.theirs);
+    return Error(kRanksDisagree, "ranks disagree on ", difference->subject, ": ",
+                 roster_.Describe(roster_.rank()), " has ", difference->ours, " and ",
+                 roster_.Describe(peer), " has ", difference->theirs);
   }
   Release();
   agreed_ = true;
@@ -102,20 +98,11 @@ absl::Status Mesh::AwaitParts(size_t size) {
 
 absl::Status Mesh::Await(Goal goal) {
   const auto holds_up = [&](Rank peer) { return HoldsUp(goal, peer); };
-  int idle_polls = 0;
-  absl::Time sleep_at;
-  for (;;) {
+  for (Spinner spinner;;) {
     if (shut_down_.load(std::memory_order_relaxed)) return Error(kAborted, "aborted");
     const bool moved = Advance();
     if (std::ranges::none_of(roster_.peers(), holds_up)) return absl::OkStatus();
-    idle_polls = moved ? 0 : idle_polls + 1;
-    if (idle_polls < kBusyPolls) continue;
-    if (idle_polls == kBusyPolls) sleep_at = SteadyNow() + kYieldingTime;
-    if (SteadyNow() < sleep_at) {
-      sched_yield();
-    } else {
-      RETURN_IF_ERROR(Sleep(goal));
-    }
+    if (!spinner.Spin(moved)) RETURN_IF_ERROR(Sleep(goal));
   }
 }
 

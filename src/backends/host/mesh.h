@@ -17,7 +17,7 @@
 
 #include "backends/host/channel.h"
 #include "backends/host/connect.h"
-#include "backends/host/descriptor.h"
+#include "group/descriptor.h"
 #include "group/roster.h"
 
 namespace stayline::host {
@@ -29,24 +29,28 @@ namespace stayline::host {
 // For one thread at a time, except for Shutdown. After an error it is good for nothing else.
 class Mesh {
  public:
-  Mesh(Roster roster, Connections connections);
+  // `roster` outlives the mesh.
+  Mesh(const Roster& roster, Channels channels, size_t chunk_bytes);
 
   const Roster& roster() const { return roster_; }
   size_t chunk_bytes() const { return chunk_bytes_; }
 
   // Starts an operation. Sending may begin at once, but nothing is received until every peer has
-  // sent the same descriptor.
-  void Begin(const Descriptor& descriptor, absl::Duration timeout);
+  // sent a descriptor that matches.
+  void Begin(const Descriptor& descriptor, absl::Time now, absl::Duration timeout);
 
   // The memory is in use until Flush returns.
   void Send(Rank to, Bytes bytes);
   void Receive(Rank from, MutableBytes bytes);
 
-  // Waits for the receives queued so far and then for `size` more bytes from every peer, at most
-  // chunk_bytes(). Until Release, parts() points to them, rank by rank, with `own` for this rank.
-  absl::Status Collect(size_t size, const std::byte* own);
+  // Waits for the receives queued so far, and then for as many bytes from every peer as `own` has:
+  // at most chunk_bytes(). Until Release, parts() points to them, rank by rank.
+  absl::Status Collect(Bytes own);
   std::span<const std::byte* const> parts() const { return parts_; }
   void Release();
+
+  // Every rank's, once a Collect or a Flush has succeeded.
+  std::span<const Descriptor> descriptors() const { return descriptors_; }
 
   // Waits until all that is queued has been sent and received.
   absl::Status Flush();
@@ -79,13 +83,13 @@ class Mesh {
   bool HoldsUp(Goal goal, Rank rank) const;
   absl::Status CheckPeers(Goal goal) const;
 
-  const Roster roster_;
+  const Roster& roster_;
   const size_t chunk_bytes_;
   std::vector<Peer> peers_;  // By rank.
   std::atomic<bool> shut_down_ = false;
 
   // The operation in progress.
-  Descriptor descriptor_;
+  std::vector<Descriptor> descriptors_;
   bool agreed_ = false;
   absl::Duration timeout_;
   absl::Time deadline_;

@@ -22,29 +22,40 @@ enum class DType : uint8_t {
   kUint32 = 7,
   kInt64 = 8,
   kUint64 = 9,
+  kFloat16 = 10,
+  kBFloat16 = 11,
+  kBool = 12,
+  kRaw = 13,  // Elements of any size, which can be moved but not reduced.
 };
-
-// Bytes in one element, or 0 for a number that is no DType.
-size_t SizeOf(DType dtype);
 
 // For instance "float32".
 const char* Name(DType dtype);
 
+// The storage of the two half types.
+struct Float16 {
+  uint16_t bits = 0;
+};
+struct BFloat16 {
+  uint16_t bits = 0;
+};
+
 template <typename T>
 constexpr DType DTypeOf() {
-  if constexpr (std::is_same_v<T, float>) {
-    return DType::kFloat32;
-  } else if constexpr (std::is_same_v<T, double>) {
-    return DType::kFloat64;
-  } else {
-    static_assert(std::is_integral_v<T> && !std::is_same_v<T, bool> && sizeof(T) <= 8,
-                  "this type has no DType");
+  static_assert(std::is_trivially_copyable_v<T> && !std::is_pointer_v<T>,
+                "only plain values can be sent");
+  if (std::is_same_v<T, float>) return DType::kFloat32;
+  if (std::is_same_v<T, double>) return DType::kFloat64;
+  if (std::is_same_v<T, Float16>) return DType::kFloat16;
+  if (std::is_same_v<T, BFloat16>) return DType::kBFloat16;
+  if (std::is_same_v<T, bool>) return DType::kBool;
+  if (std::is_integral_v<T>) {
     constexpr bool kSigned = std::is_signed_v<T>;
     if (sizeof(T) == 1) return kSigned ? DType::kInt8 : DType::kUint8;
     if (sizeof(T) == 2) return kSigned ? DType::kInt16 : DType::kUint16;
     if (sizeof(T) == 4) return kSigned ? DType::kInt32 : DType::kUint32;
-    return kSigned ? DType::kInt64 : DType::kUint64;
+    if (sizeof(T) == 8) return kSigned ? DType::kInt64 : DType::kUint64;
   }
+  return DType::kRaw;
 }
 
 // Where memory lives. The host backend answers kUnsupported to a CUDA buffer.
@@ -62,6 +73,8 @@ struct Buffer {
   void* data = nullptr;
   size_t count = 0;
   DType dtype = DType::kFloat32;
+  // The bytes in an element of DType::kRaw.
+  uint32_t raw_size = 1;
   Device device = {};
   // The cudaStream_t on which GPU memory becomes ready.
   void* stream = nullptr;
@@ -69,7 +82,8 @@ struct Buffer {
   // A view of host memory. Constant memory may only be the input of an operation.
   template <typename T>
   static Buffer Of(const T* data, size_t count) {
-    return {.data = const_cast<T*>(data), .count = count, .dtype = DTypeOf<T>()};
+    return {
+        .data = const_cast<T*>(data), .count = count, .dtype = DTypeOf<T>(), .raw_size = sizeof(T)};
   }
 
   // A view of a vector, an array, a span or an Eigen matrix.
@@ -78,20 +92,33 @@ struct Buffer {
     return Of(std::data(range), static_cast<size_t>(std::size(range)));
   }
 
-  size_t bytes() const { return count * SizeOf(dtype); }
+  // 0 if `dtype` is no DType.
+  size_t element_size() const;
+  size_t bytes() const { return count * element_size(); }
 
   // `length` elements, from element `offset` on.
   Buffer Slice(size_t offset, size_t length) const {
     Buffer slice = *this;
-    slice.data = static_cast<std::byte*>(data) + (offset * SizeOf(dtype));
+    slice.data = static_cast<std::byte*>(data) + (offset * element_size());
     slice.count = length;
     return slice;
   }
 };
 
-// How a reduction combines elements. Integers wrap, their average truncates, and NaN propagates
-// through kMin and kMax. The numbers are part of the wire format.
-enum class ReduceOp : uint8_t { kSum = 0, kAvg = 1, kProduct = 2, kMin = 3, kMax = 4 };
+// How a reduction combines elements; docs/collectives.md says which types each takes. Integers wrap
+// and their average truncates. Half types are combined in float32 and rounded once, to nearest
+// even. NaN propagates through kMin and kMax. The numbers are part of the wire format.
+enum class ReduceOp : uint8_t {
+  kSum = 0,
+  kAvg = 1,
+  kProduct = 2,
+  kMin = 3,
+  kMax = 4,
+  kBitAnd = 5,
+  kBitOr = 6,
+  kBitXor = 7,
+  kPremulSum = 8,  // The sum of each rank's elements times its Operation::scale.
+};
 
 // For instance "SUM".
 const char* Name(ReduceOp op);

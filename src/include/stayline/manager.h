@@ -52,7 +52,8 @@ struct ManagerOptions {
   // The steps that the registered state has behind it, if it was loaded from a checkpoint.
   Step initial_step = {};
 
-  // Bounds each wait for a quorum or for a live peer. Dead and frozen peers are noticed far sooner.
+  // Bounds each wait for a quorum or for a live peer, which may be one that is healing. Dead and
+  // frozen peers are noticed far sooner.
   absl::Duration timeout = kDefaultTimeout;
   // How long Create tries to reach the lighthouse.
   absl::Duration connect_timeout = absl::Seconds(5);
@@ -72,7 +73,8 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Commit and Finish. The other methods may be called from any thread.
+// StartReadOnlyStep, Commit, AwaitChange and Finish. The other methods may be called from any
+// thread.
 class Manager {
  public:
   // Connects to the lighthouse. From now on the Manager configures and aborts `group`, which
@@ -99,8 +101,8 @@ class Manager {
   // loop may break right after this call.
   //
   // After kDeadline the call may be repeated. kJobFinished and kLeft mean that this replica is
-  // done, and that its state need not be the job's last. kNameTaken and kRanksDisagree are
-  // refusals.
+  // done; kNameTaken and kRanksDisagree are refusals. After any error the registered state may be
+  // out of date or half healed: save state right after a Commit, or after a Finish that succeeded.
   virtual absl::StatusOr<StepInfo> StartStep() = 0;
 
   // Opens a step that changes no state, such as validation. It is voted on like any other, and is
@@ -113,12 +115,17 @@ class Manager {
   // replica contributes nothing, and its share goes back to the sampler.
   virtual void ReportSamples(int64_t samples) = 0;
 
+  // All members issue the same operations in a step, whether they contribute or not.
+  //
   // Starts averaging `buffer` in place over the step's contributors; what the other members'
   // buffers hold is ignored. There is no need to wait or to check: Commit does both.
   virtual Work AllReduce(Buffer buffer, Average average = Average::kOverSamples) = 0;
 
   // Starts any operation among the step's members. In a reduction, a member that does not
   // contribute adds the operator's identity, and kAvg divides by the number of contributors.
+  //
+  // An operation that is refused (kBadArgument, kUnsupported) does not hinder later ones. Unless it
+  // was a blocking one, whose caller has seen the refusal, Commit returns that too.
   virtual Work Submit(Operation operation) = 0;
 
   // Vetoes the open step: it commits nowhere. The step's other operations may then be skipped.
@@ -128,20 +135,30 @@ class Manager {
   // straight to Commit.
   virtual absl::Status step_status() const = 0;
 
+  // That of the group.
+  virtual std::string FlightRecord() const = 0;
+
   // The step that was opened last. Before the first, this replica is its only member.
   virtual StepInfo step() const = 0;
 
-  // Waits for the step's operations, votes, and closes the step. A failure of a peer or a veto is
-  // an outcome, not an error: start the step again. An error means that the program misused the
-  // step (kBadArgument, kUnsupported), which a retry would not cure.
+  // Waits for the step's operations and their callbacks, votes, and closes the step. A failure of a
+  // peer or a veto is an outcome, not an error: start the step again. An error means that the
+  // program misused the step (kBadArgument, kUnsupported), which a retry would not cure.
   virtual absl::StatusOr<StepOutcome> Commit() = 0;
+
+  // For a member with nothing to do, between steps: sleeps until somebody joins, leaves or dies, or
+  // returns kDeadline. On OK take a step, and come back here. A join or a leave takes effect after
+  // that step, so this returns at once again, and the step after shows the new members.
+  virtual absl::Status AwaitChange(absl::Duration timeout = absl::InfiniteDuration()) = 0;
 
   // Asks to leave the job at no cost to the others. They learn of it in the next vote, so carry on
   // with the loop until StartStep returns kLeft; if it is waiting for a quorum, it does so at once.
+  // The last replica to leave takes the state with it. Not for signal handlers: it takes a lock.
   virtual void Leave() = 0;
 
   // Ends the job. On success this replica holds the job's last state, as do all that finished with
-  // it, and a replica that is restarted too late will be told kJobFinished.
+  // it, and a replica that is restarted too late will be told kJobFinished. If others turn out to
+  // train on, the job is left to them, and the result is kLeft.
   virtual absl::Status Finish() = 0;
 
  protected:

@@ -3,6 +3,7 @@
 #ifndef STAYLINE_PROCESS_GROUP_H_
 #define STAYLINE_PROCESS_GROUP_H_
 
+#include <cstdint>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -32,14 +33,17 @@ struct ConfigureOptions {
   std::vector<std::string> names = {};
   // Makes Configure give up with kAborted. Unlike Abort, this also works before the call begins.
   std::stop_token cancel = {};
+  // The flight record is logged when an operation fails, unless it was aborted. With this, it is
+  // not logged for a lost peer either.
+  bool expect_losses = false;
 };
 
 // A set of ranks that run collectives together, and that can be rebuilt with other members.
 //
-// All ranks must submit the same operations in the same order; they run in that order. A rank whose
-// operation fails closes its connections, so the failure reaches the others at once, and the group
-// stays failed until the next Configure. The exceptions are kBadArgument and kUnsupported: such an
-// operation never starts, and leaves the group as it was.
+// All ranks must submit the same collectives in the same order; they run in that order. A rank
+// whose operation fails closes its connections, so the failure reaches the others at once, and the
+// group stays failed until the next Configure. The exceptions are kBadArgument and kUnsupported:
+// such an operation never starts, and leaves the group as it was.
 //
 // Thread-safe. Subclassing outside Stayline is not supported.
 class ProcessGroup {
@@ -66,6 +70,9 @@ class ProcessGroup {
   // The first error since Configure.
   virtual absl::Status status() const = 0;
 
+  // The last operations since Configure and how each went, a line for each, for people to read.
+  virtual std::string FlightRecord() const = 0;
+
   // A group that was never configured is alone: rank 0 of 1.
   virtual Rank rank() const = 0;
   virtual int size() const = 0;
@@ -75,9 +82,16 @@ class ProcessGroup {
 
   // Shorthands for Run(Operation::...).
   absl::Status AllReduce(Buffer buffer, ReduceOp op = ReduceOp::kSum);
+  absl::Status Reduce(Buffer buffer, Rank root, ReduceOp op = ReduceOp::kSum);
+  absl::Status ReduceScatter(PerRank inputs, Buffer output, ReduceOp op = ReduceOp::kSum);
   absl::Status Broadcast(Buffer buffer, Rank root);
-  absl::Status AllGather(Buffer input, Buffer output);
+  absl::Status AllGather(Buffer input, PerRank outputs);
+  absl::Status Gather(Buffer input, PerRank outputs, Rank root);
+  absl::Status Scatter(PerRank inputs, Buffer output, Rank root);
+  absl::Status AllToAll(PerRank inputs, PerRank outputs);
   absl::Status Barrier();
+  absl::Status Send(Buffer input, Rank to, int64_t tag = 0);
+  absl::Status Recv(Buffer output, Rank from, int64_t tag = 0);
 
  protected:
   ProcessGroup() = default;

@@ -79,7 +79,7 @@ struct IndexRange {
 };
 
 // This replica's part when `count` items, such as a validation set, are split among the step's
-// contributors. Parts differ in size by at most one.
+// contributors. Parts differ in size by at most one, and who gets which changes from step to step.
 IndexRange SplitEvenly(int64_t count, const StepInfo& step);
 
 }  // namespace stayline

@@ -6,8 +6,10 @@
 // IWYU pragma: begin_exports
 #include "stayline/error_swallowing_process_group.h"
 #include "stayline/errors.h"
+#include "stayline/fault_injecting_process_group.h"
 #include "stayline/managed_process_group.h"
 #include "stayline/manager.h"
+#include "stayline/metrics.h"
 #include "stayline/process_group.h"
 #include "stayline/process_group_dummy.h"
 #include "stayline/process_group_wrapper.h"

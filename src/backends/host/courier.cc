@@ -1,0 +1,111 @@
+#include "backends/host/courier.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/host/spinner.h"
+#include "base/status.h"
+#include "net/waiter.h"
+
+namespace stayline::host {
+
+Courier::Courier(const Roster& roster, Channels channels, Fd doorbell, Completion complete)
+    : roster_(roster),
+      channels_(std::move(channels)),
+      doorbell_(std::move(doorbell)),
+      complete_(std::move(complete)),
+      boxes_(roster.size()) {
+  for (const Rank peer : roster_.peers()) boxes_[peer].emplace(*channels_[peer]);
+}
+
+Courier::~Courier() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  eventfd_write(doorbell_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+}
+
+void Courier::Post(Transfer transfer) {
+  const MutexLock lock(mutex_);
+  posted_.push_back(std::move(transfer));
+  if (!thread_.joinable()) thread_ = std::thread([this] { Serve(); });
+  eventfd_write(doorbell_.get(), 1);
+}
+
+void Courier::Shutdown() {
+  const MutexLock lock(mutex_);
+  shut_down_ = true;
+  for (const Rank peer : roster_.peers()) channels_[peer]->Shutdown();
+  eventfd_write(doorbell_.get(), 1);
+}
+
+void Courier::Serve() {
+  Spinner spinner;
+  for (bool running = true; running;) {
+    running = TakePosted();
+    if (error_.ok() && !spinner.Spin(Advance(false))) error_ = Sleep();
+    for (; !done_.empty(); done_.pop_front()) complete_(done_.front(), absl::OkStatus());
+    if (error_.ok()) continue;
+
+    for (const Rank peer : roster_.peers()) boxes_[peer]->MoveAllTo(done_);
+    for (; !done_.empty(); done_.pop_front()) complete_(done_.front(), error_);
+    if (running) Sleep().IgnoreError();
+  }
+}
+
+bool Courier::TakePosted() {
+  const MutexLock lock(mutex_);
+  while (!posted_.empty()) boxes_[posted_.front().descriptor.root]->Post(posted_, posted_.begin());
+  if (shut_down_) error_.Update(Error(kAborted, "aborted"));
+  return !stopping_;
+}
+
+bool Courier::Advance(bool stuck) {
+  bool moved = false;
+  for (const Rank peer : roster_.peers())
+    moved |= boxes_[peer]->Advance(stuck && NeedsRoom(peer), done_);
+  return moved;
+}
+
+// A receive may be queued behind such a message. And a send may wait for a rank that is itself
+// sending, to this one or to one that is: whoever takes the message in breaks the cycle.
+bool Courier::NeedsRoom(Rank peer) const { return sending_ || boxes_[peer]->Receiving(); }
+
+absl::Status Courier::Sleep() {
+  sending_ =
+      std::ranges::any_of(roster_.peers(), [this](Rank peer) { return boxes_[peer]->has_sends(); });
+  std::vector<pollfd> fds;
+  for (const Rank peer : roster_.peers()) fds.push_back(boxes_[peer]->BeginSleep(NeedsRoom(peer)));
+  fds.push_back({doorbell_.get(), POLLIN});
+
+  absl::Status status;
+  if (!Advance(true)) {
+    absl::Time wake_at = absl::InfiniteFuture();
+    for (const Rank peer : roster_.peers()) {
+      const Transfer* urgent = boxes_[peer]->MostUrgent();
+      if (urgent == nullptr) continue;
+      wake_at = std::min(wake_at, urgent->deadline);
+      if (const absl::Status error = boxes_[peer]->error(); !error.ok()) {
+        status.Update(
+            Annotate(error, error.code() == kPeerLost ? "lost " : "", roster_.Describe(peer)));
+      } else if (SteadyNow() >= urgent->deadline) {
+        status.Update(Error(kDeadline, "timed out after ", absl::FormatDuration(urgent->timeout),
+                            ": ", roster_.Describe(peer), " never arrived for tag ",
+                            urgent->descriptor.sequence));
+      }
+    }
+    if (status.ok()) net::PollUntil(fds, wake_at);
+  }
+
+  for (size_t i = 0; i < roster_.peers().size(); ++i) {
+    if (fds[i].fd >= 0) boxes_[roster_.peers()[i]]->EndSleep(fds[i].revents);
+  }
+  if (eventfd_t rings = 0; fds.back().revents != 0) eventfd_read(doorbell_.get(), &rings);
+  return status;
+}
+
+}  // namespace stayline::host

@@ -1,0 +1,39 @@
+#ifndef STAYLINE_BACKENDS_HOST_SPINNER_H_
+#define STAYLINE_BACKENDS_HOST_SPINNER_H_
+
+#include <sched.h>
+
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+#include "base/clock.h"
+
+namespace stayline::host {
+
+// Paces a polling loop. When nothing moves it first polls outright, for a peer that is running;
+// then yields between polls, for one that needs this core; and then gives up, so that the caller
+// sleeps.
+class Spinner {
+ public:
+  // Call it after each poll. Returns false when it is time to sleep.
+  bool Spin(bool moved) {
+    idle_polls_ = moved ? 0 : idle_polls_ + 1;
+    if (idle_polls_ < kBusyPolls) return true;
+    if (idle_polls_ == kBusyPolls) sleep_at_ = SteadyNow() + kYieldingTime;
+    if (SteadyNow() >= sleep_at_) return false;
+    sched_yield();
+    return true;
+  }
+
+ private:
+  static constexpr int kBusyPolls = 32;
+  static constexpr absl::Duration kYieldingTime = absl::Microseconds(100);
+
+  int64_t idle_polls_ = 0;
+  absl::Time sleep_at_;
+};
+
+}  // namespace stayline::host
+
+#endif  // STAYLINE_BACKENDS_HOST_SPINNER_H_

@@ -1,0 +1,18 @@
+#ifndef STAYLINE_DEVICE_FOLD_H_
+#define STAYLINE_DEVICE_FOLD_H_
+
+#include <cstdint>
+#include <span>
+
+#include "device/reduce.h"
+
+namespace stayline {
+
+// The inner loop of Reduce, with the widest vectors that this processor has. Every instruction set
+// gives the same numbers. There is at least one addend, weights play no part, and a sum is divided
+// by `divisor`.
+void Fold(std::span<const Addend> addends, ReduceOp op, int64_t divisor, const Buffer& output);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_DEVICE_FOLD_H_

@@ -1,0 +1,49 @@
+#ifndef STAYLINE_GROUP_DESCRIPTOR_H_
+#define STAYLINE_GROUP_DESCRIPTOR_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "group/shape.h"
+#include "stayline/operation.h"
+
+namespace stayline {
+
+// What a rank asked for, without the data and whatever the algorithm. One opens each operation on
+// each channel, so ranks that disagree find out before any of them reads a byte of data. It is sent
+// as it is, and fills a cache line.
+struct Descriptor {
+  int64_t sequence = 0;  // Collectives before this one on the communicator; or a message's tag.
+  uint64_t count = 0;    // Elements in the largest of this rank's sides.
+  uint64_t split = 0;    // A hash of each rank's share of them, where all ranks know that.
+  int64_t weight = 0;    // The weight and the scale may differ between ranks.
+  uint64_t scale_bits = 0;
+  int32_t root = 0;
+  uint32_t element_size = 0;
+  OpKind kind = OpKind::kBarrier;
+  DType dtype = DType::kFloat32;
+  ReduceOp reduce_op = ReduceOp::kSum;
+  std::array<uint8_t, 13> unused = {};
+
+  static Descriptor Of(const Operation& operation, const Operands& operands, int64_t sequence);
+
+  // The elements as a buffer without memory.
+  Buffer shape() const { return {.count = count, .dtype = dtype, .raw_size = element_size}; }
+
+  // For instance "all_reduce #7 float32[1024] SUM" or "send float32[8] to rank 1, tag 5".
+  std::string ToString() const;
+};
+
+// The first way in which two ranks' collectives do not match: what it is in, and each one's value.
+struct Difference {
+  std::string subject;
+  std::string ours;
+  std::string theirs;
+};
+std::optional<Difference> Compare(const Descriptor& ours, const Descriptor& theirs);
+
+}  // namespace stayline
+
+#endif  // STAYLINE_GROUP_DESCRIPTOR_H_

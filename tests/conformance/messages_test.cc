@@ -1,0 +1,103 @@
+// What is particular to sends and receives.
+
+#include <numeric>
+
+#include "tests/conformance/team.h"
+
+namespace stayline::test {
+namespace {
+
+// More than any channel or socket holds.
+constexpr size_t kHuge = 4'000'000;
+
+class Messages : public testing::TestWithParam<Wiring> {
+ protected:
+  void Run(int size, const std::function<void(ProcessGroup&, int)>& program) const {
+    const Groups groups(size, GetParam());
+    groups.Configure();
+    groups.Run(program);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Messages, testing::ValuesIn(kWirings),
+                         [](const auto& wiring) { return Name(wiring.param); });
+
+std::vector<int> Counting(int first, size_t count) {
+  std::vector<int> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+TEST_P(Messages, EveryRankMaySendFirstAndBlock) {
+  for (const int size : {2, 3}) {
+    Run(size, [size](ProcessGroup& group, int rank) {
+      const int previous = (rank + size - 1) % size;
+      std::vector<int> values = Counting(rank, kHuge);
+      ASSERT_OK(group.Send(Buffer::Of(values), Rank((rank + 1) % size)));
+      ASSERT_OK(group.Recv(Buffer::Of(values), Rank(previous)));
+      EXPECT_TRUE(values == Counting(previous, kHuge));
+    });
+  }
+}
+
+TEST_P(Messages, MatchByTagAndThenInOrder) {
+  Run(2, [](ProcessGroup& group, int rank) {
+    struct Message {
+      int64_t tag;
+      size_t count;
+    };
+    const std::vector<Message> messages = {{1, kHuge}, {-2, 0}, {1, 5}, {3, kHuge}, {1, 5}};
+    for (const int index : rank == 0 ? std::vector{0, 1, 2, 3, 4} : std::vector{3, 0, 2, 4, 1}) {
+      const auto [tag, count] = messages[index];
+      std::vector<int> values = Counting(rank == 0 ? index : -1, count);
+      ASSERT_OK(rank == 0 ? group.Send(Buffer::Of(values), Rank(1), tag)
+                          : group.Recv(Buffer::Of(values), Rank(0), tag));
+      EXPECT_TRUE(values == Counting(index, count)) << index;
+    }
+  });
+}
+
+TEST_P(Messages, AndCollectivesDoNotHoldEachOtherUp) {
+  Run(2, [](ProcessGroup& group, int rank) {
+    std::vector<int> sum(kHuge, 1);
+    std::vector<int> message = Counting(rank, kHuge);
+    if (rank == 0) {
+      const Work reducing = group.Submit(Operation::AllReduce(Buffer::Of(sum)));
+      ASSERT_OK(group.Send(Buffer::Of(message), Rank(1)));
+      ASSERT_OK(reducing.Wait());
+    } else {
+      ASSERT_OK(group.Recv(Buffer::Of(message), Rank(0)));
+      ASSERT_OK(group.AllReduce(Buffer::Of(sum)));
+    }
+    EXPECT_TRUE(message == Counting(0, kHuge));
+    EXPECT_EQ(std::ranges::count(sum, 2), kHuge);
+  });
+}
+
+TEST_P(Messages, OfAnotherShapeAreRefusedByTheReceiver) {
+  Run(2, [](ProcessGroup& group, int rank) {
+    std::vector<int> values(3 + rank, rank);
+    if (rank == 0) {
+      EXPECT_OK(group.Send(Buffer::Of(values), Rank(1), 9));
+      EXPECT_EQ(group.Barrier().code(), kPeerLost);
+      return;
+    }
+    EXPECT_THAT(
+        group.Recv(Buffer::Of(values), Rank(0), 9),
+        Fails(kRanksDisagree, "tag 9: the sender has int32[3] and the receiver has int32[4]"));
+    EXPECT_THAT(values, testing::Each(1));
+  });
+}
+
+TEST_P(Messages, ThatNeverComeTimeOut) {
+  Run(2, [](ProcessGroup& group, int rank) {
+    if (rank == 0) return;
+    Operation receive = Operation::Recv({}, Rank(0), 4);
+    receive.timeout = absl::Milliseconds(10);
+    EXPECT_THAT(group.Run(receive), Fails(kDeadline, "rank 0 never arrived for tag 4"));
+    EXPECT_EQ(group.Send({}, Rank(0)).code(), kDeadline);
+  });
+}
+
+}  // namespace
+}  // namespace stayline::test

@@ -1,0 +1,77 @@
+// One operation on all ranks of a group: its inputs, and what a serial program makes of them.
+
+#ifndef STAYLINE_TESTS_CONFORMANCE_SCENARIO_H_
+#define STAYLINE_TESTS_CONFORMANCE_SCENARIO_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "stayline/operation.h"
+#include "tests/support/reference.h"
+
+namespace stayline::test {
+
+// How a buffer for each rank is passed.
+enum class Layout : uint8_t {
+  kSingle,      // One buffer in equal parts.
+  kList,        // Separate buffers of one size.
+  kSplit,       // One buffer with counts, some of them 0.
+  kUnevenList,  // Separate buffers with those counts.
+};
+
+struct Setting {
+  // kSend stands for each rank sending to the next and receiving from the one before, and kBatch
+  // for a batch of several kinds.
+  OpKind kind;
+  Layout layout = Layout::kSingle;
+  int size = 1;
+  size_t count = 0;  // In a buffer, or in an average part of one.
+  Buffer type = {};
+  ReduceOp op = ReduceOp::kSum;
+  bool in_place = false;
+};
+
+class Scenario {
+ public:
+  explicit Scenario(const Setting& setting);
+
+  // One rank's memory for one run.
+  class Attempt {
+   public:
+    // More than one only for kSend.
+    std::vector<Operation> operations;
+
+    // Whether the outputs are right, and all else is as it was.
+    bool IsRight() const;
+
+   private:
+    friend class Scenario;
+    struct Region {
+      Tensor actual;
+      std::vector<std::byte> expected;
+    };
+    std::vector<Region> regions_;
+  };
+
+  Attempt Prepare(int rank) const;
+
+ private:
+  // The elements that go from one rank to another.
+  size_t CountOf(int from, int to) const;
+  std::vector<const Tensor*> InputsOf(int rank) const;
+  std::vector<const Tensor*> OutputsOf(int rank) const;
+  std::vector<Buffer> LayOut(const std::vector<const Tensor*>& parts, Attempt& attempt,
+                             bool fill) const;
+  PerRank Pass(const std::vector<Buffer>& parts) const;
+
+  Setting setting_;
+  int root_;
+  std::vector<std::vector<Tensor>> data_;  // By sender; and by receiver, if each gets its own.
+  std::vector<Tensor> reduced_;            // By receiver, likewise.
+  std::vector<Scenario> members_;          // Of a batch.
+};
+
+}  // namespace stayline::test
+
+#endif  // STAYLINE_TESTS_CONFORMANCE_SCENARIO_H_
