@@ -18,7 +18,7 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/fold.cc device/memory.cc device/reduce.cc
+  SOURCES device/buffer.cc device/copy.cc device/fold.cc device/memory.cc device/reduce.cc
   USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 
@@ -31,7 +31,7 @@ stayline_layer(host
   SOURCES backends/host/connect.cc backends/host/copies.cc backends/host/courier.cc
           backends/host/exchanges.cc backends/host/host_backend.cc
           backends/host/host_communicator.cc backends/host/memory_channel.cc backends/host/mesh.cc
-          backends/host/postbox.cc backends/host/reductions.cc backends/host/shared_rings.cc
+          backends/host/postbox.cc backends/host/reductions.cc backends/host/shared_memory.cc
           backends/host/socket_channel.cc
   USES stayline_group stayline_net)
 

@@ -28,6 +28,9 @@ stayline_suite(conformance
   SOURCES extras_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc operations_test.cc
           scenario.cc team.cc)
 
+set_source_files_properties(conformance/scenario.cc support/reference.cc
+  PROPERTIES COMPILE_OPTIONS -O3)
+
 # Built with the rest, and run by hand.
 add_executable(large_tests large/large_test.cc)
 target_link_libraries(large_tests PRIVATE stayline_test_support)

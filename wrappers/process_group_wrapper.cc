@@ -33,7 +33,8 @@ class Wrapper final : public ProcessGroupWrapper {
 
     const MutexLock lock(mutex_);
     // An Abort may have come too late to stop Connect, and must still count.
-    if (!aborted_) error_ = made.status();
+    if (!failed_) error_ = made.status();
+    failed_ = !error_.ok();
     if (error_.ok()) {
       communicator_ = *std::move(made);
       rank_ = communicator_->rank();
@@ -61,7 +62,7 @@ class Wrapper final : public ProcessGroupWrapper {
     const MutexLock lock(mutex_);
     if (communicator_ != nullptr) {
       communicator_->Abort(reason);
-    } else if (!std::exchange(aborted_, true)) {
+    } else if (!std::exchange(failed_, true)) {
       error_ = Error(kAborted, "aborted: ", reason);
       cancel_.request_stop();
     }
@@ -95,7 +96,7 @@ class Wrapper final : public ProcessGroupWrapper {
     const MutexLock lock(mutex_);
     old = std::move(communicator_);
     cancel_ = cancel;
-    aborted_ = false;
+    failed_ = false;
     error_ = Error(kAborted, reason);
     if (old != nullptr) old->Abort(reason);
     while (submitting_ > 0) idle_.Wait(mutex_);
@@ -111,7 +112,7 @@ class Wrapper final : public ProcessGroupWrapper {
   int size_ ABSL_GUARDED_BY(mutex_) = 1;
   // Without a communicator, `error_` says why; if that is OK too, the group was never configured.
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
-  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool failed_ ABSL_GUARDED_BY(mutex_) = false;  // `error_` stands until the next Configure.
   std::stop_source cancel_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Communicator> communicator_ ABSL_GUARDED_BY(mutex_);
 };

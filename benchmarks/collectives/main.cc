@@ -1,168 +1,68 @@
-// Runs Stayline, Gloo and Open MPI in turn on the same work, and prints tables of times and ratios
-// in Markdown. docs/performance.md explains the method.
+// One table of scripts/bench, which starts this under mpirun:
+//
+//   collectives_benchmark host | tcp | crowded | others | footprint (auto | tcp) MIB
 
-#include <algorithm>
-#include <cstdlib>
-#include <iostream>
+#include <optional>
 
-#include "absl/strings/str_format.h"
-
-#include "base/status.h"
-#include "benchmarks/collectives/launch.h"
+#include "benchmarks/collectives/table.h"
 
 namespace stayline::bench {
 namespace {
 
-constexpr size_t kKiB = 1024;
-constexpr size_t kMiB = 1024 * kKiB;
-constexpr int kRounds = 5;
-
-// A row of times.
-struct Subject {
-  std::string label;
-  std::string library;
-  std::string operation = "all_reduce";
-};
-
-// A row with one subject's time over another's.
-struct Ratio {
-  size_t over;
-  size_t under;
-};
-
-struct Table {
-  std::string title;
-  int ranks;
-  std::vector<size_t> sizes;
-  std::vector<Subject> subjects;
-  std::vector<Ratio> ratios;
-};
-
-std::vector<Table> Tables() {
-  const std::vector<size_t> sizes = {8, kKiB, 64 * kKiB, kMiB, 4 * kMiB, 25 * kMiB, 256 * kMiB};
-  return {
-      {"float32 all_reduce, 2 ranks on one host",
-       2,
-       sizes,
-       {{"Stayline", "stayline"}, {"Open MPI", "mpi"}, {"Gloo", "gloo"}, {"memcpy", "memcpy"}},
-       {{1, 0}, {2, 0}}},
-      {"float32 all_reduce, 2 ranks over TCP",
-       2,
-       sizes,
-       {{"Stayline", "stayline_tcp"},
-        {"Open MPI", "mpi_tcp"},
-        {"Gloo", "gloo"},
-        {"bare TCP", "loopback"}},
-       {{1, 0}, {2, 0}}},
-      {"float32 all_reduce, 4 ranks",
-       4,
-       sizes,
-       {{"Stayline", "stayline"}, {"Stayline over TCP", "stayline_tcp"}, {"Gloo", "gloo"}},
-       {{2, 0}, {2, 1}}},
-      {"Stayline's other work, 2 ranks on one host",
-       2,
-       sizes,
-       {{"all_reduce", "stayline"},
-        {"bfloat16", "stayline", "all_reduce_bfloat16"},
-        {"reduce_scatter", "stayline", "reduce_scatter"},
-        {"all_gather", "stayline", "all_gather"}},
-       {{1, 0}, {2, 0}, {3, 0}}},
+std::optional<Table> TableNamed(const std::string& name, const World& world) {
+  const auto stayline = [&](const char* label, Transport transport) {
+    return Table::Subject{label, StaylineSum(OpenGroup(world, transport)), true};
   };
-}
-
-std::string SizeText(size_t bytes) {
-  if (bytes >= kMiB) return absl::StrCat(bytes / kMiB, " MiB");
-  return bytes >= kKiB ? absl::StrCat(bytes / kKiB, " KiB") : absl::StrCat(bytes, " B");
-}
-
-std::string TimeText(double microseconds) {
-  return microseconds < 999.5 ? absl::StrFormat("%.3g µs", microseconds)
-                              : absl::StrFormat("%.3g ms", microseconds / 1000);
-}
-
-template <typename Cell>
-void PrintRow(const std::string& label, size_t columns, const Cell& cell) {
-  std::cout << absl::StreamFormat("| %-27s |", label);
-  for (size_t column = 0; column < columns; ++column) std::cout << " " << cell(column) << " |";
-  std::cout << "\n";
-}
-
-absl::Status Print(const Table& table) {
-  const size_t columns = table.sizes.size();
-  // By subject and size. The subjects take turns, so that a change in the machine's mood hits all.
-  std::vector<std::vector<std::vector<double>>> times(table.subjects.size(),
-                                                      std::vector<std::vector<double>>(columns));
-  for (int round = 0; round < kRounds; ++round) {
-    for (size_t row = 0; row < table.subjects.size(); ++row) {
-      const Subject& subject = table.subjects[row];
-      std::vector<std::string> cases;
-      for (const size_t size : table.sizes)
-        cases.push_back(absl::StrCat(subject.operation, ":", size));
-      ASSIGN_OR_RETURN(const Figures figures, Launch(subject.library, table.ranks, cases));
-      for (size_t column = 0; column < columns; ++column)
-        times[row][column].push_back(figures.at(cases[column]));
-    }
+  if (name == "host") {
+    return Table{"One host, 2 ranks",
+                 {stayline("Stayline", Transport::kAuto),
+                  {"Open MPI", MpiSum(), true},
+                  {"Gloo", GlooSum(world), true},
+                  {"memcpy", Memcpy()}},
+                 {{1, 0}, {2, 0}}};
   }
-  const auto median = [&times](size_t row, size_t column) {
-    std::ranges::sort(times[row][column]);
-    return times[row][column][kRounds / 2];
-  };
-
-  std::cout << "\n### " << table.title << "\n\n";
-  PrintRow("", columns, [&](size_t column) { return SizeText(table.sizes[column]); });
-  PrintRow("---", columns, [](size_t) { return "---:"; });
-  for (size_t row = 0; row < table.subjects.size(); ++row) {
-    PrintRow(table.subjects[row].label, columns,
-             [&](size_t column) { return TimeText(median(row, column)); });
+  if (name == "tcp") {
+    return Table{"TCP, 2 ranks",
+                 {stayline("Stayline", Transport::kTcp),
+                  {"Open MPI", MpiSum(), true},
+                  {"Gloo", GlooSum(world), true},
+                  {"bare TCP", BareTcp(world)}},
+                 {{1, 0}, {2, 0}}};
   }
-  for (const Ratio& ratio : table.ratios) {
-    PrintRow(
-        absl::StrCat(table.subjects[ratio.over].label, " / ", table.subjects[ratio.under].label),
-        columns, [&](size_t column) {
-          return absl::StrFormat("%.2f", median(ratio.over, column) / median(ratio.under, column));
-        });
+  if (name == "crowded") {
+    return Table{std::to_string(world.size()) + " ranks",
+                 {stayline("Stayline", Transport::kAuto),
+                  stayline("Stayline over TCP", Transport::kTcp),
+                  {"Gloo", GlooSum(world), true}},
+                 {{2, 0}, {2, 1}}};
   }
-  std::cout << std::flush;
-  return absl::OkStatus();
+  if (name != "others") return std::nullopt;
+  const std::shared_ptr<ProcessGroup> group = OpenGroup(world, Transport::kAuto);
+  return Table{"Other operations, one host, 2 ranks",
+               {{"all_reduce", StaylineSum(group), true},
+                {"bfloat16", StaylineSumOfBFloat16(group)},
+                {"reduce_scatter", StaylineReduceScatter(group, true)},
+                {"all_gather", StaylineAllGather(group, true)},
+                {"all_reduce (out)", StaylineSumOutOfPlace(group)},
+                {"reduce_scatter (out)", StaylineReduceScatter(group, false)},
+                {"all_gather (out)", StaylineAllGather(group, false)}},
+               {{1, 0}, {2, 0}, {3, 0}, {5, 4}, {6, 4}}};
 }
 
-absl::Status PrintFootprints() {
-  std::cout << "\n### What a group costs\n\n"
-               "| ranks | transport | message | memory added | processor time in an idle second |\n"
-               "| ---: | --- | ---: | ---: | ---: |\n";
-  for (const auto& [ranks, bytes] : {std::pair(2, 4 * kMiB), std::pair(2, 1024 * kMiB),
-                                     std::pair(12, 64 * kMiB), std::pair(64, 32 * kMiB)}) {
-    for (const bool tcp : {false, true}) {
-      ASSIGN_OR_RETURN(const Figures figures, Launch(tcp ? "stayline_tcp" : "stayline", ranks,
-                                                     {absl::StrCat("footprint:", bytes)}));
-      std::cout << absl::StreamFormat("| %d | %s | %s | %.1f MiB | %s |\n", ranks,
-                                      tcp ? "TCP" : "shared memory", SizeText(bytes),
-                                      figures.at("scratch"), TimeText(figures.at("idle")));
-    }
+void Main(const std::vector<std::string>& arguments) {
+  const World world;
+  if (arguments.size() == 4 && arguments[1] == "footprint") {
+    PrintFootprint(world, arguments[2] == "tcp" ? Transport::kTcp : Transport::kAuto,
+                   std::stoul(arguments[3]) * kMiB);
+    return;
   }
-  return absl::OkStatus();
-}
-
-// `only` picks tables by their digits, from 1.
-absl::Status Main(const std::string& only) {
-  char digit = '1';
-  const auto wanted = [&] { return only.find(digit++) != std::string::npos || only.empty(); };
-  for (const Table& table : Tables()) {
-    if (wanted()) RETURN_IF_ERROR(Print(table));
-  }
-  return wanted() ? PrintFootprints() : absl::OkStatus();
+  const std::optional<Table> table = TableNamed(arguments.size() == 2 ? arguments[1] : "", world);
+  if (!table.has_value()) Check(absl::InvalidArgumentError("no such table; run scripts/bench"));
+  PrintTimes(world, *table);
+  World::Max(0);  // No rank closes its connections while another still uses them.
 }
 
 }  // namespace
 }  // namespace stayline::bench
 
-int main(int argc, char** argv) {
-  const std::string only = argc > 1 ? argv[1] : "";
-  const bool valid = argc <= 2 && only.find_first_not_of("12345") == std::string::npos;
-  const absl::Status status =
-      valid ? stayline::bench::Main(only)
-            : absl::InvalidArgumentError(
-                  "usage: collectives_benchmark [TABLES], as in 13 for tables 1 and 3 of 5");
-  if (!status.ok()) std::cerr << status.message() << "\n";
-  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
-}
+int main(int argc, char** argv) { stayline::bench::Main({argv, argv + argc}); }

@@ -1,38 +1,37 @@
 #include <mpi.h>
 
-#include "benchmarks/collectives/library.h"
+#include "benchmarks/collectives/subjects.h"
 
 namespace stayline::bench {
-namespace {
 
-class Mpi final : public Library {
- public:
-  Mpi() {
-    MPI_Init(nullptr, nullptr);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-  }
-  ~Mpi() override { MPI_Finalize(); }
+World::World() {
+  MPI_Init(nullptr, nullptr);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  MPI_Comm_size(MPI_COMM_WORLD, &size_);
+}
 
-  int rank() const override { return rank_; }
+World::~World() { MPI_Finalize(); }
 
-  int Agree(int value) override {
-    MPI_Bcast(&value, 1, MPI_INT, 0, MPI_COMM_WORLD);
-    MPI_Barrier(MPI_COMM_WORLD);
-    return value;
-  }
+double World::Max(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
 
-  void Run(const std::string& /*operation*/, std::span<float> data,
-           std::span<float> /*part*/) override {
+std::vector<std::string> World::Exchange(const std::string& value) const {
+  const auto width = static_cast<int>(Max(static_cast<double>(value.size()))) + 1;
+  std::vector<char> all(static_cast<size_t>(width) * size_);
+  value.copy(&all[width * rank_], width);
+  MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, all.data(), width, MPI_CHAR, MPI_COMM_WORLD);
+  std::vector<std::string> values;
+  for (int rank = 0; rank < size_; ++rank) values.emplace_back(&all[width * rank]);
+  return values;
+}
+
+Call MpiSum() {
+  return [](std::span<float> data, auto) {
     MPI_Allreduce(MPI_IN_PLACE, data.data(), static_cast<int>(data.size()), MPI_FLOAT, MPI_SUM,
                   MPI_COMM_WORLD);
-  }
-
- private:
-  int rank_ = 0;
-};
-
-}  // namespace
-
-std::unique_ptr<Library> OpenMpi() { return std::make_unique<Mpi>(); }
+  };
+}
 
 }  // namespace stayline::bench

@@ -1,46 +1,52 @@
-#include "benchmarks/collectives/library.h"
+#include "benchmarks/collectives/subjects.h"
 #include "stayline/process_group_wrapper.h"
 
 namespace stayline::bench {
 namespace {
 
-class Stayline final : public Library {
- public:
-  Stayline(const Place& place, bool tcp)
-      : group_(Check(ProcessGroupWrapper::Create(
-            {.network = {.transport = tcp ? Transport::kTcp : Transport::kAuto,
-                         .interface = "lo"}}))) {
-    Check(group_->Configure({.id = "benchmark", .handles = place.Exchange(group_->handle())}));
-  }
-
-  int rank() const override { return group_->rank(); }
-
-  int Agree(int value) override {
-    Check(group_->Broadcast(Buffer::Of(&value, 1), Rank(0)));
-    return value;
-  }
-
-  void Run(const std::string& operation, std::span<float> data, std::span<float> part) override {
-    if (operation == "all_reduce") {
-      Check(group_->AllReduce(Buffer::Of(data)));
-    } else if (operation == "all_reduce_bfloat16") {
-      Check(group_->AllReduce(
-          {.data = data.data(), .count = 2 * data.size(), .dtype = DType::kBFloat16}));
-    } else if (operation == "reduce_scatter") {
-      Check(group_->ReduceScatter(Buffer::Of(data), Buffer::Of(part)));
-    } else {
-      Check(group_->AllGather(Buffer::Of(part), Buffer::Of(data)));
-    }
-  }
-
- private:
-  const std::shared_ptr<ProcessGroup> group_;
-};
+Buffer OwnPart(const ProcessGroup& group, std::span<float> whole) {
+  const size_t count = whole.size() / group.size();
+  return Buffer::Of(whole).Slice(count * group.rank(), count);
+}
 
 }  // namespace
 
-std::unique_ptr<Library> OpenStayline(const Place& place, bool tcp) {
-  return std::make_unique<Stayline>(place, tcp);
+std::shared_ptr<ProcessGroup> OpenGroup(const World& world, Transport transport) {
+  std::shared_ptr<ProcessGroup> group =
+      Check(ProcessGroupWrapper::Create({.network = {.transport = transport, .interface = "lo"}}));
+  Check(group->Configure({.id = "benchmark", .handles = world.Exchange(group->handle())}));
+  return group;
+}
+
+Call StaylineSum(std::shared_ptr<ProcessGroup> group) {
+  return [group = std::move(group)](std::span<float> data, auto) {
+    Check(group->AllReduce(Buffer::Of(data)));
+  };
+}
+
+Call StaylineSumOfBFloat16(std::shared_ptr<ProcessGroup> group) {
+  return [group = std::move(group)](std::span<float> data, auto) {
+    Check(group->AllReduce(
+        {.data = data.data(), .count = 2 * data.size(), .dtype = DType::kBFloat16}));
+  };
+}
+
+Call StaylineSumOutOfPlace(std::shared_ptr<ProcessGroup> group) {
+  return [group = std::move(group)](std::span<float> data, std::span<float> spare) {
+    Check(group->Run(Operation::AllReduce(Buffer::Of(data), Buffer::Of(spare))));
+  };
+}
+
+Call StaylineReduceScatter(std::shared_ptr<ProcessGroup> group, bool in_place) {
+  return [group = std::move(group), in_place](std::span<float> data, std::span<float> spare) {
+    Check(group->ReduceScatter(Buffer::Of(data), OwnPart(*group, in_place ? data : spare)));
+  };
+}
+
+Call StaylineAllGather(std::shared_ptr<ProcessGroup> group, bool in_place) {
+  return [group = std::move(group), in_place](std::span<float> data, std::span<float> spare) {
+    Check(group->AllGather(OwnPart(*group, in_place ? data : spare), Buffer::Of(data)));
+  };
 }
 
 }  // namespace stayline::bench

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <future>
+#include <random>
 #include <thread>
 
 #include "stayline/stayline.h"
@@ -159,6 +160,20 @@ TEST_P(Lifecycle, ConfigureChecksItsOptionsAndNamesADeadPeer) {
               Fails(kBadArgument, "rank 0: not a Stayline handle"));
   EXPECT_THAT(configure([&](auto&) { groups_.ranks[0].reset(); }),
               Fails(kPeerLost, "rank 0: 127.0.0.1:"));
+}
+
+// Traffic one way and then the other moves the shared blocks from side to side.
+TEST_P(Lifecycle, LopsidedTrafficKeepsFlowing) {
+  groups_.Run([](ProcessGroup& group, int rank) {
+    std::mt19937 random(1);
+    for (uint8_t round = 1; round < 255; ++round) {
+      const Rank root(static_cast<int>(random() % 3));
+      std::vector<uint8_t> bytes(random() % (2U << (random() % 22)), rank == root ? round : 0);
+      ASSERT_OK(round % 3 == 0 ? group.AllReduce(Buffer::Of(bytes))
+                               : group.Broadcast(Buffer::Of(bytes), root));
+      ASSERT_TRUE(bytes == std::vector<uint8_t>(bytes.size(), round));
+    }
+  });
 }
 
 TEST_P(Lifecycle, AbortIsSafeAtAnyMoment) {

@@ -89,6 +89,20 @@ TEST_P(Messages, OfAnotherShapeAreRefusedByTheReceiver) {
   });
 }
 
+// The receiver stops reading with its window full, so TCP never resets the connection.
+TEST_P(Messages, AHeldBackSenderNoticesThatItsReceiverHasFailed) {
+  Run(2, [](ProcessGroup& group, int rank) {
+    std::vector<int> values(rank == 0 ? 8 * kHuge : 0);
+    if (rank == 0) {
+      EXPECT_THAT(group.Send(Buffer::Of(values), Rank(1)), Fails(kPeerLost, "lost rank 1"));
+      return;
+    }
+    Operation barrier = Operation::Barrier();
+    barrier.timeout = absl::Milliseconds(300);
+    EXPECT_EQ(group.Run(barrier).code(), kDeadline);
+  });
+}
+
 TEST_P(Messages, ThatNeverComeTimeOut) {
   Run(2, [](ProcessGroup& group, int rank) {
     if (rank == 0) return;

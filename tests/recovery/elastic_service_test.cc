@@ -13,7 +13,7 @@ namespace {
 using ElasticService = Cluster;
 
 TEST_F(ElasticService, MembersComeAndGo) {
-  StartLighthouse();
+  StartLighthouse({"--heartbeat_timeout_ms", "5000"});
   const auto start = [this](const char* name) {
     return std::make_unique<Process>(
         std::vector<std::string>{"elastic_service"},

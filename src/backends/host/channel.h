@@ -23,7 +23,8 @@ class Channel {
   virtual size_t Read(MutableBytes bytes) = 0;
 
   // The next `size` bytes where they lie, or null until all of them have come. They stay there
-  // until Consume. `size` is at most the channel's capacity.
+  // until Consume. They must have been written as one piece, or be one of the chunks into which a
+  // longer piece divides from its start.
   virtual const std::byte* Peek(size_t size) = 0;
   virtual void Consume(size_t size) = 0;
 
@@ -39,8 +40,6 @@ class Channel {
 
   // Ends the stream, and wakes a sleeper on either side. May be called from any thread.
   virtual void Shutdown() = 0;
-
-  virtual bool shares_memory() const = 0;
 };
 
 }  // namespace stayline::host

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "backends/host/memory_channel.h"
-#include "backends/host/shared_rings.h"
+#include "backends/host/shared_memory.h"
 #include "backends/host/socket_channel.h"
 #include "base/hash.h"
 #include "base/status.h"
@@ -17,14 +17,10 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 
-// Channels shrink as the group grows, so that a rank maps at most 12 MiB for a lane.
-size_t ChannelCapacity(int ranks) {
-  return std::clamp(std::bit_floor(6144 * kKiB / ranks), 64 * kKiB, 512 * kKiB);
-}
-
-// Through shared memory a chunk should stay in cache; through sockets it should save system calls.
-size_t ChunkBytes(size_t capacity, bool all_share_memory) {
-  return all_share_memory ? std::min(64 * kKiB, capacity / 4) : capacity / 2;
+// A chunk stays in a core's cache while it is worked on. Chunks shrink as the group grows, so that
+// up to 96 ranks a rank maps at most 16 MiB for a lane.
+size_t ChunkBytes(int ranks) {
+  return std::clamp(std::bit_floor(1536 * kKiB / ranks), 16 * kKiB, 256 * kKiB);
 }
 
 // Runs in phases. Each sends all that it has to say before it listens, so no order of ranks blocks.
@@ -33,9 +29,9 @@ class Connector {
   Connector(const Roster& roster, const net::Waiter& waiter)
       : roster_(roster),
         waiter_(waiter),
-        capacity_(ChannelCapacity(roster.size())),
+        chunk_bytes_(ChunkBytes(roster.size())),
         sockets_(roster.size()),
-        rings_(roster.size()) {}
+        shared_(roster.size()) {}
 
   absl::Status OpenSockets(net::Listener& listener, const std::vector<std::string>& handles,
                            int lane) {
@@ -65,7 +61,7 @@ class Connector {
   absl::Status ShareMemory() {
     RETURN_IF_ERROR(WithEachPeer([this](Rank peer, const net::Socket& socket) {
       if (!socket.is_local() || peer > roster_.rank()) return absl::OkStatus();
-      const Fd memory = SharedRings::Allocate(capacity_).value_or(Fd());
+      const Fd memory = SharedMemory::Allocate(MemoryChannelBytes(chunk_bytes_)).value_or(Fd());
       return TryMap(peer, memory) ? socket.SendFd(memory, waiter_) : socket.SendFd(Fd(), waiter_);
     }));
     RETURN_IF_ERROR(WithEachPeer([this](Rank peer, const net::Socket& socket) -> absl::Status {
@@ -76,32 +72,26 @@ class Connector {
     return WithEachPeer([this](Rank peer, const net::Socket& socket) -> absl::Status {
       if (!socket.is_local() || peer > roster_.rank()) return absl::OkStatus();
       ASSIGN_OR_RETURN(const bool mapped, ReceiveFlag(socket));
-      if (!mapped) rings_[peer].reset();
+      if (!mapped) shared_[peer].reset();
       return absl::OkStatus();
     });
   }
 
-  // Finds out whether every pair shares memory. Once this returns, all ranks are connected.
+  // Once this returns, all ranks are connected.
   absl::StatusOr<Lane> Conclude() && {
-    const bool mine = std::ranges::all_of(roster_.peers(),
-                                          [this](Rank peer) { return rings_[peer].has_value(); });
     RETURN_IF_ERROR(
-        WithEachPeer([&](Rank, const net::Socket& socket) { return SendFlag(socket, mine); }));
-    bool all = mine;
-    RETURN_IF_ERROR(WithEachPeer([&](Rank, const net::Socket& socket) -> absl::Status {
-      ASSIGN_OR_RETURN(const bool theirs, ReceiveFlag(socket));
-      all = all && theirs;
-      return absl::OkStatus();
-    }));
+        WithEachPeer([&](Rank, const net::Socket& socket) { return SendFlag(socket, true); }));
+    RETURN_IF_ERROR(WithEachPeer(
+        [&](Rank, const net::Socket& socket) { return ReceiveFlag(socket).status(); }));
 
-    Lane result = {.chunk_bytes = ChunkBytes(capacity_, all)};
+    Lane result = {.chunk_bytes = chunk_bytes_};
     result.channels.resize(roster_.size());
     for (const Rank peer : roster_.peers()) {
-      std::optional<SharedRings>& rings = rings_[peer];
-      result.channels[peer] = rings.has_value()
-                                  ? MakeMemoryChannel(std::move(sockets_[peer]), *std::move(rings),
-                                                      peer < roster_.rank() ? 1 : 0)
-                                  : MakeSocketChannel(std::move(sockets_[peer]), capacity_);
+      std::optional<SharedMemory>& shared = shared_[peer];
+      result.channels[peer] = shared.has_value()
+                                  ? MakeMemoryChannel(std::move(sockets_[peer]), *std::move(shared),
+                                                      chunk_bytes_, peer < roster_.rank() ? 1 : 0)
+                                  : MakeSocketChannel(std::move(sockets_[peer]), chunk_bytes_);
     }
     return result;
   }
@@ -128,9 +118,10 @@ class Connector {
   }
 
   bool TryMap(Rank peer, const Fd& memory) {
-    absl::StatusOr<SharedRings> rings = SharedRings::Map(memory, capacity_);
-    if (rings.ok()) rings_[peer] = *std::move(rings);
-    return rings_[peer].has_value();
+    absl::StatusOr<SharedMemory> shared =
+        SharedMemory::Map(memory, MemoryChannelBytes(chunk_bytes_));
+    if (shared.ok()) shared_[peer] = *std::move(shared);
+    return shared_[peer].has_value();
   }
 
   absl::Status SendFlag(const net::Socket& socket, bool flag) const {
@@ -157,9 +148,9 @@ class Connector {
 
   const Roster& roster_;
   const net::Waiter& waiter_;
-  const size_t capacity_;
+  const size_t chunk_bytes_;
   std::vector<net::Socket> sockets_;
-  std::vector<std::optional<SharedRings>> rings_;
+  std::vector<std::optional<SharedMemory>> shared_;
 };
 
 }  // namespace
@@ -167,7 +158,7 @@ class Connector {
 absl::StatusOr<Lane> ConnectLane(net::Listener& listener, const Roster& roster,
                                  const std::vector<std::string>& handles, int number,
                                  const net::Waiter& waiter) {
-  RETURN_IF_ERROR(waiter.Check());
+  if (waiter.Check().code() == kAborted) return waiter.Check();
   Connector connector(roster, waiter);
   RETURN_IF_ERROR(connector.OpenSockets(listener, handles, number));
   RETURN_IF_ERROR(connector.ShareMemory());

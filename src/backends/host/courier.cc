@@ -44,10 +44,14 @@ void Courier::Shutdown() {
 }
 
 void Courier::Serve() {
+  // Steady traffic with one peer must not hide that a transfer with another is late or stuck.
+  constexpr int kPollsBetweenChecks = 4096;
   Spinner spinner;
+  int64_t polls = 0;
   for (bool running = true; running;) {
     running = TakePosted();
-    if (error_.ok() && !spinner.Spin(Advance(false))) error_ = Sleep();
+    if (error_.ok() && (!spinner.Spin(Advance()) || ++polls % kPollsBetweenChecks == 0))
+      error_ = Sleep();
     for (; !done_.empty(); done_.pop_front()) complete_(done_.front(), absl::OkStatus());
     if (error_.ok()) continue;
 
@@ -64,16 +68,24 @@ bool Courier::TakePosted() {
   return !stopping_;
 }
 
-bool Courier::Advance(bool stuck) {
+bool Courier::Advance() {
   bool moved = false;
-  for (const Rank peer : roster_.peers())
-    moved |= boxes_[peer]->Advance(stuck && NeedsRoom(peer), done_);
+  for (const Rank peer : roster_.peers()) moved |= boxes_[peer]->Advance(false, done_);
   return moved;
 }
 
 // A receive may be queued behind such a message. And a send may wait for a rank that is itself
 // sending, to this one or to one that is: whoever takes the message in breaks the cycle.
 bool Courier::NeedsRoom(Rank peer) const { return sending_ || boxes_[peer]->Receiving(); }
+
+absl::Status Courier::Check(Rank peer, const Transfer& urgent) const {
+  if (const absl::Status error = boxes_[peer]->error(); !error.ok()) {
+    return Annotate(error, error.code() == kPeerLost ? "lost " : "", roster_.Describe(peer));
+  }
+  if (SteadyNow() < urgent.deadline) return absl::OkStatus();
+  return Error(kDeadline, "timed out after ", absl::FormatDuration(urgent.timeout), ": ",
+               roster_.Describe(peer), " never arrived for tag ", urgent.descriptor.sequence);
+}
 
 absl::Status Courier::Sleep() {
   sending_ =
@@ -83,23 +95,18 @@ absl::Status Courier::Sleep() {
   fds.push_back({doorbell_.get(), POLLIN});
 
   absl::Status status;
-  if (!Advance(true)) {
-    absl::Time wake_at = absl::InfiniteFuture();
-    for (const Rank peer : roster_.peers()) {
-      const Transfer* urgent = boxes_[peer]->MostUrgent();
-      if (urgent == nullptr) continue;
+  absl::Time wake_at = done_.empty() ? absl::InfiniteFuture() : absl::InfinitePast();
+  for (const Rank peer : roster_.peers()) {
+    Postbox& box = *boxes_[peer];
+    // A peer's last words must be read before its loss counts.
+    if (box.Advance(NeedsRoom(peer), done_)) {
+      wake_at = absl::InfinitePast();
+    } else if (const Transfer* urgent = box.MostUrgent()) {
       wake_at = std::min(wake_at, urgent->deadline);
-      if (const absl::Status error = boxes_[peer]->error(); !error.ok()) {
-        status.Update(
-            Annotate(error, error.code() == kPeerLost ? "lost " : "", roster_.Describe(peer)));
-      } else if (SteadyNow() >= urgent->deadline) {
-        status.Update(Error(kDeadline, "timed out after ", absl::FormatDuration(urgent->timeout),
-                            ": ", roster_.Describe(peer), " never arrived for tag ",
-                            urgent->descriptor.sequence));
-      }
+      status.Update(Check(peer, *urgent));
     }
-    if (status.ok()) net::PollUntil(fds, wake_at);
   }
+  if (status.ok()) net::PollUntil(fds, wake_at);
 
   for (size_t i = 0; i < roster_.peers().size(); ++i) {
     if (fds[i].fd >= 0) boxes_[roster_.peers()[i]]->EndSleep(fds[i].revents);

@@ -37,7 +37,8 @@ class Courier {
   void Serve();
   // Takes what has been posted. Returns false if it is time to stop.
   bool TakePosted();
-  bool Advance(bool stuck);
+  bool Advance();
+  absl::Status Check(Rank peer, const Transfer& urgent) const;
   // Sleeps until something may move, or fails if some transfer never will.
   absl::Status Sleep();
   // Whether to take in messages that nobody has asked for, as the price of getting on.

@@ -165,8 +165,9 @@ absl::Status HostCommunicator::Run(const Operation& operation, const Operands& o
 absl::Status HostCommunicator::Conclude(const Descriptor& descriptor, uint64_t record,
                                         const absl::Status& result) {
   const bool first_failure = !result.ok() && Fail(result);
-  // Whatever went wrong first is the cause of all that follows.
-  const absl::Status cause = result.ok() ? result : status();
+  // Whatever went wrong first is the cause of all that follows; except that a peer which has found
+  // the same disagreement may have closed the courier's channel a moment earlier.
+  const absl::Status cause = result.ok() || result.code() == kRanksDisagree ? result : status();
   recorder_.End(record, cause);
   if (cause.ok()) return cause;
   if (first_failure && !(expect_losses_ && cause.code() == kPeerLost)) {

@@ -1,50 +1,122 @@
+// Each side has a ring, into which it writes records. A short piece of data follows its record in
+// the ring. A long one goes into a block, from a pool that both sides share.
+//
+// A block that has been read belongs to the reader, which uses it for its own next write. So writes
+// go to lines that are already in the writer's cache and in no other. With a fixed buffer for each
+// direction, each write would first have to take its lines back from the reader, which costs a
+// third more between neighbouring cores and five times as much between distant ones.
+//
+// No wake-up is lost: a sleeper sets `asleep` and then looks at the counters, its peer moves a
+// counter and then looks at `asleep`, and all of these accesses are sequentially consistent.
+
 #include "backends/host/memory_channel.h"
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <bit>
 #include <cstring>
 #include <utility>
+#include <vector>
+
+#include "base/status.h"
+#include "device/copy.h"
 
 namespace stayline::host {
 namespace {
 
-// No wake-up is lost: a sleeper sets `asleep` and then looks at the counters, its peer moves a
-// counter and then looks at `asleep`, and all four accesses are sequentially consistent.
+constexpr uint32_t kBlocks = 8;
+// A side that has this many, in hand or on their way to the peer, gives back any more that it
+// reads. So the other always has two, and traffic in one direction keeps flowing.
+constexpr uint64_t kMostBlocksHeld = 6;
+
+// What one side tells the other. Processors fetch cache lines in pairs, hence the spacing.
+struct Signals {
+  alignas(128) std::atomic<uint64_t> written;  // Bytes ever put into this side's ring.
+  alignas(128) std::atomic<uint64_t> read;     // Bytes ever taken from the other side's.
+  std::atomic<uint64_t> blocks_read;
+  std::atomic<uint32_t> blocks_given_back;  // A bit for each, which the other side clears.
+  alignas(
+      128) std::atomic<uint32_t> asleep;  // This side wants to be woken when any of these moves.
+};
+
+struct Record {
+  uint32_t size = 0;
+  uint32_t block = 0;  // kBlocks if the data is in the ring.
+};
+
+// The signals, the two rings, and the blocks.
+struct Layout {
+  static constexpr size_t kSignalBytes = 4096;
+
+  explicit Layout(size_t chunk_bytes)
+      : block_bytes(chunk_bytes),
+        ring_bytes(std::clamp<size_t>(chunk_bytes / 2, 16 << 10, 64 << 10)) {}
+
+  size_t Ring(int side, uint64_t position) const {
+    return kSignalBytes + (ring_bytes * side) + (position & (ring_bytes - 1));
+  }
+  size_t Block(uint32_t index) const {
+    return kSignalBytes + (2 * ring_bytes) + (block_bytes * index);
+  }
+  size_t most_in_ring() const { return ring_bytes / 4; }
+
+  // Where the data of the record at `position` begins, which is at the start of the ring if it
+  // would wrap otherwise; and where the next record does.
+  std::pair<uint64_t, uint64_t> Place(const Record& record, uint64_t position) const {
+    uint64_t begin = position + sizeof(Record);
+    const uint64_t size = record.block == kBlocks ? (record.size + 7) & ~7U : 0;
+    if ((begin & (ring_bytes - 1)) + size > ring_bytes) begin = (begin | (ring_bytes - 1)) + 1;
+    return {begin, begin + size};
+  }
+
+  size_t block_bytes;
+  size_t ring_bytes;
+};
+
 class MemoryChannel final : public Channel {
  public:
-  MemoryChannel(net::Socket socket, SharedRings rings, int side)
+  MemoryChannel(net::Socket socket, SharedMemory memory, size_t chunk_bytes, int side)
       : socket_(std::move(socket)),
-        rings_(std::move(rings)),
+        memory_(std::move(memory)),
+        layout_(chunk_bytes),
         side_(side),
-        mine_(rings_.signals(side)),
-        theirs_(rings_.signals(1 - side)) {}
+        mine_(reinterpret_cast<Signals*>(At(0))[side]),
+        theirs_(reinterpret_cast<Signals*>(At(0))[1 - side]) {
+    for (uint32_t block = side; block < kBlocks; block += 2) free_blocks_.push_back(block);
+  }
 
   size_t Write(std::span<const Bytes> pieces) override {
-    const uint64_t before = written_;
-    for (const Bytes piece : pieces) {
-      const size_t size = Room(piece.size());
-      std::memcpy(rings_.At(side_, written_), piece.data(), size);
-      written_ += size;
-      if (size < piece.size()) break;
+    size_t total = 0;
+    for (Bytes rest : pieces) {
+      for (size_t size = 0; !rest.empty() && (size = WriteRecord(rest)) > 0; total += size) {
+        rest = rest.subspan(size);
+      }
+      if (!rest.empty()) break;
     }
-    if (written_ != before) Publish(mine_.written, written_);
-    return written_ - before;
+    if (total > 0) Publish(mine_.written, written_);
+    return total;
   }
 
   size_t Read(MutableBytes bytes) override {
-    const size_t size = Arrived(bytes.size());
-    if (size == 0) return 0;
-    std::memcpy(bytes.data(), rings_.At(1 - side_, read_), size);
+    if (!OpenRecord()) return 0;
+    const size_t size = std::min(bytes.size(), unread_.size());
+    CopyAcrossCores(bytes.data(), unread_.data(), size);
     Consume(size);
     return size;
   }
 
   const std::byte* Peek(size_t size) override {
-    return Arrived(size) == size ? rings_.At(1 - side_, read_) : nullptr;
+    if (!OpenRecord()) return nullptr;
+    if (unread_.size() >= size) return unread_.data();
+    error_ = Error(kCorrupt, "it sent less than was due");
+    return nullptr;
   }
 
   void Consume(size_t size) override {
-    read_ += size;
+    unread_ = unread_.subspan(size);
+    if (!unread_.empty()) return;
+    if (open_block_ != kBlocks) KeepOrGiveBack(open_block_);
     Publish(mine_.read, read_);
   }
 
@@ -64,18 +136,78 @@ class MemoryChannel final : public Channel {
   }
 
   void Shutdown() override { socket_.Shutdown(); }
-  bool shares_memory() const override { return true; }
 
  private:
-  // How much of `wanted` can be written, or read. The peer's counters lie in its cache, so they are
-  // looked at only when the last look does not suffice.
-  size_t Room(size_t wanted) {
-    if (written_ + wanted > peer_read_ + rings_.capacity()) peer_read_ = theirs_.read;
-    return std::min({wanted, peer_read_ + rings_.capacity() - written_, rings_.capacity()});
+  std::byte* At(size_t offset) const { return &memory_.bytes()[offset]; }
+
+  // Writes up to a block of `bytes`, and returns how many that was: 0 if there is no room.
+  size_t WriteRecord(Bytes bytes) {
+    Record record = {static_cast<uint32_t>(std::min(bytes.size(), layout_.block_bytes)), kBlocks};
+    const bool in_ring = record.size <= layout_.most_in_ring();
+    if (!in_ring) {
+      if (free_blocks_.empty()) TakeGivenBack();
+      if (free_blocks_.empty()) return 0;
+      record.block = free_blocks_.back();
+    }
+    const auto [begin, end] = layout_.Place(record, written_);
+    // The peer's counter lies in its cache, so it is looked at only when the last look does not
+    // suffice.
+    if (end > peer_read_ + layout_.ring_bytes) peer_read_ = theirs_.read;
+    if (end > peer_read_ + layout_.ring_bytes) return 0;
+
+    std::memcpy(At(layout_.Ring(side_, written_)), &record, sizeof(record));
+    CopyAcrossCores(At(in_ring ? layout_.Ring(side_, begin) : layout_.Block(record.block)),
+                    bytes.data(), record.size);
+    written_ = end;
+    if (!in_ring) {
+      free_blocks_.pop_back();
+      ++blocks_written_;
+      Publish(mine_.written, written_);  // The peer can start on it while the next is written.
+    }
+    return record.size;
   }
-  size_t Arrived(size_t wanted) {
-    if (read_ + wanted > peer_written_) peer_written_ = theirs_.written;
-    return std::min({wanted, peer_written_ - read_, rings_.capacity()});
+
+  // Returns whether there are unread bytes.
+  bool OpenRecord() {
+    if (!unread_.empty()) return true;
+    if (read_ == peer_written_) peer_written_ = theirs_.written;
+    if (read_ == peer_written_) return false;
+    Record record;
+    std::memcpy(&record, At(layout_.Ring(1 - side_, read_)), sizeof(record));
+    const bool in_ring = record.block == kBlocks;
+    if (record.size == 0 || record.block > kBlocks ||
+        record.size > (in_ring ? layout_.most_in_ring() : layout_.block_bytes)) {
+      error_ = Error(kCorrupt, "the shared memory has been overwritten");
+      return false;
+    }
+    const auto [begin, end] = layout_.Place(record, read_);
+    unread_ = {At(in_ring ? layout_.Ring(1 - side_, begin) : layout_.Block(record.block)),
+               record.size};
+    open_block_ = record.block;
+    read_ = end;
+    return true;
+  }
+
+  // A block is given back before it is counted as read, and the peer looks in the opposite order;
+  // so it may think that it holds one too many, but never one too few.
+  void KeepOrGiveBack(uint32_t block) {
+    const uint64_t on_their_way = blocks_written_ - theirs_.blocks_read;
+    TakeGivenBack();
+    if (free_blocks_.size() + on_their_way < kMostBlocksHeld) {
+      free_blocks_.push_back(block);
+    } else {
+      mine_.blocks_given_back |= 1U << block;
+    }
+    ++mine_.blocks_read;
+  }
+
+  void TakeGivenBack() {
+    if (theirs_.blocks_given_back == 0) return;
+    for (uint32_t bits = theirs_.blocks_given_back.exchange(0) % (1U << kBlocks); bits != 0;
+         bits &= bits - 1) {
+      free_blocks_.insert(free_blocks_.begin(),
+                          std::countr_zero(bits));  // They are cold, so last in line.
+    }
   }
 
   void Publish(std::atomic<uint64_t>& counter, uint64_t value) {
@@ -88,21 +220,33 @@ class MemoryChannel final : public Channel {
   }
 
   const net::Socket socket_;
-  const SharedRings rings_;
+  const SharedMemory memory_;
+  const Layout layout_;
   const int side_;
-  SharedRings::Signals& mine_;
-  SharedRings::Signals& theirs_;
-  uint64_t written_ = 0;
-  uint64_t read_ = 0;
-  uint64_t peer_written_ = 0;
-  uint64_t peer_read_ = 0;
+  Signals& mine_;
+  Signals& theirs_;
   absl::Status error_;
+
+  // Writing.
+  uint64_t written_ = 0;
+  uint64_t peer_read_ = 0;
+  uint64_t blocks_written_ = 0;
+  std::vector<uint32_t> free_blocks_;  // The last is the warmest.
+
+  // Reading.
+  uint64_t read_ = 0;  // Up to the end of the open record.
+  uint64_t peer_written_ = 0;
+  Bytes unread_;  // Of the open record.
+  uint32_t open_block_ = kBlocks;
 };
 
 }  // namespace
 
-std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedRings rings, int side) {
-  return std::make_unique<MemoryChannel>(std::move(socket), std::move(rings), side);
+size_t MemoryChannelBytes(size_t chunk_bytes) { return Layout(chunk_bytes).Block(kBlocks); }
+
+std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory,
+                                           size_t chunk_bytes, int side) {
+  return std::make_unique<MemoryChannel>(std::move(socket), std::move(memory), chunk_bytes, side);
 }
 
 }  // namespace stayline::host

@@ -1,18 +1,23 @@
 #ifndef STAYLINE_BACKENDS_HOST_MEMORY_CHANNEL_H_
 #define STAYLINE_BACKENDS_HOST_MEMORY_CHANNEL_H_
 
+#include <cstddef>
 #include <memory>
 
 #include "backends/host/channel.h"
-#include "backends/host/shared_rings.h"
+#include "backends/host/shared_memory.h"
 #include "net/socket.h"
 
 namespace stayline::host {
 
-// A channel through shared memory, of which this rank is `side`. Moving bytes takes no system call,
-// and Peek copies nothing. The socket carries no data: a byte on it wakes a sleeping peer, and its
-// end tells of the peer's death.
-std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedRings rings, int side);
+// How much memory a channel with chunks of `chunk_bytes` needs.
+size_t MemoryChannelBytes(size_t chunk_bytes);
+
+// A channel through shared memory, of which this rank is `side`, 0 or 1. Moving bytes takes no
+// system call, and Peek copies nothing. The socket carries no data: a byte on it wakes a sleeping
+// peer, and its end tells of the peer's death.
+std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory,
+                                           size_t chunk_bytes, int side);
 
 }  // namespace stayline::host
 

@@ -44,7 +44,8 @@ class Mesh {
   void Receive(Rank from, MutableBytes bytes);
 
   // Waits for the receives queued so far, and then for as many bytes from every peer as `own` has:
-  // at most chunk_bytes(). Until Release, parts() points to them, rank by rank.
+  // at most chunk_bytes(), and sent as Channel::Peek requires. Until Release, parts() points to
+  // them, rank by rank.
   absl::Status Collect(Bytes own);
   std::span<const std::byte* const> parts() const { return parts_; }
   void Release();

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/status.h"
+
 namespace stayline::host {
 namespace {
 
@@ -51,12 +53,17 @@ class SocketChannel final : public Channel {
 
   pollfd BeginSleep(bool to_read, bool to_write) override {
     return {.fd = socket_.fd(),
-            .events = static_cast<short>((to_read ? POLLIN : 0) | (to_write ? POLLOUT : 0))};
+            .events =
+                static_cast<short>((to_read ? POLLIN : 0) | (to_write ? POLLOUT | POLLRDHUP : 0))};
   }
-  void EndSleep(short /*events*/) override {}
+
+  // A peer that has shut down with its window full never resets the connection, so a writer would
+  // wait for ever. Nobody closes only one direction: the end of its stream means that it is gone.
+  void EndSleep(short events) override {
+    if ((events & POLLRDHUP) != 0) write_error_.Update(Error(kPeerLost, "connection closed"));
+  }
 
   void Shutdown() override { socket_.Shutdown(); }
-  bool shares_memory() const override { return false; }
 
  private:
   static size_t Moved(const absl::StatusOr<size_t>& result, absl::Status& error) {
@@ -81,8 +88,8 @@ class SocketChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t capacity) {
-  return std::make_unique<SocketChannel>(std::move(socket), capacity);
+std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t chunk_bytes) {
+  return std::make_unique<SocketChannel>(std::move(socket), chunk_bytes + kReadAhead);
 }
 
 }  // namespace stayline::host

@@ -9,9 +9,9 @@
 
 namespace stayline::host {
 
-// A channel over a stream socket. Peek goes through a staging area of `capacity` bytes; Read and
+// A channel over a stream socket. Peek goes through a staging area of about a chunk; Read and
 // Write use the caller's memory directly.
-std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t capacity);
+std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t chunk_bytes);
 
 }  // namespace stayline::host
 

@@ -148,7 +148,8 @@ class Manager {
 
   // For a member with nothing to do, between steps: sleeps until somebody joins, leaves or dies, or
   // returns kDeadline. On OK take a step, and come back here. A join or a leave takes effect after
-  // that step, so this returns at once again, and the step after shows the new members.
+  // that step, so this returns at once again, and the step after shows the new members. It is the
+  // lighthouse that wakes idle members, so none wakes while that is down.
   virtual absl::Status AwaitChange(absl::Duration timeout = absl::InfiniteDuration()) = 0;
 
   // Asks to leave the job at no cost to the others. They learn of it in the next vote, so carry on

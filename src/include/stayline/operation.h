@@ -92,7 +92,8 @@ struct Operation {
   static Operation Recv(Buffer output, Rank from, int64_t tag = 0);
 
   // Submits all of `operations` under one Work, or none if one of them is wrong. The batch's
-  // timeout applies to those that have none. Batches do not nest.
+  // timeout applies to those that have none. Batches do not nest. Sends and receives run beside the
+  // other members, so they must not share memory that one of them writes; that is not checked.
   static Operation Batch(std::vector<Operation> operations);
 
   OpKind kind = OpKind::kBarrier;

@@ -50,7 +50,9 @@ class ProcessGroup {
  public:
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
-  // Aborts what is in flight, and returns once nothing touches the callers' buffers.
+  // The innermost group, when its last owner lets go, aborts what is in flight and returns once
+  // nothing touches the callers' buffers. A group that wraps another, or follows a Manager, only
+  // lets go.
   virtual ~ProcessGroup() = default;
 
   // Tells peers how to reach this group, for all its life. It holds a secret: do not log it.

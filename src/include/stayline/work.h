@@ -31,7 +31,8 @@ class Work {
 
   // Calls `callback` once with the result: here and now if the Work is done, otherwise on the
   // thread that completes it, and never inside Abort. A callback holds up later operations, so it
-  // must not wait for one, nor configure or destroy the group.
+  // must not wait for one, nor configure or destroy the group. Neither may what it captures, or a
+  // keep-alive, be the group's last owner.
   void OnDone(std::function<void(const absl::Status&)> callback) const;
 
  private:

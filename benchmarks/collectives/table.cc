@@ -1,0 +1,109 @@
+// On a shared machine speeds change from one second to the next. So the subjects take turns in
+// short batches, and a ratio is the median of the ratios within each round.
+
+#include "benchmarks/collectives/table.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "hwy/aligned_allocator.h"
+
+#include "base/clock.h"
+
+namespace stayline::bench {
+namespace {
+
+constexpr std::array kSizes = {size_t{8}, kKiB,     64 * kKiB, 256 * kKiB,
+                               kMiB,      4 * kMiB, 25 * kMiB, 256 * kMiB};
+constexpr int kRounds = 31;
+constexpr double kBatchMicroseconds = 10'000;
+
+using Samples = std::vector<double>;  // Microseconds a call, for each round.
+
+std::vector<Samples> Measure(const World& world, const Table& table, size_t bytes) {
+  // Aligned to a cache line, as PyTorch's tensors are.
+  const auto memory = hwy::AllocateAligned<float>(2 * bytes / sizeof(float));
+  const std::span<float> data(memory.get(), bytes / sizeof(float));
+  const std::span<float> spare(data.end(), data.size());
+  // The slowest rank's time counts.
+  const auto time = [&](const Call& call, int calls) {
+    World::Max(0);
+    const absl::Time start = SteadyNow();
+    for (int i = 0; i < calls; ++i) call(data, spare);
+    return World::Max(absl::ToDoubleMicroseconds(SteadyNow() - start)) / calls;
+  };
+
+  std::vector<int> calls;
+  for (const Table::Subject& subject : table.subjects) {
+    std::ranges::fill(data, 1);
+    subject.call(data, spare);
+    if (subject.sums &&
+        std::ranges::count(data, static_cast<float>(world.size())) != std::ssize(data)) {
+      Check(absl::InternalError(subject.label + " gave a wrong sum"));
+    }
+    std::ranges::fill(data, 0);  // Any number of further sums keeps these.
+    std::ranges::fill(spare, 0);
+    int& count = calls.emplace_back(1);
+    while (time(subject.call, count) * count < kBatchMicroseconds) count *= 2;
+  }
+
+  std::vector<Samples> samples(table.subjects.size());
+  for (int round = 0; round < kRounds; ++round) {
+    for (size_t i = 0; i < samples.size(); ++i)
+      samples[i].push_back(time(table.subjects[i].call, calls[i]));
+  }
+  return samples;
+}
+
+double Median(Samples samples) {
+  std::ranges::sort(samples);
+  return samples[samples.size() / 2];
+}
+
+std::string SizeText(size_t bytes) {
+  if (bytes >= kMiB) return absl::StrCat(bytes / kMiB, " MiB");
+  return bytes >= kKiB ? absl::StrCat(bytes / kKiB, " KiB") : absl::StrCat(bytes, " B");
+}
+
+std::string TimeText(double microseconds) {
+  if (microseconds < 0.1) return absl::StrFormat("%.0f ns", microseconds * 1000);
+  return microseconds < 999.5 ? absl::StrFormat("%.3g µs", microseconds)
+                              : absl::StrFormat("%.3g ms", microseconds / 1000);
+}
+
+void PrintRow(const std::string& label, const std::function<std::string(size_t column)>& cell) {
+  std::cout << "| " << label << " |";
+  for (size_t column = 0; column < kSizes.size(); ++column)
+    std::cout << " " << cell(column) << " |";
+  std::cout << "\n";
+}
+
+}  // namespace
+
+void PrintTimes(const World& world, const Table& table) {
+  std::vector<std::vector<Samples>> columns;
+  for (const size_t bytes : kSizes) columns.push_back(Measure(world, table, bytes));
+  if (world.rank() != 0) return;
+
+  std::cout << "\n### " << table.title << "\n\n";
+  PrintRow("", [](size_t column) { return SizeText(kSizes[column]); });
+  PrintRow("---", [](size_t) { return "---:"; });
+  for (size_t row = 0; row < table.subjects.size(); ++row) {
+    PrintRow(table.subjects[row].label,
+             [&](size_t column) { return TimeText(Median(columns[column][row])); });
+  }
+  for (const Table::Ratio& ratio : table.ratios) {
+    const std::string label =
+        table.subjects[ratio.over].label + " / " + table.subjects[ratio.under].label;
+    PrintRow(label, [&](size_t column) {
+      Samples ratios = columns[column][ratio.over];
+      for (int round = 0; round < kRounds; ++round)
+        ratios[round] /= columns[column][ratio.under][round];
+      return absl::StrFormat("%.2f", Median(ratios));
+    });
+  }
+}
+
+}  // namespace stayline::bench

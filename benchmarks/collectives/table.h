@@ -1,0 +1,42 @@
+// Measures subjects side by side. Rank 0 prints the tables, in Markdown.
+
+#ifndef STAYLINE_BENCHMARKS_COLLECTIVES_TABLE_H_
+#define STAYLINE_BENCHMARKS_COLLECTIVES_TABLE_H_
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "benchmarks/collectives/subjects.h"
+
+namespace stayline::bench {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+
+struct Table {
+  struct Subject {
+    std::string label;
+    Call call;
+    bool sums = false;  // It is a sum of float32 in place, so its result can be checked.
+  };
+
+  // One subject's time over another's, by their indices.
+  struct Ratio {
+    size_t over;
+    size_t under;
+  };
+
+  std::string title;
+  std::vector<Subject> subjects;
+  std::vector<Ratio> ratios;
+};
+
+void PrintTimes(const World& world, const Table& table);
+
+// One row: the memory and the idle processor time that a group adds, after sums of `bytes`.
+void PrintFootprint(const World& world, Transport transport, size_t bytes);
+
+}  // namespace stayline::bench
+
+#endif  // STAYLINE_BENCHMARKS_COLLECTIVES_TABLE_H_
