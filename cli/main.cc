@@ -21,10 +21,10 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));
   CLI::Option* kill_every =
       run->add_option(
-             "--kill_every", flags.kill_every,
+             "--kill_every,--kill-every", flags.kill_every,
              "Kill a random replica this often (2s, 500ms), but never the last with the state")
           ->type_name("DURATION");
-  run->add_option("--max_kills", flags.max_kills, "Stop killing after this many")
+  run->add_option("--max_kills,--max-kills", flags.max_kills, "Stop killing after this many")
       ->check(CLI::Range(0, 1'000'000'000).description(""))
       ->needs(kill_every);
   CLI::Option* lighthouse =

@@ -100,7 +100,7 @@ std::string RunRecord::Summary(absl::Duration elapsed) const {
     absl::StrAppend(&text, absl::StrFormat("  %-15s", label), value..., "\n");
   };
   absl::StrAppendFormat(&text, "stayline: the job %s after %.1f s\n",
-                        finished_ ? "finished" : "ended unfinished",
+                        finished_ ? "finished" : "stopped before its end",
                         absl::ToDoubleSeconds(elapsed));
   line("steps", steps_);
   line("faults", faults_, " (", injected_, " injected)");

@@ -21,7 +21,7 @@ std::string AsText(const JobStatus& job) {
   std::string text = absl::StrCat("job ", job.name, ": ", job.state, ", step ", job.step.value());
   if (job.quorum.has_value()) absl::StrAppend(&text, ", quorum ", ToString(*job.quorum));
   text += "\n";
-  if (!job.waiting.empty()) absl::StrAppend(&text, "  no new quorum yet: ", job.waiting, "\n");
+  if (!job.waiting.empty()) absl::StrAppend(&text, "  held up: ", job.waiting, "\n");
   if (job.replicas.empty()) return text;
 
   int width = 7;

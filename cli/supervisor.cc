@@ -184,6 +184,12 @@ class Supervisor {
     events_.Read();
     if (stopping_ || status.ok()) {
       record_.OnCleanExit(slot.name);
+      const int64_t left = std::ranges::count_if(slots_, &Slot::active);
+      if (!stopping_ && !record_.finished() && left > 0 && left < options_.min_replicas) {
+        LogWarning(slot.name.text,
+                   " is done, which leaves fewer than --min_replicas; the rest cannot train unless "
+                   "another replica joins");
+      }
       return;
     }
     const std::optional<Step> last_commit = record_.LastCommit(slot.name);

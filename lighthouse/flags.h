@@ -12,7 +12,7 @@ namespace stayline::lighthouse {
 
 // Adds the flags for `settings` to a command line. Both programs that run a lighthouse take them.
 inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
-  app.add_option("--min_replicas", settings.min_replicas,
+  app.add_option("--min_replicas,--min-replicas", settings.min_replicas,
                  "Train only with at least this many replicas")
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""))
       ->capture_default_str();
@@ -24,9 +24,9 @@ inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
         ->check(CLI::Range(least, kOneDay).description(""))
         ->default_str(std::to_string(absl::ToInt64Milliseconds(timeout)));
   };
-  add_timeout("--join_timeout_ms", settings.join_timeout, 0,
+  add_timeout("--join_timeout_ms,--join-timeout-ms", settings.join_timeout, 0,
               "How long ready replicas wait for a live one that is not");
-  add_timeout("--heartbeat_timeout_ms", settings.heartbeat_timeout, 50,
+  add_timeout("--heartbeat_timeout_ms,--heartbeat-timeout-ms", settings.heartbeat_timeout, 50,
               "A replica that is silent for this long is dead");
 }
 

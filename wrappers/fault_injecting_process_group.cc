@@ -58,6 +58,11 @@ class FaultInjecting final : public Forwarding<FaultInjectingProcessGroup> {
     return error_.ok() ? Forwarding::status() : error_;
   }
 
+  std::string FlightRecord() const override {
+    const MutexLock lock(mutex_);
+    return absl::StrCat(Forwarding::FlightRecord(), error_.message(), error_.ok() ? "" : "\n");
+  }
+
  private:
   // Counts an operation of `kind`, or without one a Configure, and returns the fault that is due.
   std::optional<Fault> Fire(std::optional<OpKind> kind) {

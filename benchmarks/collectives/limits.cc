@@ -29,8 +29,9 @@ Call BareTcp(const World& world) {
     for (size_t sent = 0, received = 0; received < bytes.size();) {
       const Bytes next = bytes.subspan(sent, std::min(kPiece, bytes.size() - sent));
       if (!next.empty() && sent <= received + kPiece) sent += Check(socket->TrySend({&next, 1}));
-      if (received < sent)
+      if (received < sent) {
         received += Check(socket->TryReceive(bytes.subspan(received, sent - received)));
+      }
     }
   };
 }

@@ -51,8 +51,9 @@ std::vector<Samples> Measure(const World& world, const Table& table, size_t byte
 
   std::vector<Samples> samples(table.subjects.size());
   for (int round = 0; round < kRounds; ++round) {
-    for (size_t i = 0; i < samples.size(); ++i)
+    for (size_t i = 0; i < samples.size(); ++i) {
       samples[i].push_back(time(table.subjects[i].call, calls[i]));
+    }
   }
   return samples;
 }
@@ -75,8 +76,9 @@ std::string TimeText(double microseconds) {
 
 void PrintRow(const std::string& label, const std::function<std::string(size_t column)>& cell) {
   std::cout << "| " << label << " |";
-  for (size_t column = 0; column < kSizes.size(); ++column)
+  for (size_t column = 0; column < kSizes.size(); ++column) {
     std::cout << " " << cell(column) << " |";
+  }
   std::cout << "\n";
 }
 
@@ -99,8 +101,9 @@ void PrintTimes(const World& world, const Table& table) {
         table.subjects[ratio.over].label + " / " + table.subjects[ratio.under].label;
     PrintRow(label, [&](size_t column) {
       Samples ratios = columns[column][ratio.over];
-      for (int round = 0; round < kRounds; ++round)
+      for (int round = 0; round < kRounds; ++round) {
         ratios[round] /= columns[column][ratio.under][round];
+      }
       return absl::StrFormat("%.2f", Median(ratios));
     });
   }

@@ -69,8 +69,10 @@ absl::StatusOr<Images> LoadImages(const std::string& folder, const Files& files)
   absl::StatusOr<std::vector<uint8_t>> labels = ReadIdx(folder, files.labels, {});
   if (!labels.ok()) return labels.status();
   if (pixels->size() != labels->size() * kPixels || std::ranges::max(*labels) >= kClasses) {
-    return absl::DataLossError(absl::StrCat(folder, "/", files.labels,
-                                            " must have one label from 0 to 9 for each picture"));
+    return absl::DataLossError(
+        absl::StrCat("in ", folder, ", ", files.labels, " has ", labels->size(),
+                     " labels; it must have one from 0 to 9 for each of the ",
+                     pixels->size() / kPixels, " pictures"));
   }
   return Images{.pixels = *std::move(pixels), .labels = *std::move(labels)};
 }
@@ -80,8 +82,9 @@ absl::StatusOr<Images> LoadImages(const std::string& folder, const Files& files)
 absl::Status CheckFolder(const std::string& folder) {
   absl::Status status;
   for (const Files& files : {kTrainFiles, kTestFiles}) {
-    for (const char* name : {files.images, files.labels})
+    for (const char* name : {files.images, files.labels}) {
       status.Update(Find(folder, name).status());
+    }
   }
   return status;
 }

@@ -40,7 +40,8 @@ int Main(int argc, char** argv) {
   app.add_option("--seed", options.seed, "For the first weights and the order of the samples");
   app.add_option("--data", folder, "The folder with the four IDX files");
   app.add_flag("--float64", options.float64, "Compute in float64 instead of float32");
-  app.add_option("--min_step_ms", min_step_ms, "Pad each step to this long, like a heavier model")
+  app.add_option("--min_step_ms,--min-step-ms", min_step_ms,
+                 "Pad each step to this long, like a heavier model")
       ->check(not_negative);
   CLI11_PARSE(app, argc, argv);
   options.min_step = absl::Milliseconds(min_step_ms);
@@ -48,8 +49,9 @@ int Main(int argc, char** argv) {
   const absl::StatusOr<Report> report = Run(folder, options);
   if (!report.ok()) {
     std::cerr << "fashion_mnist: " << report.status().message() << "\n";
-    // A replica that was restarted too late has no model to report on, and has not failed.
-    return report.status().code() == stayline::kJobFinished ? EXIT_SUCCESS : EXIT_FAILURE;
+    // A replica that came too late, or whose peers train on, has no final model and has not failed.
+    const absl::StatusCode code = report.status().code();
+    return code == stayline::kJobFinished || code == stayline::kLeft ? EXIT_SUCCESS : EXIT_FAILURE;
   }
   std::cout << nlohmann::ordered_json{{"step", report->step},
                                       {"test_loss", report->test_loss},

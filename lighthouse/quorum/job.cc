@@ -54,10 +54,10 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
                  [&](const protocol::Layout& layout) { replica.layout = layout; },
                  [&](const protocol::Heartbeat& beat) { OnStanding(context, replica, beat); },
                  [&](const protocol::Ready& ready) { OnReady(context, replica, ready); },
-                 [&](const protocol::Withdraw&) {
-                   // If it was no longer ready, an offer has crossed this message.
+                 [&](const protocol::Withdraw& withdraw) {
+                   // If it was no longer ready, it has been offered a seat.
                    if (!std::exchange(replica.ready, std::nullopt).has_value()) {
-                     OnExit(context, replica, {.reason = "it could not take its place"});
+                     OnExit(context, replica, {.reason = withdraw.reason});
                    }
                  },
                  [&](const protocol::Leaving&) { replica.leaving = true; },
@@ -111,7 +111,7 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
 void Job::OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit) {
   if (!replica.member) return;
   if (exit.settled != quorum_->id) {
-    Revoke(context, absl::StrCat(replica.name(), " gave it up (", exit.reason, ")"));
+    Revoke(context, absl::StrCat(replica.name(), " gave up the quorum (", exit.reason, ")"));
   } else if (!quorum_->ending && !exit.reason.empty()) {
     Note(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
   }
@@ -259,6 +259,14 @@ protocol::JobStatus Job::Status(absl::Time now) const {
   if (quorum_runs) {
     status.state = "training";
     status.quorum = quorum_->id;
+    for (const auto& [session, replica] : replicas_) {
+      // Three heartbeats in a row are missing.
+      if (replica.member &&
+          now - replica.heard_at > (replica.expires_at - replica.heard_at) * 3 / 8) {
+        status.waiting =
+            replica.name() + " has fallen silent, and will be left out at the heartbeat timeout";
+      }
+    }
   } else if (!replicas_.empty()) {
     status.state = "waiting";
     if (waiting_.empty()) status.waiting = "no replica has asked for a quorum yet";

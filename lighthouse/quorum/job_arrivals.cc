@@ -28,8 +28,9 @@ void SendLast(const Context& context, SessionId session, protocol::Downward mess
 }
 
 absl::Status NameTaken(const std::string& job, const Replica& replica) {
-  return Error(kNameTaken, "job '", job, "' already has a live replica named '", replica.name(),
-               "'; give each replica a STAYLINE_REPLICA of its own");
+  return Error(
+      kNameTaken, "job '", job, "' already has a live replica named '", replica.name(),
+      "'; use another STAYLINE_REPLICA or STAYLINE_JOB (with stayline run, --name or --job)");
 }
 
 }  // namespace
@@ -171,7 +172,7 @@ void Job::Remove(const Context& context, Replica& replica, const std::string& wh
   forget_at_ = context.now + context.settings.memory;
   const std::string line = absl::StrCat(gone.name(), " ", what);
   if (!gone.has_name) {
-    Log(context, "a second " + line);
+    Log(context, "a second replica named " + line);
     return;
   }
 

@@ -121,8 +121,9 @@ protocol::Quorum Get(const wire::Quorum& in) {
   for (const wire::Member& member : in.members()) {
     out.members.push_back(
         {.name = {member.name()}, .holds = member.holds(), .contributes = member.contributes()});
-    for (const wire::Handles& shard : member.shards())
+    for (const wire::Handles& shard : member.shards()) {
       out.members.back().shards.push_back(Get(shard));
+    }
   }
   return out;
 }
@@ -139,7 +140,9 @@ wire::Upward Encode(const protocol::Upward& message) {
                  },
                  [&](const protocol::Heartbeat& in) { Put(in, out.mutable_heartbeat()); },
                  [&](const protocol::Ready& in) { Put(in, out.mutable_ready()); },
-                 [&](const protocol::Withdraw&) { out.mutable_withdraw(); },
+                 [&](const protocol::Withdraw& in) {
+                   out.mutable_withdraw()->set_reason(Text(in.reason));
+                 },
                  [&](const protocol::Leaving&) { out.mutable_leaving(); },
                  [&](const protocol::Leave& in) { Put(in, out.mutable_leave()); },
              },
@@ -160,7 +163,7 @@ std::optional<protocol::Upward> Decode(const wire::Upward& message) {
     case wire::Upward::kReady:
       return Get(message.ready());
     case wire::Upward::kWithdraw:
-      return protocol::Withdraw{};
+      return protocol::Withdraw{Text(message.withdraw().reason())};
     case wire::Upward::kLeaving:
       return protocol::Leaving{};
     case wire::Upward::kLeave:

@@ -175,8 +175,9 @@ struct Strider {
       padded = {};
       from = static_cast<const std::byte*>(std::memcpy(padded.data(), from, bytes));
     }
-    if constexpr (kOp == ReduceOp::kPremulSum)
+    if constexpr (kOp == ReduceOp::kPremulSum) {
       return Math<D>::Scale(F::Load(from, second), addend.scale);
+    }
     return F::Load(from, second);
   }
 

@@ -72,8 +72,9 @@ absl::Status CheckReduction(ReduceOp op, DType dtype, double scale) {
       (scales && dtype == DType::kBool)) {
     return Error(kUnsupported, Name(op), " of ", Name(dtype), " elements has no meaning");
   }
-  if (op == ReduceOp::kPremulSum && std::isnan(scale))
+  if (op == ReduceOp::kPremulSum && std::isnan(scale)) {
     return Error(kBadArgument, "the scale is NaN");
+  }
   if (op == ReduceOp::kPremulSum && !IsFloat(dtype) &&
       (std::trunc(scale) != scale || std::abs(scale) > 0x1p53)) {
     return Error(kUnsupported, Name(op), " of ", Name(dtype), " elements needs a whole scale, not ",

@@ -24,8 +24,9 @@ absl::StatusOr<EventLog> EventLog::Open(const ReplicaName& replica, const std::s
   if (!launcher_pipe.empty()) {
     // Being a reader too rules out SIGPIPE, and a launcher that falls behind must not stall a step.
     log.launcher_ = Fd(open(launcher_pipe.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
-    if (!log.launcher_.valid())
+    if (!log.launcher_.valid()) {
       LogWarning(ErrnoError("cannot report to the launcher", errno).message());
+    }
   }
   return log;
 }
@@ -41,8 +42,9 @@ void EventLog::Record(Event event) {
 
 void EventLog::Append(const Fd& fd, const std::string& line) {
   if (!fd.valid() || TEMP_FAILURE_RETRY(write(fd.get(), line.data(), line.size())) >= 0) return;
-  if (!std::exchange(warned_, true))
+  if (!std::exchange(warned_, true)) {
     LogWarning(ErrnoError("cannot record an event", errno).message());
+  }
 }
 
 }  // namespace stayline

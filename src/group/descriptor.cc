@@ -57,8 +57,9 @@ std::optional<Difference> Compare(const Descriptor& ours, const Descriptor& thei
   const auto differ = [](const char* subject, const auto& a, const auto& b) {
     return Difference{subject, absl::StrCat(a), absl::StrCat(b)};
   };
-  if (ours.sequence != theirs.sequence)
+  if (ours.sequence != theirs.sequence) {
     return differ("the operation's number", ours.sequence, theirs.sequence);
+  }
   if (ours.kind != theirs.kind) return differ("the operation", Name(ours.kind), Name(theirs.kind));
   if (ours.root != theirs.root) return differ("the root", ours.root, theirs.root);
   if (ours.dtype != theirs.dtype || ours.element_size != theirs.element_size) {

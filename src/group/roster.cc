@@ -33,8 +33,9 @@ absl::StatusOr<Roster> Roster::Create(const ConfigureOptions& options,
   roster.rank_ = Rank(static_cast<int>(own - handles.begin()));
   roster.size_ = static_cast<int>(handles.size());
   roster.names_ = options.names;
-  for (int i = 1; i < roster.size_; ++i)
+  for (int i = 1; i < roster.size_; ++i) {
     roster.peers_.emplace_back((roster.rank_ + i) % roster.size_);
+  }
   return roster;
 }
 

@@ -89,8 +89,9 @@ absl::Status Registry::CheckFits(const Snapshot& incoming, const ReplicaName& so
   for (const Piece& piece : incoming.pieces) theirs.signatures[piece.name] = piece.signature;
   RETURN_IF_ERROR(protocol::CheckLayout(layout(), theirs, source));
   for (const Piece& piece : incoming.pieces) {
-    if (hooks_.at(piece.name).allocate == nullptr)
+    if (hooks_.at(piece.name).allocate == nullptr) {
       RETURN_IF_ERROR(Counterpart(piece, false).status());
+    }
   }
   return absl::OkStatus();
 }

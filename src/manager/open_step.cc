@@ -83,8 +83,8 @@ OpenStep::Result OpenStep::Close() {
         if (work.done() && IsMisuse(work.Wait())) Fail(work.Wait(), Choice::kVeto);
       }
       if (works.empty()) {
-        Fail(group_.status(),
-             Choice::kFailed);  // A group that swallows errors shows them only here.
+        // A group that swallows errors shows them only here.
+        Fail(group_.status(), Choice::kFailed);
         closed_ = true;
         return result_;
       }

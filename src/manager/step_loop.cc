@@ -98,24 +98,26 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time deadline) {
     const absl::Status begun = BeginTerm(std::move(admission));
     if (begun.ok()) continue;
     if (!IsTransient(begun)) return begun;
-    if (SteadyNow() >= deadline)
+    if (SteadyNow() >= deadline) {
       return Error(kDeadline, "no quorum worked in time: ", begun.message());
+    }
     LogInfo(name_.text, " asks for another quorum: ", begun.message());
     ++failures_in_a_row_;
   }
 }
 
 absl::Status StepLoop::BeginTerm(Membership::Admission admission) {
-  absl::Status begun = Error(kAborted, "a state hook threw an exception");
-  const absl::Cleanup unless_begun = [&] {
-    if (begun.ok()) return;
-    EndTerm(begun);
+  const auto give_up = [this](const absl::Status& reason) {
+    EndTerm(reason);
     // Members may be waiting for this one to connect, and it may never ask for another quorum.
     membership_->Withdraw();
   };
-  begun = term_.emplace(equipment_, *membership_, std::move(admission)).Begin();
+  absl::Cleanup on_exception = [&] { give_up(Error(kAborted, "a state hook threw an exception")); };
+  absl::Status begun = term_.emplace(equipment_, *membership_, std::move(admission)).Begin();
+  std::move(on_exception).Cancel();
   healed_ |= begun.ok() && term_->healed();
-  return absl::Status(begun);  // A copy, for the cleanup has yet to read it.
+  if (!begun.ok()) give_up(begun);
+  return begun;
 }
 
 void StepLoop::EndTerm(const absl::Status& reason) {
@@ -209,8 +211,9 @@ void StepLoop::Report(const StepInfo& step, const StepOutcome& outcome) {
 }
 
 absl::Status StepLoop::AwaitChange(absl::Duration timeout) {
-  if (open_step() != nullptr)
+  if (open_step() != nullptr) {
     return Error(kBadArgument, "AwaitChange is for between steps; Commit first");
+  }
   return membership_->AwaitChange(timeout);
 }
 

@@ -102,7 +102,7 @@ absl::Status Term::Heal() {
   const double megabytes = static_cast<double>(bytes) / 1e6;
   const double seconds = absl::ToDoubleSeconds(SteadyNow() - start);
   Record(Event::Kind::kHeal,
-         absl::StrFormat("healed to step %d from %s: %.1f MB in %.1f ms, %.0f MB/s", step.value(),
+         absl::StrFormat("healed to step %d from %s: %.3f MB in %.1f ms, %.0f MB/s", step.value(),
                          JoinNames(names), megabytes, seconds * 1e3, megabytes / seconds));
   return absl::OkStatus();
 }

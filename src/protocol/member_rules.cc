@@ -63,7 +63,8 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Finished& finished) {
                    final_version_ = finished.version;
                    Dismiss(Error(kJobFinished, "job '", identity_.job, "' has finished, at step ",
-                                 finished.version.step.value()));
+                                 finished.version.step.value(),
+                                 " (to start it anew, set STAYLINE_RUN_ID to something new)"));
                  },
                  [&](const Refused& refused) {
                    Dismiss(Annotate(refused.reason, "refused by the lighthouse"));
@@ -104,8 +105,8 @@ Ready MemberRules::Ask(const Intent& intent) {
 }
 
 Withdraw MemberRules::StopAsking() {
-  asking_.reset();
-  return {};
+  return {std::exchange(asking_, std::nullopt).has_value() ? "it had stopped waiting"
+                                                           : exit_.reason};
 }
 
 bool MemberRules::MustStage() const {

@@ -93,7 +93,9 @@ struct Ready {
   Exit exit;
 };
 
-struct Withdraw {};
+struct Withdraw {
+  std::string reason;
+};
 
 struct Leaving {};
 

@@ -110,6 +110,7 @@ TEST_F(Injection, FailsTheChosenOperationOnceAndOnBothSides) {
                 Fails(kPeerLost, rank == 0 ? "an injected fault" : "lost rank 0"));
     EXPECT_EQ(group.status().code(), kPeerLost);
   });
+  EXPECT_THAT(faulty_->FlightRecord(), testing::EndsWith("an injected fault\n"));
   groups_.Configure();
   groups_.Run([](ProcessGroup& group, int /*rank*/) { EXPECT_OK(group.AllReduce({})); });
   EXPECT_EQ(faulty_->fired(), 1);

@@ -156,8 +156,8 @@ TEST_P(Lifecycle, ConfigureChecksItsOptionsAndNamesADeadPeer) {
   EXPECT_THAT(configure([](auto& o) { o.handles.resize(1); }), Fails(kBadArgument, "own handle"));
   EXPECT_THAT(configure([](auto& o) { o.handles[0] = o.handles[2]; }),
               Fails(kBadArgument, "twice"));
-  EXPECT_THAT(configure([](auto& o) { o.handles[0] = "?"; }),
-              Fails(kBadArgument, "rank 0: not a Stayline handle"));
+  EXPECT_THAT(configure([](auto& o) { o.handles[2] = "?"; }),
+              Fails(kBadArgument, "rank 2: not a Stayline handle"));
   EXPECT_THAT(configure([&](auto&) { groups_.ranks[0].reset(); }),
               Fails(kPeerLost, "rank 0: 127.0.0.1:"));
 }

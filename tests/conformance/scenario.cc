@@ -60,8 +60,9 @@ size_t Scenario::CountOf(int from, int to) const {
 std::vector<const Tensor*> Scenario::InputsOf(int rank) const {
   const OpKind kind = setting_.kind;
   std::vector<const Tensor*> inputs;
-  if (kind == kBarrier || ((kind == kBroadcast || kind == kScatter) && rank != root_))
+  if (kind == kBarrier || ((kind == kBroadcast || kind == kScatter) && rank != root_)) {
     return inputs;
+  }
   for (const Tensor& tensor : data_[rank]) inputs.push_back(&tensor);
   return inputs;
 }
@@ -100,8 +101,9 @@ std::vector<Buffer> Scenario::LayOut(const std::vector<const Tensor*>& parts, At
 }
 
 PerRank Scenario::Pass(const std::vector<Buffer>& parts) const {
-  if (parts.empty() || setting_.layout == Layout::kList || setting_.layout == Layout::kUnevenList)
+  if (parts.empty() || setting_.layout == Layout::kList || setting_.layout == Layout::kUnevenList) {
     return parts;
+  }
   Buffer whole = parts[0].Slice(0, 0);
   std::vector<size_t> counts;
   for (const Buffer& part : parts) whole.count += counts.emplace_back(part.count);
@@ -140,8 +142,9 @@ Scenario::Attempt Scenario::Prepare(int rank) const {
     out = LayOut(wanted, attempt, false);
     in = given.size() == wanted.size() ? out : std::vector{out[rank]};
   }
-  for (size_t i = 0; i < in.size(); ++i)
+  for (size_t i = 0; i < in.size(); ++i) {
     std::ranges::copy(given[i]->bytes, static_cast<std::byte*>(in[i].data));
+  }
 
   const Buffer input = in.empty() ? Buffer() : in[0];
   const Buffer output = out.empty() ? Buffer() : out[0];

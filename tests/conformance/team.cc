@@ -35,8 +35,9 @@ bool Team::Run(const std::function<void(ProcessGroup&, int)>& program) {
     ASSERT_EQ(group.rank(), rank);
     ASSERT_EQ(group.size(), groups_.ranks.size());
     program(group, rank);
-    if (managers_.empty() ? !group.status().ok() : !Must(managers_[rank]->Commit()).committed)
+    if (managers_.empty() ? !group.status().ok() : !Must(managers_[rank]->Commit()).committed) {
       whole = false;
+    }
   });
   return whole_ = whole;
 }

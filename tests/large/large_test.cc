@@ -25,8 +25,9 @@ TEST_P(Large, ABufferAbove4GiB) {
     const Buffer half = all.Slice(rank * kCount / 2, kCount / 2);
     const auto holds = [&data](int factor) {
       size_t wrong = 0;
-      for (size_t i = 0; i < kCount; ++i)
+      for (size_t i = 0; i < kCount; ++i) {
         wrong += data[i] != static_cast<uint8_t>(i % 251 * factor) ? 1 : 0;
+      }
       return wrong == 0;
     };
     for (size_t i = 0; i < kCount && rank == 0; ++i) data[i] = static_cast<uint8_t>(i % 251);

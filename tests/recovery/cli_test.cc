@@ -35,7 +35,7 @@ bool IsRunning(const std::string& pid) {
 using Cli = Cluster;
 
 TEST_F(Cli, RunSurvivesItsOwnKillsAndSumsUp) {
-  Process run({"stayline", "run", "--replicas", "2", "--kill_every", "30 ms", "--max_kills", "6",
+  Process run({"stayline", "run", "--replicas", "2", "--kill_every", "30 ms", "--max-kills", "6",
                "--", Program("recovery_worker"), "1000", "1000"},
               {{"STAYLINE_EVENTS", events_.path()}});
   ASSERT_TRUE(run.Wait().ok());
@@ -101,8 +101,9 @@ TEST_F(Cli, RunLeavesNothingBehindOnCtrlC) {
   for (const std::string& pid : pids) ASSERT_TRUE(IsRunning(pid));
   run.Signal(SIGINT);
   EXPECT_EQ(run.Wait().code, 130);
-  for (const std::string& pid : pids)
+  for (const std::string& pid : pids) {
     Eventually("the end of " + pid, [&] { return !IsRunning(pid); });
+  }
 }
 
 TEST_F(Cli, ReplicasDoNotOutliveAKilledLauncher) {

@@ -64,8 +64,9 @@ class LossyGroup final : public Forwarding<ProcessGroup> {
 
   Work Submit(Operation operation) override {
     const bool gradient = operation.input.count > 1000;
-    if (gradient && steps_to_go_-- == 0)
+    if (gradient && steps_to_go_-- == 0) {
       std::memset(operation.input.data, 0, operation.input.bytes());
+    }
     return Forwarding::Submit(std::move(operation));
   }
 

@@ -205,8 +205,9 @@ TEST_P(Recovery, LighthouseKilledAndRestarted) {
   for (int i = 0; i < 10; ++i) AwaitTraining("abc");
 
   StartLighthouse();
-  for (const char replica : {'a', 'b', 'c'})
+  for (const char replica : {'a', 'b', 'c'}) {
     Replica(replica).AwaitOutput("reached the lighthouse again");
+  }
   EXPECT_EQ(AwaitTraining("abc").quorum, quorum);
   EXPECT_THAT(events_.All(Kind::kAbort), IsEmpty());
 

@@ -69,8 +69,9 @@ absl::Status Train(size_t words, int64_t steps) {
     std::array<uint64_t, 2> sums = {Model::Gradient(sampler->Share(step).indices),
                                     signalled[kStopSignal]};
     absl::SleepFor(absl::Milliseconds(2));
-    if (signalled[kVetoSignal].exchange(false))
+    if (signalled[kVetoSignal].exchange(false)) {
       manager->ReportError(absl::InternalError("told to veto"));
+    }
     if (signalled[kResetSignal].exchange(false)) group->Abort("told to reset");
     manager->AllReduce(Buffer::Of(sums), Average::kNone);
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());

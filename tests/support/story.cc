@@ -76,8 +76,9 @@ void Story::Commit(const std::string& replicas, const std::optional<std::string>
   for (const char letter : replicas) {
     protocol::MemberRules& rules = Rules(letter);
     ASSERT_EQ(absl::AsciiStrToLower(QuorumOf(letter)), replicas) << log_;
-    if (!rules.seat()->self().holds && rules.version() < rules.seat()->quorum->version)
+    if (!rules.seat()->self().holds && rules.version() < rules.seat()->quorum->version) {
       rules.Healed();
+    }
     ballots.push_back(rules.Vote(intent, protocol::Choice::kYes, 1));
   }
   for (const char letter : reached.value_or(replicas)) {

@@ -33,8 +33,9 @@ struct Replica {
       const std::vector<const Replica*>& sources, bool stage,
       const std::function<void()>& before_overwrite = [] {}) const {
     PullOptions options = {.quorum = kQuorum, .version = kVersion, .timeout = test::kPatience};
-    for (const Replica* peer : sources)
+    for (const Replica* peer : sources) {
       options.sources.push_back({{"peer"}, peer->listener.handle()});
+    }
     return Restore(registry, options, stage, before_overwrite).status();
   }
 

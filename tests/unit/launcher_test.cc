@@ -74,8 +74,9 @@ TEST(RestartPolicy, BacksOffAndGivesUpUnlessTheReplicaGetsFurther) {
   EXPECT_EQ(policy.OnDeath({}, brief), Milliseconds(200));
   EXPECT_EQ(policy.OnDeath(Step(9), brief), absl::ZeroDuration());
   EXPECT_EQ(policy.OnDeath(Step(3), absl::Hours(1)), absl::ZeroDuration());
-  for (const int delay : {200, 400, 800, 1600})
+  for (const int delay : {200, 400, 800, 1600}) {
     EXPECT_EQ(policy.OnDeath(Step(9), brief), Milliseconds(delay));
+  }
   EXPECT_EQ(policy.OnDeath({}, absl::Hours(1)), std::nullopt);
 }
 

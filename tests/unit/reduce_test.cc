@@ -55,8 +55,9 @@ TEST_P(Arithmetic, MatchesASerialLoopForEveryTypeAndOperator) {
     if (!supported) continue;
     for (const size_t count : {0, 1, 63, 64, 65, 1000}) {
       std::vector<Tensor> tensors;
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < 4; ++i) {
         tensors.push_back(Tensor::Random({.count = count, .dtype = dtype}, i));
+      }
       const std::vector<Operand> all = {
           {&tensors[0], 2, -3}, {&tensors[1], 1, 5}, {&tensors[2], 0, 7}, {&tensors[3], 300, 1}};
       for (const int some : {1, 2, 4}) {

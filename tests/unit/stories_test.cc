@@ -50,6 +50,7 @@ TEST_F(Story, AFrozenReplicaIsEvictedAndHealsWhenItThaws) {
   Freeze("c");
   Wait(settings_.heartbeat_timeout - lighthouse::Rules::kTick);
   EXPECT_OK(Rules('a').revocation());
+  EXPECT_THAT(Status().waiting, HasSubstr("c has fallen silent"));
   Wait(lighthouse::Rules::kTick);
   EXPECT_THAT(Rules('a').revocation(), Fails(kAborted, "c sent no heartbeat for 2s"));
   Ask("ab");

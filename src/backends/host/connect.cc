@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/status.h"
 #include "net/call.h"
+#include "net/contact.h"
 
 namespace stayline::host {
 namespace {
@@ -36,8 +37,13 @@ class Connector {
   absl::Status OpenSockets(net::Listener& listener, const std::vector<std::string>& handles,
                            int lane) {
     net::Purpose purpose = {.session = Hash(BytesOf(roster_.id()), lane), .caller = roster_.rank()};
-    for (const std::string& handle : handles)
+    for (const std::string& handle : handles) {
       purpose.roster = Hash(BytesOf(handle), purpose.roster);
+    }
+
+    for (const Rank peer : roster_.peers()) {
+      RETURN_IF_ERROR(About(peer, net::Contact::FromHandle(handles[peer]).status()));
+    }
 
     std::vector<net::Call> calls;
     for (int peer = 0; peer < roster_.rank(); ++peer) {

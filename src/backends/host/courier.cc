@@ -50,8 +50,9 @@ void Courier::Serve() {
   int64_t polls = 0;
   for (bool running = true; running;) {
     running = TakePosted();
-    if (error_.ok() && (!spinner.Spin(Advance()) || ++polls % kPollsBetweenChecks == 0))
+    if (error_.ok() && (!spinner.Spin(Advance()) || ++polls % kPollsBetweenChecks == 0)) {
       error_ = Sleep();
+    }
     for (; !done_.empty(); done_.pop_front()) complete_(done_.front(), absl::OkStatus());
     if (error_.ok()) continue;
 

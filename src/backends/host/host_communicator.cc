@@ -74,8 +74,9 @@ Work HostCommunicator::StartBatch(Operation batch) {
 }
 
 Work HostCommunicator::StartTransfer(Operation operation) {
-  if (!courier_.has_value())
+  if (!courier_.has_value()) {
     return Work(Error(kUnsupported, "this group carries collectives only"));
+  }
   const absl::Time now = SteadyNow();
   const absl::Duration timeout = operation.timeout.value_or(timeout_);
   const Descriptor descriptor = Descriptor::Of(operation, Operands(operation, rank(), size()), 0);
@@ -167,13 +168,14 @@ absl::Status HostCommunicator::Conclude(const Descriptor& descriptor, uint64_t r
   const bool first_failure = !result.ok() && Fail(result);
   // Whatever went wrong first is the cause of all that follows; except that a peer which has found
   // the same disagreement may have closed the courier's channel a moment earlier.
-  const absl::Status cause = result.ok() || result.code() == kRanksDisagree ? result : status();
+  absl::Status cause = result.ok() || result.code() == kRanksDisagree ? result : status();
   recorder_.End(record, cause);
   if (cause.ok()) return cause;
   if (first_failure && !(expect_losses_ && cause.code() == kPeerLost)) {
     LogWarning("the last operations of ", roster_.Describe(rank()), " in ", roster_.id(), ":");
-    for (const auto line : absl::StrSplit(FlightRecord(), '\n', absl::SkipEmpty()))
+    for (const auto line : absl::StrSplit(FlightRecord(), '\n', absl::SkipEmpty())) {
       LogWarning("  ", line);
+    }
   }
   return Annotate(cause, descriptor.ToString(), " in ", roster_.id());
 }

@@ -28,8 +28,9 @@ Mesh::Mesh(const Roster& roster, Channels channels, size_t chunk_bytes)
       chunk_bytes_(chunk_bytes),
       descriptors_(roster.size()),
       parts_(roster.size()) {
-  for (std::unique_ptr<Channel>& channel : channels)
+  for (std::unique_ptr<Channel>& channel : channels) {
     peers_.push_back({.channel = std::move(channel)});
+  }
 }
 
 void Mesh::Begin(const Descriptor& descriptor, absl::Time now, absl::Duration timeout) {

@@ -56,8 +56,9 @@ bool Postbox::Match(Transfers& done) {
         return true;
       }
       std::byte* next = receive->bytes.data();
-      for (const std::vector<std::byte>& piece : message->set_aside)
+      for (const std::vector<std::byte>& piece : message->set_aside) {
         next = std::ranges::copy(piece, next).out;
+      }
       message->set_aside.clear();
       message->receiver.splice(message->receiver.end(), receives_, receive);
       matched = true;

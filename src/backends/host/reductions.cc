@@ -52,8 +52,9 @@ absl::Status ReduceStreams(Mesh& mesh, const Buffer& own, const Buffer& output) 
 }
 
 void SendToOwners(Mesh& mesh, const Rounds& rounds, const Buffer& input, size_t round) {
-  for (const Rank peer : mesh.roster().peers())
+  for (const Rank peer : mesh.roster().peers()) {
     mesh.Send(peer, MemoryOf(rounds.Chunk(input, round, peer)));
+  }
 }
 
 void ReceiveFromOwners(Mesh& mesh, const Rounds& rounds, const Buffer& output, size_t round) {

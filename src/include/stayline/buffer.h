@@ -3,6 +3,8 @@
 #ifndef STAYLINE_BUFFER_H_
 #define STAYLINE_BUFFER_H_
 
+#include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -48,14 +50,10 @@ constexpr DType DTypeOf() {
   if (std::is_same_v<T, Float16>) return DType::kFloat16;
   if (std::is_same_v<T, BFloat16>) return DType::kBFloat16;
   if (std::is_same_v<T, bool>) return DType::kBool;
-  if (std::is_integral_v<T>) {
-    constexpr bool kSigned = std::is_signed_v<T>;
-    if (sizeof(T) == 1) return kSigned ? DType::kInt8 : DType::kUint8;
-    if (sizeof(T) == 2) return kSigned ? DType::kInt16 : DType::kUint16;
-    if (sizeof(T) == 4) return kSigned ? DType::kInt32 : DType::kUint32;
-    if (sizeof(T) == 8) return kSigned ? DType::kInt64 : DType::kUint64;
-  }
-  return DType::kRaw;
+  if (!std::is_integral_v<T> || sizeof(T) > 8) return DType::kRaw;
+  constexpr std::array kSigned = {DType::kInt8, DType::kInt16, DType::kInt32, DType::kInt64};
+  constexpr std::array kUnsigned = {DType::kUint8, DType::kUint16, DType::kUint32, DType::kUint64};
+  return (std::is_signed_v<T> ? kSigned : kUnsigned)[std::countr_zero(sizeof(T)) % 4];
 }
 
 // Where memory lives. The host backend answers kUnsupported to a CUDA buffer.
