@@ -95,7 +95,7 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time deadline) {
     }
     BackOff();
     ASSIGN_OR_RETURN(Membership::Admission admission, membership_->AwaitQuorum(intent, deadline));
-    const absl::Status begun = BeginTerm(std::move(admission));
+    absl::Status begun = BeginTerm(std::move(admission));
     if (begun.ok()) continue;
     if (!IsTransient(begun)) return begun;
     if (SteadyNow() >= deadline) {

@@ -84,7 +84,7 @@ absl::StatusOr<Socket> Socket::TryAccept() const {
   Fd accepted(accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (accepted.valid()) return Socket(std::move(accepted), family_);
   // Any other error belongs to a caller that has already gone, not to the listener.
-  const absl::Status error = ErrnoError("cannot accept a connection", errno);
+  absl::Status error = ErrnoError("cannot accept a connection", errno);
   if (error.code() == kExhausted) return error;
   return Socket();
 }

@@ -67,7 +67,7 @@ std::string Position::Encode() const {
 }
 
 absl::StatusOr<Position> Position::Decode(const std::string& bytes) {
-  const absl::Status foreign = Error(kBadArgument, "these bytes are not a sampler's position");
+  absl::Status foreign = Error(kBadArgument, "these bytes are not a sampler's position");
   wire::SamplerPosition in;
   if (!in.ParseFromString(bytes) || in.format() == 0) return foreign;
   if (in.format() != kFormat) {
