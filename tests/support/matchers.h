@@ -21,15 +21,15 @@ namespace stayline::test {
 // Far longer than anything should take. It only turns a hang into a failure.
 inline constexpr absl::Duration kPatience = absl::Seconds(60);
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
 // The status has `code`, and its message contains `text`.
 MATCHER_P2(Fails, code, text, "") {
-  const absl::Status& status = StatusOf(arg);
+  const absl::Status status = StatusOf(arg);
   *result_listener << status;
   return status.code() == code && status.message().find(text) != absl::string_view::npos;
 }

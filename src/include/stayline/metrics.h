@@ -53,7 +53,7 @@ class Metrics {
  private:
   template <typename T>
   absl::StatusOr<T> Reduce(T value, ReduceOp op) const {
-    const absl::Status status = Run(Operation::AllReduce(Buffer::Of(&value, 1), op));
+    absl::Status status = Run(Operation::AllReduce(Buffer::Of(&value, 1), op));
     if (!status.ok()) return status;
     return value;
   }
