@@ -54,12 +54,12 @@ TEST_P(Arithmetic, MatchesASerialLoopForEveryTypeAndOperator) {
               supported ? absl::StatusCode::kOk : kUnsupported);
     if (!supported) continue;
     for (const size_t count : {0, 1, 63, 64, 65, 1000}) {
-      std::vector<Tensor> tensors;
-      for (int i = 0; i < 4; ++i) {
-        tensors.push_back(Tensor::Random({.count = count, .dtype = dtype}, i));
-      }
-      const std::vector<Operand> all = {
-          {&tensors[0], 2, -3}, {&tensors[1], 1, 5}, {&tensors[2], 0, 7}, {&tensors[3], 300, 1}};
+      const Buffer shape = {.count = count, .dtype = dtype};
+      const Tensor a = Tensor::Random(shape, 1);
+      const Tensor b = Tensor::Random(shape, 2);
+      const Tensor c = Tensor::Random(shape, 3);
+      const Tensor d = Tensor::Random(shape, 4);
+      const std::vector<Operand> all = {{&a, 2, -3}, {&b, 1, 5}, {&c, 0, 7}, {&d, 300, 1}};
       for (const int some : {1, 2, 4}) {
         const std::vector<Operand> operands(all.begin(), all.begin() + some);
         ASSERT_EQ(ReduceMisaligned(operands, op).bytes, SerialReduce(operands, op).bytes) << count;
