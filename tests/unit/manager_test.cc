@@ -312,15 +312,15 @@ TEST(Manager, ADummyGroupServesOneReplicaOnly) {
   const auto first = lighthouse.Join("a", {}, ProcessGroupDummy::Create());
   Pass(*first);
   const auto second = lighthouse.Join("b", {}, ProcessGroupDummy::Create());
-  auto joining = std::async(std::launch::async, [&] { return second->StartStep().status(); });
-  absl::Status refusal;
-  Eventually("a quorum of two", [&] {
-    refusal = first->StartStep().status();
-    return !refusal.ok() || !first->Commit().ok();
+  // Whichever finds out first ends the quorum, perhaps before the other has; so that one is let go.
+  std::array<absl::Status, 2> endings;
+  InParallel(2, [&](int i) {
+    Manager& manager = i == 0 ? *first : *second;
+    while ((endings[i] = manager.StartStep().status()).ok()) EXPECT_OK(manager.Commit());
+    first->Leave();
+    second->Leave();
   });
-  EXPECT_THAT(refusal, Fails(kUnsupported, "single replica only"));
-  second->Leave();
-  EXPECT_FALSE(joining.get().ok());
+  EXPECT_THAT(endings, testing::Contains(Fails(kUnsupported, "single replica only")));
 }
 
 TEST(Manager, ReportsTheLossOfAllState) {
