@@ -31,7 +31,6 @@ void RunRecord::OnEvent(const Event& event) {
   switch (event.kind) {
     case Event::Kind::kQuorum:
       lives_[event.replica].quorum = event.quorum;
-      latest_quorum_ = std::max(latest_quorum_, event.quorum);
       break;
     case Event::Kind::kCommit:
       OnCommit(event);
@@ -71,13 +70,25 @@ void RunRecord::OnCommit(const Event& event) {
   steps_ = event.step + 1;
 }
 
+void RunRecord::OnKill(const ReplicaName& replica, absl::Time time) {
+  ++injected_;
+  BeginOutage(replica, time);
+}
+
 void RunRecord::OnDeath(const ReplicaName& replica, absl::Time time, bool injected) {
   ++faults_;
-  injected_ += injected ? 1 : 0;
+  if (!injected) BeginOutage(replica, time);
   died_at_.try_emplace(replica, time);
-  // Only a member's death holds the others up.
-  const auto life = lives_.extract(replica);
-  if (life && life.mapped().quorum == latest_quorum_) outages_.push_back({time, latest_quorum_});
+  lives_.erase(replica);
+}
+
+// Only a member's death holds the others up, and only until they commit without it.
+void RunRecord::BeginOutage(const ReplicaName& replica, absl::Time time) {
+  const auto life = lives_.find(replica);
+  if (life == lives_.end()) return;
+  const QuorumId quorum = life->second.quorum;
+  if (!latest_commit_.has_value() || quorum >= latest_commit_->quorum)
+    outages_.push_back({time, quorum});
 }
 
 std::optional<Step> RunRecord::LastCommit(const ReplicaName& replica) const {

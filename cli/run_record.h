@@ -18,7 +18,9 @@ namespace stayline::cli {
 class RunRecord {
  public:
   void OnEvent(const Event& event);
-  // A fault. `time` is on the events' clock.
+  // A fault. `time` is on the events' clock. An injected one is told twice: as the signal goes out,
+  // for the survivors may recover before the process is seen to end; and then as a death.
+  void OnKill(const ReplicaName& replica, absl::Time time);
   void OnDeath(const ReplicaName& replica, absl::Time time, bool injected);
   void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
 
@@ -44,11 +46,11 @@ class RunRecord {
   };
 
   void OnCommit(const Event& event);
+  void BeginOutage(const ReplicaName& replica, absl::Time time);
 
   std::map<ReplicaName, Life> lives_;
   std::map<ReplicaName, absl::Time> died_at_;  // Until the replica commits again.
   std::vector<Outage> outages_;
-  QuorumId latest_quorum_;
   QuorumId latest_aborted_;
   std::optional<Event> latest_commit_;
   bool finished_ = false;

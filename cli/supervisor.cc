@@ -242,6 +242,7 @@ class Supervisor {
     Slot& victim = *victims[RandomNonce() % victims.size()];
     LogInfo("killing ", victim.name.text);
     victim.process->killed_at = absl::Now();
+    record_.OnKill(victim.name, *victim.process->killed_at);
     victim.process->child->Signal(SIGKILL);
     ++kills_;
     kill_at_ = SteadyNow() + options_.kill_every;

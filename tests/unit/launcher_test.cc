@@ -54,10 +54,11 @@ TEST(RunRecord, TimesRecoveryToTheFirstCommitOfALaterQuorum) {
   RunRecord record;
   Tell(record, Kind::kQuorum, "abc", 0, 0, 1);
   Tell(record, Kind::kCommit, "abc", 10, 0, 1);
-  record.OnDeath({"c"}, At(19), true);
+  record.OnKill({"c"}, At(19));
   Tell(record, Kind::kCommit, "ab", 20, 1, 1);  // Its vote was already out.
   Tell(record, Kind::kAbort, "ab", 30, 2, 1);
   Tell(record, Kind::kCommit, "ab", 44, 2, 2);
+  record.OnDeath({"c"}, At(19), true);  // Its process is seen to end only now.
   Tell(record, Kind::kCommit, "abc", 119, 3, 3);
   const std::string summary = record.Summary(absl::Seconds(1));
   EXPECT_THAT(summary, HasSubstr("steps          4\n"));
