@@ -44,10 +44,6 @@ constexpr auto kCases = std::to_array<Case>({
     {"Batch", kBatch},
 });
 
-bool Reduces(OpKind kind) {
-  return kind == kAllReduce || kind == kReduce || kind == kReduceScatter;
-}
-
 class Operations : public testing::TestWithParam<std::tuple<Case, Variant>> {
  protected:
   // Sums are of float32, whose bits show the order of the additions. Moves are of an awkward size.

@@ -17,9 +17,6 @@ bool Scatters(OpKind kind) {
   return kind == kScatter || kind == kReduceScatter || kind == kAllToAll;
 }
 bool Gathers(OpKind kind) { return kind == kGather || kind == kAllGather || kind == kAllToAll; }
-bool Reduces(OpKind kind) {
-  return kind == kAllReduce || kind == kReduce || kind == kReduceScatter;
-}
 
 double ScaleOf(int rank) { return 2 - (3 * rank); }
 

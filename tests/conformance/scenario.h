@@ -12,6 +12,11 @@
 
 namespace stayline::test {
 
+// The reference has its own, so that it does not lean on the library's IsReduction.
+inline bool Reduces(OpKind kind) {
+  return kind == OpKind::kAllReduce || kind == OpKind::kReduce || kind == OpKind::kReduceScatter;
+}
+
 // How a buffer for each rank is passed.
 enum class Layout : uint8_t {
   kSingle,      // One buffer in equal parts.
