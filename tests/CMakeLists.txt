@@ -9,14 +9,15 @@ stayline_layer(test_support
           support/main.cc support/process.cc support/reference.cc support/story.cc
   USES stayline::stayline stayline_cli stayline_manager stayline_quorum GTest::gmock)
 
-# stayline_suite(NAME SOURCES file... [USES target...] [ENVIRONMENT NAME=VALUE]) makes the program NAME_tests.
+# stayline_suite(NAME SOURCES file... [USES target...] [LIBRARY_PATH folder]) makes the program NAME_tests.
 function(stayline_suite name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "ENVIRONMENT" "SOURCES;USES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LIBRARY_PATH" "SOURCES;USES")
   list(TRANSFORM arg_SOURCES PREPEND ${name}/)
   add_executable(${name}_tests ${arg_SOURCES})
   target_link_libraries(${name}_tests PRIVATE stayline_test_support ${arg_USES})
-  if(arg_ENVIRONMENT)
-    set(environment ENVIRONMENT ${arg_ENVIRONMENT})
+  # Added to the path that is there, which may lead to an instrumented Abseil.
+  if(arg_LIBRARY_PATH)
+    set(environment ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${arg_LIBRARY_PATH})
   endif()
   gtest_discover_tests(${name}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES TIMEOUT 300 LABELS ${name} ${environment})
@@ -62,11 +63,11 @@ endif()
 
 # Here both suites run on the double. scripts/gpu-check takes the first to a GPU.
 add_subdirectory(double)
-set(on_the_double LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/gpu_double)
+set(double_folder ${PROJECT_BINARY_DIR}/gpu_double)
 
 stayline_suite(gpu
   SOURCES behaviour_test.cc operations_test.cc ranks.cc recovery_test.cc
-  ENVIRONMENT ${on_the_double})
+  LIBRARY_PATH ${double_folder})
 target_include_directories(gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 add_dependencies(gpu_tests nccl_double recovery_worker stayline-lighthouse)
 
@@ -78,7 +79,7 @@ find_library(CUDA_DRIVER_STUB cuda PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEF
 stayline_suite(nccl
   SOURCES devices_test.cc faults_test.cc loading_test.cc ../double/rules_test.cc
   USES nccl_double
-  ENVIRONMENT ${on_the_double})
+  LIBRARY_PATH ${double_folder})
 set_source_files_properties(nccl/loading_test.cc
   PROPERTIES COMPILE_DEFINITIONS "DRIVER_STUB=\"${CUDA_DRIVER_STUB}\";REAL_NCCL=\"${NCCL_LIBRARY}\"")
 add_dependencies(nccl_tests open_nccl_group)
