@@ -94,20 +94,33 @@ absl::StatusOr<Snapshot> Greet(const PullOptions& options, const std::string& ha
   return manifest;
 }
 
+std::vector<StateBuffer> ReplicatedIn(const Snapshot& manifest) {
+  std::vector<StateBuffer> buffers = manifest.Buffers();
+  std::erase_if(buffers, [](const StateBuffer& one) { return one.kind != StateKind::kReplicated; });
+  return buffers;
+}
+
 }  // namespace
 
 absl::StatusOr<Pull> Pull::Open(PullOptions options) {
   Pull pull;
+  std::vector<PullOptions::Peer> usable;
   for (const PullOptions::Peer& source : options.sources) {
-    absl::StatusOr<Snapshot> manifest = Greet(options, source.handle, pull.sockets_.emplace_back());
+    net::Socket socket;
+    absl::StatusOr<Snapshot> manifest = Greet(options, source.handle, socket);
     RETURN_IF_ERROR(Annotate(manifest.status(), source.name.text));
-    if (pull.sockets_.size() == 1) {
+    if (usable.empty()) {
       pull.manifest_ = *std::move(manifest);
     } else if (!CheckSameBuffers(pull.manifest_.Buffers(), manifest->Buffers()).ok()) {
+      // Holders may differ in what is only copied, but then they number their buffers differently.
+      if (CheckSameBuffers(ReplicatedIn(pull.manifest_), ReplicatedIn(*manifest)).ok()) continue;
       return Error(kRanksDisagree, options.sources[0].name.text, " and ", source.name.text,
                    " are at one version, but their state has different buffers");
     }
+    usable.push_back(source);
+    pull.sockets_.push_back(std::move(socket));
   }
+  options.sources = std::move(usable);
   pull.options_ = std::move(options);
   return pull;
 }

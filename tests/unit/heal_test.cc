@@ -64,6 +64,18 @@ TEST(Heal, TakesReplicatedStateFromAllAndCopiedStateFromOne) {
   });
 }
 
+TEST(Heal, PassesOverASourceThatHasOtherCopiedBuffers) {
+  Replica a(1);
+  Replica b(2);
+  std::vector<int> extra(3);
+  ASSERT_OK(b.registry.AddBuffer("extra", Buffer::Of(extra), StateKind::kCopied));
+  a.Serve();
+  b.Serve();
+  const Replica joiner(0);
+  ASSERT_OK(joiner.HealFrom({&a, &b}, false));
+  EXPECT_THAT(joiner.weights, Each(1));
+}
+
 TEST(Heal, CreatesBuffersThatAFreshReplicaLacks) {
   Replica a(1);
   Replica joiner(0);
