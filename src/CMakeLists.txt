@@ -20,11 +20,14 @@ stayline_layer(net
 
 stayline_layer(device
   SOURCES device/buffer.cc device/copy.cc device/dock.cc device/fold.cc device/gpu_reduce.cc
-          device/memory.cc device/readiness.cc device/reduce.cc
+          device/memory.cc device/quantize.cc device/readiness.cc device/reduce.cc
   USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 # A sanitized build is not optimised, but vector code is of no use without.
-set_source_files_properties(device/fold.cc PROPERTIES COMPILE_OPTIONS $<$<BOOL:${STAYLINE_SANITIZE}>:-O1>)
+set_source_files_properties(device/fold.cc device/quantize.cc
+  PROPERTIES COMPILE_OPTIONS $<$<BOOL:${STAYLINE_SANITIZE}>:-O1>)
+# Highway can multiply only one file of a translation unit.
+set_source_files_properties(device/quantize.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CUDAToolkit_FOUND)
   target_sources(stayline_device PRIVATE device/cuda/driver.cc device/cuda/gpu.cc)
   target_include_directories(stayline_device SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -36,8 +39,8 @@ endif()
 stayline_layer(group
   SOURCES group/alone.cc group/communicator.cc group/descriptor.cc group/device_claim.cc
           group/flight_recorder.cc group/ledger.cc group/operation.cc group/process_group.cc
-          group/roster.cc group/shape.cc group/slices.cc group/suspects.cc group/task.cc
-          group/work.cc
+          group/quantized.cc group/roster.cc group/shape.cc group/slices.cc group/suspects.cc
+          group/task.cc group/work.cc
   USES stayline_device)
 
 stayline_layer(host

@@ -36,7 +36,7 @@ add_subdirectory(simulation)
 
 stayline_suite(conformance
   SOURCES extras_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc operations_test.cc
-          team.cc)
+          quantized_test.cc team.cc)
 
 stayline_suite(baby SOURCES child_test.cc memory_test.cc USES stayline_baby_cord)
 

@@ -69,7 +69,10 @@ class Formation {
     // Members never arrive at quite the same time. With less patience than this, each quorum could
     // lose one, whose return would end the next.
     const absl::Duration patience = std::max(settings_.join_timeout, settings_.heartbeat_timeout);
-    if (busy.empty() || HaveWaited(Select(askers_, is_member), patience)) return "";
+    const Replicas waiting = Select(askers_, is_member);
+    absl::Duration slack;
+    for (const Replica* replica : waiting) slack = std::max(slack, replica->ready->slack);
+    if (busy.empty() || HaveWaited(waiting, patience + slack)) return "";
     return absl::StrCat("waiting for ", Names(busy), " to reach a step boundary");
   }
 

@@ -157,6 +157,8 @@ void BindManager(nb::module_& module) {
              self.Await([&](Manager& manager) { return manager.AwaitChange(timeout); });
            })
       .def("leave", [](const Replica& self) { self.get()->Leave(); })
+      .def("set_slack",
+           [](const Replica& self, absl::Duration slack) { self.get()->SetSlack(slack); })
       .def("set_shrink_only", [](const Replica& self, bool on) { self.get()->SetShrinkOnly(on); })
       .def("finish", [](const Replica& self) { self.Await(std::mem_fn(&Manager::Finish)); })
       .def("cancel", [](const Replica& self) { self.give_up()(); })

@@ -137,6 +137,7 @@ void BindOperation(nb::module_& module) {
       .def_rw("scale", &Operation::scale)
       .def_rw("weight", &Operation::weight)
       .def_rw("blocking", &Operation::blocking)
+      .def_rw("quantized", &Operation::quantized)
       .def("set_timeout", [](Operation& self, absl::Duration timeout) { self.timeout = timeout; });
 
   nb::class_<PendingWork>(module, "Work")

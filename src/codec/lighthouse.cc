@@ -122,6 +122,7 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
   }
   Put(in.exit, out->mutable_exit());
   out->set_shrink_only(in.shrink_only);
+  out->set_slack_ms(absl::ToInt64Milliseconds(in.slack));
 }
 protocol::Ready Get(const wire::Ready& in) {
   protocol::Ready out = {.sequence = in.sequence(),
@@ -129,7 +130,8 @@ protocol::Ready Get(const wire::Ready& in) {
                          .intent = Get(in.intent()),
                          .shards = {Get(in.handles())},
                          .exit = Get(in.exit()),
-                         .shrink_only = in.shrink_only()};
+                         .shrink_only = in.shrink_only(),
+                         .slack = absl::Milliseconds(static_cast<double>(in.slack_ms()))};
   for (const wire::Handles& shard : in.siblings()) out.shards.push_back(Get(shard));
   return out;
 }

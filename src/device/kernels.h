@@ -1,4 +1,4 @@
-// The arguments of the two CUDA kernels, which do on a GPU what NCCL cannot. Pointers are aligned
+// The arguments of the CUDA kernels, which do on a GPU what NCCL cannot. Pointers are aligned
 // to their elements.
 
 #ifndef STAYLINE_DEVICE_KERNELS_H_
@@ -29,6 +29,34 @@ struct FillKernel {
   uint64_t count = 0;
   uint64_t pattern = 0;
   uint64_t element_size = 0;
+};
+
+// The quantised form of some elements: for each block of them a float32, the step, and then each
+// element as an int8, the nearest multiple of that. The last block may be short. A block's step is
+// its greatest magnitude over kQuantizedLevels, or NaN if that is not finite, or 0 if it is below
+// kLeastQuantized, where a step would not be a normal number.
+inline constexpr uint64_t kQuantizedBlock = 128;
+inline constexpr uint64_t kQuantizedBlockBytes = sizeof(float) + kQuantizedBlock;
+inline constexpr float kQuantizedLevels = 127;
+inline constexpr float kLeastQuantized = 0x1p-119F;
+
+// One stage of a quantised reduction of `count` elements. The arithmetic is in float32, and gives
+// the same bits on the host, where Quantize takes this too. The input and the output lie apart.
+struct QuantizeKernel {
+  enum class Stage : uint8_t {
+    kPack,    // From elements of `dtype` to their quantised form.
+    kMerge,   // From `addends` quantised forms, `stride` bytes apart, to one of sum / divisor.
+    kUnpack,  // From the quantised form to elements of `dtype`.
+  };
+
+  Stage stage = Stage::kPack;
+  DType dtype = DType::kFloat32;
+  void* output = nullptr;
+  const void* input = nullptr;
+  uint64_t count = 0;
+  uint64_t addends = 1;
+  uint64_t stride = 0;
+  float divisor = 1;
 };
 
 }  // namespace stayline

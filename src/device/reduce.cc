@@ -13,11 +13,6 @@
 namespace stayline {
 namespace {
 
-bool IsFloat(DType dtype) {
-  return dtype == DType::kFloat32 || dtype == DType::kFloat64 || dtype == DType::kFloat16 ||
-         dtype == DType::kBFloat16;
-}
-
 template <typename T>
 struct Extremes {
   T one;

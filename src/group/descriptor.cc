@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/hash.h"
+#include "device/kernels.h"
 #include "device/memory.h"
 
 namespace stayline {
@@ -31,6 +32,7 @@ Descriptor Descriptor::Of(const Operation& operation, const Operands& operands, 
     descriptor.count += buffer.count;
     if (side.size() > 1) descriptor.split = Hash(BytesOf(buffer.count), descriptor.split);
   }
+  if (operation.quantized) descriptor.split = kQuantizedBlock;
   return descriptor;
 }
 
@@ -46,6 +48,7 @@ std::string Descriptor::ToString() const {
   std::string text = absl::StrCat(Name(kind), " #", sequence);
   if (kind != OpKind::kBarrier) absl::StrAppend(&text, " ", Payload());
   if (IsReduction(kind)) absl::StrAppend(&text, " ", Name(reduce_op));
+  if (quantized()) absl::StrAppend(&text, " quantised");
   if (HasRoot(kind)) absl::StrAppend(&text, " root ", root);
   return text;
 }
@@ -70,6 +73,10 @@ std::optional<Difference> Compare(const Descriptor& ours, const Descriptor& thei
   }
   if (ours.reduce_op != theirs.reduce_op) {
     return differ("the operator", Name(ours.reduce_op), Name(theirs.reduce_op));
+  }
+  if (ours.quantized() != theirs.quantized()) {
+    const auto form = [](const Descriptor& d) { return d.quantized() ? "8 bits" : "all bits"; };
+    return differ("quantisation", form(ours), form(theirs));
   }
   if (IsExchange(ours.kind)) return std::nullopt;  // The algorithm checks its counts.
   if (ours.count != theirs.count) return differ("the count", ours.count, theirs.count);

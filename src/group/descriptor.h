@@ -17,8 +17,10 @@ namespace stayline {
 struct Descriptor {
   int64_t sequence = 0;  // Collectives before this one on the communicator; or a message's tag.
   uint64_t count = 0;    // Elements in the largest of this rank's sides.
-  uint64_t split = 0;    // A hash of each rank's share of them, where all ranks know that.
-  int64_t weight = 0;    // The weight and the scale may differ between ranks.
+  // A hash of each rank's share of them, where all ranks know that. In a quantised all-reduce it is
+  // the size of a block, which a release that has none sees as a difference too.
+  uint64_t split = 0;
+  int64_t weight = 0;  // The weight and the scale may differ between ranks.
   uint64_t scale_bits = 0;
   int32_t root = 0;
   uint32_t element_size = 0;
@@ -34,6 +36,8 @@ struct Descriptor {
   std::array<uint8_t, 9> unused = {};
 
   static Descriptor Of(const Operation& operation, const Operands& operands, int64_t sequence);
+
+  bool quantized() const { return kind == OpKind::kAllReduce && split != 0; }
 
   // The elements as a buffer without memory.
   Buffer shape() const { return {.count = count, .dtype = dtype, .raw_size = element_size}; }

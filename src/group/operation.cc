@@ -18,6 +18,12 @@ Operation Operation::AllReduce(Buffer input, Buffer output, ReduceOp op) {
   return {.kind = OpKind::kAllReduce, .input = input, .output = output, .reduce_op = op};
 }
 
+Operation Operation::QuantizedAllReduce(Buffer buffer, ReduceOp op) {
+  Operation operation = AllReduce(buffer, op);
+  operation.quantized = true;
+  return operation;
+}
+
 Operation Operation::Reduce(Buffer buffer, Rank root, ReduceOp op) {
   return Reduce(buffer, buffer, root, op);
 }

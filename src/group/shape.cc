@@ -124,6 +124,16 @@ absl::Status CheckOverlap(const Operands& operands, Rank rank) {
   return absl::OkStatus();
 }
 
+absl::Status CheckQuantized(const Operation& operation, DType dtype) {
+  if (operation.kind != OpKind::kAllReduce) {
+    return Error(kUnsupported, "only an all-reduce can be quantised");
+  }
+  const ReduceOp op = operation.reduce_op;
+  if (IsFloat(dtype) && (op == ReduceOp::kSum || op == ReduceOp::kAvg)) return absl::OkStatus();
+  return Error(kUnsupported, "only a SUM or an AVG of floats can be quantised, and this is a ",
+               Name(op), " of ", Name(dtype));
+}
+
 absl::Status CheckOperands(const Operation& operation, const Operands& operands, Rank rank) {
   const auto& [inputs, outputs] = operands;
   const Buffer first = operands.any();
@@ -141,6 +151,7 @@ absl::Status CheckOperands(const Operation& operation, const Operands& operands,
   if (IsReduction(operation.kind)) {
     RETURN_IF_ERROR(CheckReduction(operation.reduce_op, first.dtype, operation.scale));
   }
+  if (operation.quantized) RETURN_IF_ERROR(CheckQuantized(operation, first.dtype));
   if (!inputs.empty() && !outputs.empty()) {
     const size_t given = inputs[SlotOf(inputs, rank)].count;
     const size_t taken = outputs[SlotOf(outputs, rank)].count;

@@ -26,6 +26,10 @@ struct Equipment {
   std::optional<checkpoint::Folder> folder;
   absl::Duration timeout;
   heal::Registry registry = {};
+  absl::Duration slack = {};
+
+  // How long a live member may take to get as far as this one.
+  absl::Duration patience() const { return timeout + slack; }
 
   protocol::Handles handles() const {
     return {group->handle(), votes.handle(), heal_listener.handle()};

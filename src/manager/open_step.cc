@@ -11,7 +11,7 @@ namespace stayline {
 
 using protocol::Choice;
 
-OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, std::optional<absl::Duration> timeout)
+OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout)
     : group_(group),
       contributes_(info.contributes),
       timeout_(timeout),

@@ -4,7 +4,6 @@
 #define STAYLINE_MANAGER_OPEN_STEP_H_
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -26,7 +25,7 @@ class OpenStep {
   };
 
   // `group` is configured for the step's quorum. `timeout` is for operations that have none.
-  OpenStep(const StepInfo& info, ProcessGroup& group, std::optional<absl::Duration> timeout);
+  OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout);
 
   void ReportSamples(int64_t samples);
   Work Submit(Operation operation, bool weigh_by_samples);
@@ -52,7 +51,7 @@ class OpenStep {
 
   ProcessGroup& group_;
   const bool contributes_;
-  const std::optional<absl::Duration> timeout_;
+  const absl::Duration timeout_;
 
   mutable Mutex mutex_;
   CondVar submitted_;

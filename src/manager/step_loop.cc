@@ -89,7 +89,7 @@ absl::StatusOr<StepInfo> StepLoop::StartReadOnlyStep(const std::string& label) {
 
 absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   RETURN_IF_ERROR(DropUntouchedStep());
-  absl::Time deadline = SteadyNow() + equipment_.timeout;
+  absl::Time deadline = SteadyNow() + equipment_.patience();
   RETURN_IF_ERROR(AwaitTerm(intent, deadline));
   intent_ = intent;
   StepInfo step = council_->With([&](MemberRules& rules) { return rules.Plan(intent); });
@@ -98,9 +98,7 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   step.resumed = origin_ == Origin::kCheckpoint;
   step.healed = std::exchange(origin_, Origin::kNone) != Origin::kNone;
 
-  const auto opened = std::make_shared<OpenStep>(
-      step, *equipment_.group,
-      term_->healing() ? std::optional(absl::InfiniteDuration()) : std::nullopt);
+  const auto opened = std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout());
   if (term_->healing()) term_->Oversee([opened] { return opened->waiting(); });
   const MutexLock lock(mutex_);
   step.membership_changed = step.quorum != step_.quorum;
@@ -140,7 +138,7 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
     BackOff();
     ASSIGN_OR_RETURN(const bool resumed, checkpointer_.ResumeIfStateless());
     if (resumed) {
-      deadline = SteadyNow() + equipment_.timeout;
+      deadline = SteadyNow() + equipment_.patience();
       origin_ = Origin::kCheckpoint;
     }
     const absl::StatusOr<protocol::Seat> seat = council_->AwaitQuorum(intent, failure, deadline);
@@ -148,7 +146,7 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
     ASSIGN_OR_RETURN(const bool gave_way, PreferCheckpoint(*seat));
     failure = gave_way ? absl::OkStatus() : BeginTerm(*seat);
     // The time that it took to load or to heal does not count.
-    if (failure.ok() && (gave_way || term_->healed())) deadline = SteadyNow() + equipment_.timeout;
+    if (failure.ok() && (gave_way || term_->healed())) deadline = SteadyNow() + equipment_.patience();
     if (failure.ok()) continue;
     if (!MayAskAgain(failure)) return failure;
   }
@@ -296,11 +294,16 @@ void StepLoop::SetShrinkOnly(bool shrink_only) {
   council_->Request(shrink_only ? crew::Request::kShrinkOnly : crew::Request::kAllowJoiners);
 }
 
+void StepLoop::SetSlack(absl::Duration slack) {
+  equipment_.slack = std::max(slack, absl::ZeroDuration());
+  council_->With([this](MemberRules& rules) { rules.SetSlack(equipment_.slack); });
+}
+
 absl::Status StepLoop::Finish() {
   RETURN_IF_ERROR(DropUntouchedStep());
   const Intent intent = {.kind = StepKind::kFinish};
   audit_.reset();
-  for (absl::Time deadline = SteadyNow() + equipment_.timeout; !holds_final_state_;) {
+  for (absl::Time deadline = SteadyNow() + equipment_.patience(); !holds_final_state_;) {
     if (const absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
       // The vote may have reached others and not this replica.
       if (holds_final_state_) break;

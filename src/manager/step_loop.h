@@ -42,6 +42,7 @@ class StepLoop final : public Manager {
   absl::Status AwaitChange(absl::Duration timeout) override;
   void Leave() override;
   void SetShrinkOnly(bool shrink_only) override;
+  void SetSlack(absl::Duration slack) override;
   absl::Status Finish() override;
 
  private:

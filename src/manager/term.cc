@@ -135,8 +135,12 @@ absl::Status Term::Heal() {
   return absl::OkStatus();
 }
 
+absl::Duration Term::timeout() const {
+  return healing() ? absl::InfiniteDuration() : equipment_.patience();
+}
+
 void Term::Oversee(std::function<bool()> waiting) {
-  patience_.emplace(council_.crew(), quorum_.id, equipment_.timeout, JoinNames(healers_),
+  patience_.emplace(council_.crew(), quorum_.id, equipment_.patience(), JoinNames(healers_),
                     std::move(waiting));
 }
 
@@ -162,7 +166,7 @@ absl::StatusOr<std::vector<protocol::Ballot>> Term::Exchange(const protocol::Bal
   std::vector<protocol::Ballot> ballots(quorum_.members.size());
   Operation gather = Operation::AllGather(Buffer::Of(&ballot, 1), Buffer::Of(ballots));
   gather.blocking = true;
-  if (healing()) gather.timeout = absl::InfiniteDuration();
+  gather.timeout = timeout();
   const absl::Status gathered = votes_->Submit(std::move(gather)).Wait();
   RETURN_IF_ERROR(Annotate(council_.Explain(quorum_.id, gathered), "the vote failed"));
   return ballots;

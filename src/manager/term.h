@@ -34,9 +34,10 @@ class Term {
   // those that are.
   absl::Status Begin();
 
-  // Whether members heal during the coming step. Then its operations are to have no deadline, and
+  // Whether members heal during the coming step. Then its operations have no `timeout`, and
   // Oversee bounds the time for which the shard is `waiting`.
   bool healing() const { return !healers_.empty(); }
+  absl::Duration timeout() const;
   void Oversee(std::function<bool()> waiting);
 
   // Exchanges and counts ballots. Serving ends here whatever the result, for the program may change

@@ -134,7 +134,8 @@ Ready MemberRules::Ask(const Intent& intent) {
           .intent = intent,
           .shards = shards_,
           .exit = exit_,
-          .shrink_only = shrink_only_};
+          .shrink_only = shrink_only_,
+          .slack = slack_};
 }
 
 Withdraw MemberRules::StopAsking() {

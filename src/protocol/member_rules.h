@@ -60,6 +60,7 @@ class MemberRules {
   Ready Ask(const Intent& intent);
   Withdraw StopAsking();
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
+  void SetSlack(absl::Duration slack) { slack_ = slack; }
   // For a shard other than 0, which has no link: takes the seat that shard 0 has got.
   void Follow(std::shared_ptr<const Quorum> quorum);
 
@@ -117,6 +118,7 @@ class MemberRules {
   std::optional<Intent> asking_;
   Waiting waiting_;
   bool shrink_only_ = false;
+  absl::Duration slack_;
   uint64_t progress_ = 0;
 
   std::optional<Seat> seat_;

@@ -110,6 +110,7 @@ struct Ready {
   std::vector<Handles> shards;
   Exit exit;
   bool shrink_only = false;
+  absl::Duration slack = {};
 };
 
 struct Withdraw {

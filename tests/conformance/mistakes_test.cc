@@ -61,6 +61,12 @@ TEST_P(Mistakes, DifferentOperators) {
   });
 }
 
+TEST_P(Mistakes, OnlySomeQuantise) {
+  ExpectDisagreement("disagree on quantisation", [](Buffer buffer, int rank) {
+    return rank == 1 ? Operation::QuantizedAllReduce(buffer) : Operation::AllReduce(buffer);
+  });
+}
+
 TEST_P(Mistakes, DifferentRoots) {
   ExpectDisagreement("disagree on the root", [](Buffer buffer, int rank) {
     return Operation::Reduce(buffer, Rank(rank / 2));
@@ -102,6 +108,11 @@ TEST_P(Mistakes, AMalformedOperationIsRefusedAndTheGroupGoesOn) {
             "mix float32 and int32");
     refused(Operation::AllReduce(at(0, 0), Buffer::OnGpu<float>(1, nullptr, 0)),
             "on the host and on GPU 1");
+    refused(Operation::QuantizedAllReduce(at(0, 4), ReduceOp::kMax), "a MAX of float32",
+            kUnsupported);
+    refused(Operation::QuantizedAllReduce({memory.data(), 4, DType::kInt32}), "a SUM of int32",
+            kUnsupported);
+    refused({.quantized = true}, "only an all-reduce can be quantised", kUnsupported);
     refused(Operation::Broadcast(at(0, 4), Rank(2)), "no rank 2 in a group of 2");
     refused(Operation::AllGather(at(0, 2), at(10, 5)), "do not divide among 2 ranks");
     refused(Operation::AllGather(at(2 - (2 * rank), 2), at(0, 4)), "overlaps");

@@ -7,12 +7,18 @@
 #include <cstring>
 #include <string_view>
 
+#include "device/quantize.h"
 #include "tests/double/common.h"
 #include "tests/double/driver.h"
 
 // For a host compiler, CUDA's headers define __global__ and __device__ as nothing.
 namespace stayline {
 thread_local uint3 gridDim, blockDim, blockIdx, threadIdx;
+// A warp is one thread, which has no other to shuffle with.
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): CUDA's names.
+constexpr int warpSize = 1;
+inline float __shfl_xor_sync(unsigned /*mask*/, float own, int /*other*/) { return own; }
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
 }  // namespace stayline
 
 #include "device/cuda/kernels.cu"
@@ -23,7 +29,7 @@ namespace {
 // Serves as both kinds of handle.
 struct Code {
   int device = 0;
-  bool fills = false;
+  std::function<void()> (*prepare)(const void* argument) = nullptr;
 };
 
 auto& modules = *new Registry<CUmodule, Code>;
@@ -71,6 +77,35 @@ std::function<void()> Prepare(const CombineKernel& combine) {
   };
 }
 
+std::function<void()> Prepare(const QuantizeKernel& quantize) {
+  using enum QuantizeKernel::Stage;
+  const uint64_t count = quantize.count;
+  const size_t element = quantize.dtype == DType::kFloat64   ? 8
+                         : quantize.dtype == DType::kFloat32 ? 4
+                                                             : 2;
+  const auto range = [&](const void* pointer, bool plain, uint64_t forms) {
+    if (plain) return Range::OnDevice(kLaunch, pointer, count, element);
+    if (forms == 0) return Range();
+    Require((std::bit_cast<uintptr_t>(pointer) | quantize.stride) % sizeof(float) == 0, kLaunch,
+            "a step is not aligned");
+    return Range::OnDevice(kLaunch, pointer, (forms - 1) * quantize.stride + QuantizedBytes(count),
+                           1);
+  };
+  const Range output = range(quantize.output, quantize.stage == kUnpack, 1);
+  const Range input = range(quantize.input, quantize.stage == kPack, quantize.addends);
+  Require(!input.Overlaps(output), kLaunch, "the output overlaps the input");
+  return [argument = quantize, output, input]() mutable {
+    argument.output = output.Access().data();
+    argument.input = input.Access().data();
+    RunGrid(StaylineQuantize, argument);
+  };
+}
+
+template <typename Kernel>
+std::function<void()> PrepareAs(const void* argument) {
+  return Prepare(*static_cast<const Kernel*>(argument));
+}
+
 }  // namespace
 
 extern "C" {
@@ -96,9 +131,12 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
   const auto code = modules.Find(handle);
   Require(code != nullptr, __func__, "the module is unknown");
   RequireDevice(__func__, code->device);
-  const bool fills = name == std::string_view("StaylineFill");
-  if (!fills && name != std::string_view("StaylineCombine")) return CUDA_ERROR_NOT_FOUND;
-  *function = functions.Add(std::make_shared<Code>(Code{code->device, fills}));
+  Code found = *code;
+  if (name == std::string_view("StaylineCombine")) found.prepare = PrepareAs<CombineKernel>;
+  if (name == std::string_view("StaylineFill")) found.prepare = PrepareAs<FillKernel>;
+  if (name == std::string_view("StaylineQuantize")) found.prepare = PrepareAs<QuantizeKernel>;
+  if (found.prepare == nullptr) return CUDA_ERROR_NOT_FOUND;
+  *function = functions.Add(std::make_shared<Code>(found));
   return CUDA_SUCCESS;
 }
 
@@ -116,8 +154,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   Require(arguments != nullptr && extra == nullptr, __func__, "the argument goes in kernelParams");
   const auto stream = FindStream(__func__, handle);
   if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
-  Enqueue(stream, code->fills ? Prepare(*static_cast<const FillKernel*>(arguments[0]))
-                              : Prepare(*static_cast<const CombineKernel*>(arguments[0])));
+  Enqueue(stream, code->prepare(arguments[0]));
   return CUDA_SUCCESS;
 }
 

@@ -29,6 +29,8 @@ Operation Pick(int choice, Values& in, Values& out, Rank peer) {
       return Operation::AllToAll(Buffer::Of(in), Buffer::Of(out));
     case 4:
       return Operation::Broadcast(Buffer::Of(in), Rank(1));
+    case 6:
+      return Operation::QuantizedAllReduce({in.data(), in.size(), DType::kFloat32}, ReduceOp::kAvg);
     default:
       return peer == 1 ? Operation::Recv(Buffer::Of(out), peer)
                        : Operation::Send(Buffer::Of(in), peer);
@@ -78,7 +80,7 @@ std::string Record(int choice, bool shared, int lane) {
 }
 
 void Fuzz(FuzzedDataProvider& input) {
-  const int choice = input.ConsumeIntegralInRange(0, 5);
+  const int choice = input.ConsumeIntegralInRange(0, 6);
   const int lane = choice == 5 ? host::kMessageLane : host::kCollectiveLane;
   const bool shared = input.ConsumeBool();
   static std::map<std::pair<int, bool>, std::string> recordings;

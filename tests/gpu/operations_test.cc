@@ -148,6 +148,38 @@ TEST_P(GpuOperations, LargerThanAnyWindow) {
   });
 }
 
+TEST_P(GpuOperations, QuantiseToTheSameBitsAsTheHost) {
+  const size_t several_rounds = GetParam().nccl() ? 16'500'001 : 300'007;
+  OnEachRank(GetParam(), [several_rounds](Seat& seat) {
+    const auto average = [&seat](Tensor own) {
+      const Mirror mirror(own.view());
+      Operation operation = Operation::QuantizedAllReduce(mirror.twin(), ReduceOp::kAvg);
+      operation.weight = std::array{2, 0, 3}.at(seat.rank());
+      EXPECT_OK(seat.group().Run(operation));
+      mirror.Download();
+      return own;
+    };
+    std::vector<Buffer> shapes = {{.count = several_rounds}};
+    for (const DType dtype : kFloatTypes) {
+      for (const size_t count : {0, 1, 1031}) shapes.push_back({.count = count, .dtype = dtype});
+    }
+    for (const Buffer& shape : shapes) {
+      const Tensor first = Tensor::Random(shape, 1);
+      const Tensor last = Tensor::Random(shape, 2);
+      EXPECT_TRUE(average(seat.rank() == 0 ? first : last).bytes ==
+                  SerialQuantizedReduce({{&first, 2}, {&last, 3}}, ReduceOp::kAvg).bytes)
+          << ShapeOf(shape);
+    }
+    for (const float poison : {NAN, -INFINITY}) {
+      std::vector<float> numbers(300, 0);
+      if (seat.rank() == 2) numbers[200] = poison;
+      numbers = NumbersOf(average(TensorOf(numbers, DType::kFloat32)));
+      EXPECT_THAT(std::span(numbers).subspan(128, 128), testing::Each(testing::IsNan()));
+      EXPECT_EQ(std::ranges::count(numbers, 0), 300 - 128);
+    }
+  });
+}
+
 TEST_P(GpuOperations, ARankWithoutWeightAddsTheIdentity) {
   OnEachRank(GetParam(), [](Seat& seat) {
     struct Expected {

@@ -4,8 +4,10 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <optional>
 #include <random>
+#include <span>
 #include <type_traits>
 
 #include "device/dispatch.h"
@@ -108,6 +110,21 @@ std::byte ReduceTruths(const std::vector<Operand>& operands, ReduceOp op, size_t
                                                                          : truths == voters);
 }
 
+// Each number becomes the nearest of 255 levels that span its block of 128.
+std::vector<float> Coarsen(std::vector<float> numbers) {
+  for (size_t first = 0; first < numbers.size(); first += 128) {
+    const auto block =
+        std::span(numbers).subspan(first, std::min<size_t>(128, numbers.size() - first));
+    float most = 0;
+    for (const float number : block) most = std::max(most, std::abs(number));
+    for (float& number : block) {
+      const long level = most == 0 ? 0 : std::lrint(number * (127 / most));
+      number = static_cast<float>(level) * (most / 127);
+    }
+  }
+  return numbers;
+}
+
 }  // namespace
 
 Tensor Tensor::Random(const Buffer& shape, uint64_t seed, bool coarse) {
@@ -143,12 +160,46 @@ Tensor SerialReduce(const std::vector<Operand>& operands, ReduceOp op) {
   return result;
 }
 
+Tensor SerialQuantizedReduce(const std::vector<Operand>& operands, ReduceOp op) {
+  const Buffer& shape = operands[0].tensor->shape;
+  std::vector<float> sums(shape.count);
+  int64_t total_weight = 0;
+  for (const Operand& operand : operands) {
+    if (operand.weight == 0) continue;
+    std::ranges::transform(sums, Coarsen(NumbersOf(*operand.tensor)), sums.begin(), std::plus());
+    total_weight += operand.weight;
+  }
+  for (float& sum : sums) sum /= static_cast<float>(op == kAvg ? total_weight : 1);
+  return TensorOf(Coarsen(sums), shape.dtype);
+}
+
+std::vector<float> NumbersOf(const Tensor& tensor) {
+  std::vector<float> numbers(tensor.shape.count);
+  WithElementType(tensor.shape.dtype, [&]<typename T>(std::type_identity<T>) {
+    for (size_t i = 0; i < numbers.size(); ++i) {
+      numbers[i] = static_cast<float>(Widen(reinterpret_cast<const T*>(tensor.bytes.data())[i]));
+    }
+  });
+  return numbers;
+}
+
+Tensor TensorOf(const std::vector<float>& numbers, DType dtype) {
+  const Buffer shape = {.count = numbers.size(), .dtype = dtype};
+  Tensor tensor = {shape, std::vector<std::byte>(shape.bytes())};
+  WithElementType(dtype, [&]<typename T>(std::type_identity<T>) {
+    if constexpr (!std::is_integral_v<T>) {
+      std::ranges::transform(numbers, reinterpret_cast<T*>(tensor.bytes.data()), Narrow<T>);
+    }
+  });
+  return tensor;
+}
+
 std::vector<Reduction> AllReductions() {
   using enum DType;
   std::vector<Reduction> all;
   for (const ReduceOp op :
        {kSum, kAvg, kProduct, kMin, kMax, kBitAnd, kBitOr, kBitXor, kPremulSum}) {
-    for (const DType dtype : {kFloat64, kFloat32, kFloat16, kBFloat16}) {
+    for (const DType dtype : kFloatTypes) {
       all.push_back({dtype, op, op != kBitAnd && op != kBitOr && op != kBitXor});
     }
     for (const DType dtype : {kInt8, kUint8, kInt16, kUint16, kInt32, kUint32, kInt64, kUint64}) {

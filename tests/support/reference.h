@@ -3,6 +3,7 @@
 #ifndef STAYLINE_TESTS_SUPPORT_REFERENCE_H_
 #define STAYLINE_TESTS_SUPPORT_REFERENCE_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -35,6 +36,16 @@ struct Operand {
 
 // At least one operand has weight.
 Tensor SerialReduce(const std::vector<Operand>& operands, ReduceOp op);
+
+// The same for a quantised kSum or kAvg among several ranks, of finite floats.
+Tensor SerialQuantizedReduce(const std::vector<Operand>& operands, ReduceOp op);
+
+// A tensor of floats as numbers, and back, by way of float32.
+std::vector<float> NumbersOf(const Tensor& tensor);
+Tensor TensorOf(const std::vector<float>& numbers, DType dtype);
+
+inline constexpr std::array kFloatTypes = {DType::kFloat64, DType::kFloat32, DType::kFloat16,
+                                           DType::kBFloat16};
 
 // Every pair of a type and an operator, and whether the manual promises it.
 struct Reduction {

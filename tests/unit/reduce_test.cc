@@ -9,6 +9,7 @@
 
 #include "hwy/targets.h"
 
+#include "device/quantize.h"
 #include "tests/support/matchers.h"
 #include "tests/support/reference.h"
 
@@ -45,6 +46,58 @@ T ReduceValues(const std::vector<T>& values, ReduceOp op) {
   T result = {};
   Reduce(addends, op, Buffer::Of(&result, 1));
   return result;
+}
+
+// All three stages, with the quantised forms one byte off their alignment.
+Tensor AverageQuantized(const std::vector<Tensor>& tensors) {
+  using enum QuantizeKernel::Stage;
+  const Buffer shape = tensors[0].shape;
+  const size_t stride = QuantizedBytes(shape.count);
+  std::vector<std::byte> forms(1 + (stride * tensors.size()));
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Quantize({kPack, shape.dtype, &forms[1 + (i * stride)], tensors[i].bytes.data(), shape.count});
+  }
+  std::vector<std::byte> merged(1 + stride);
+  Quantize({kMerge, shape.dtype, &merged[1], &forms[1], shape.count, tensors.size(), stride,
+            static_cast<float>(tensors.size())});
+  Tensor result = Tensor::Random(shape, 99);
+  Quantize({kUnpack, shape.dtype, result.bytes.data(), &merged[1], shape.count});
+  return result;
+}
+
+TEST_P(Arithmetic, QuantisesAsASerialLoopDoes) {
+  for (const DType dtype : kFloatTypes) {
+    for (const size_t count : {1, 127, 128, 129, 10'000}) {
+      const Tensor a = Tensor::Random({.count = count, .dtype = dtype}, 1);
+      const Tensor b = Tensor::Random(a.shape, 2);
+      const Tensor c = Tensor::Random(a.shape, 3);
+      ASSERT_EQ(AverageQuantized({a, b, c}).bytes,
+                SerialQuantizedReduce({{&a}, {&b}, {&c}}, ReduceOp::kAvg).bytes)
+          << count << " of " << Name(dtype);
+    }
+  }
+}
+
+TEST_P(Arithmetic, AQuantisedBlockThatIsNotFiniteBecomesNanAndSparesTheOthers) {
+  for (const DType dtype : kFloatTypes) {
+    for (const float poison : {NAN, -NAN, INFINITY, -INFINITY}) {
+      std::vector<float> numbers(300, 127);
+      const Tensor clean = TensorOf(numbers, dtype);
+      numbers[200] = poison;
+      const std::vector result = NumbersOf(AverageQuantized({clean, TensorOf(numbers, dtype)}));
+      for (size_t i = 0; i < result.size(); ++i) {
+        ASSERT_TRUE(i / 128 == 1 ? std::isnan(result[i]) : result[i] == 127) << Name(dtype) << i;
+      }
+    }
+  }
+}
+
+TEST_P(Arithmetic, QuantisesAcrossTheRangeOfFloat32) {
+  for (const float size : {0.0F, 1e-44F, 1e-37F, 2e-36F, 1e-20F, 1e38F}) {
+    const std::vector result = NumbersOf(AverageQuantized({TensorOf({size, -size}, DType::kFloat32)}));
+    const float expected = size < 1e-36F ? 0 : size;
+    EXPECT_THAT(result, testing::ElementsAre(testing::FloatEq(expected), testing::FloatEq(-expected)));
+  }
 }
 
 TEST_P(Arithmetic, MatchesASerialLoopForEveryTypeAndOperator) {

@@ -205,6 +205,21 @@ TEST_F(Story, AHungMemberIsLeftOutThoughTheOthersGiveUpAndAskAgain) {
   EXPECT_THAT(log_, HasSubstr("b was not ready within the join timeout"));
 }
 
+TEST_F(Story, WithSlackASlowMemberIsAwaitedLongerAndADeadOneIsNot) {
+  Train("abc", 5);
+  Rules('a').SetSlack(3 * settings_.join_timeout);
+  Kill("c");
+  Ask("a");
+  Wait(3 * settings_.join_timeout);
+  Ask("b");
+  ASSERT_EQ(QuorumOf('a'), "ab");
+
+  Commit("ab");
+  Ask("a");
+  Wait(4 * settings_.join_timeout);
+  EXPECT_EQ(QuorumOf('a'), "a");
+}
+
 TEST_F(Story, BelowMinReplicasTheJobWaitsAndThenTheJoinerContributes) {
   settings_.min_replicas = 2;
   StartLighthouse();

@@ -22,6 +22,7 @@ void DescribeOptions(const Task& task, wire::baby::Run& run) {
   run.set_tag(operation.tag);
   run.set_scale(operation.scale);
   run.set_weight(operation.weight);
+  run.set_quantized(operation.quantized);
   run.set_dtype(static_cast<uint32_t>(task.operands.any().dtype));
   run.set_raw_size(task.operands.any().raw_size);
 }

@@ -11,7 +11,7 @@ absl::Status RunAlgorithm(Mesh& mesh, const Operation& operation, const Operands
   }
   switch (operation.kind) {
     case OpKind::kAllReduce:
-      return AllReduce(mesh, operands);
+      return operation.quantized ? QuantizedAllReduce(mesh, operands) : AllReduce(mesh, operands);
     case OpKind::kReduce:
       return Reduce(mesh, operands, operation.root);
     case OpKind::kReduceScatter:

@@ -20,6 +20,7 @@ absl::Status RunAlgorithm(Mesh& mesh, const Operation& operation, const Operands
 
 // In reductions.cc.
 absl::Status AllReduce(Mesh& mesh, const Operands& operands);
+absl::Status QuantizedAllReduce(Mesh& mesh, const Operands& operands);
 absl::Status Reduce(Mesh& mesh, const Operands& operands, Rank root);
 absl::Status ReduceScatter(Mesh& mesh, const Operands& operands);
 

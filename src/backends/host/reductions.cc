@@ -9,13 +9,17 @@
 // most 2 (n - 1) b / n bytes a rank, the least possible, and a chunk stays in cache from end to
 // end.
 
+#include <algorithm>
 #include <bit>
+#include <memory>
 #include <vector>
 
 #include "backends/host/algorithms.h"
 #include "base/status.h"
 #include "device/memory.h"
+#include "device/quantize.h"
 #include "device/reduce.h"
+#include "group/quantized.h"
 
 namespace stayline::host {
 namespace {
@@ -63,6 +67,29 @@ void ReceiveFromOwners(Mesh& mesh, const Rounds& rounds, const Buffer& output, s
   }
 }
 
+class MeshMedium final : public Medium {
+ public:
+  explicit MeshMedium(Mesh& mesh) : mesh_(mesh) {}
+
+  absl::Status Run(const QuantizeKernel& kernel) override {
+    Quantize(kernel);
+    return absl::OkStatus();
+  }
+
+  absl::Status Swap(std::span<const Parcel> parcels) override {
+    for (const Rank peer : mesh_.roster().peers()) {
+      mesh_.Send(peer, parcels[peer].sent);
+      mesh_.Receive(peer, parcels[peer].received);
+    }
+    const Parcel& own = parcels[mesh_.roster().rank()];
+    std::ranges::copy(own.sent, own.received.begin());
+    return mesh_.Flush();
+  }
+
+ private:
+  Mesh& mesh_;
+};
+
 }  // namespace
 
 absl::Status AllReduce(Mesh& mesh, const Operands& operands) {
@@ -89,6 +116,19 @@ absl::Status AllReduce(Mesh& mesh, const Operands& operands) {
     if (round > 0) ReceiveFromOwners(mesh, rounds, output, round - 1);
   }
   ReceiveFromOwners(mesh, rounds, output, rounds.size() - 1);
+  return mesh.Flush();
+}
+
+absl::Status QuantizedAllReduce(Mesh& mesh, const Operands& operands) {
+  // A round waits out two message delays, which on the links that this is for are long.
+  constexpr size_t kMostScratch = 8 << 20;
+  RETURN_IF_ERROR(mesh.Agree());
+  const size_t bytes =
+      QuantizedScratchBytes(operands.inputs[0].count, mesh.roster().size(), kMostScratch);
+  const auto scratch = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  MeshMedium medium(mesh);
+  RETURN_IF_ERROR(ReduceQuantized(medium, mesh.roster().rank(), mesh.descriptors(), operands,
+                                  {scratch.get(), bytes}));
   return mesh.Flush();
 }
 

@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "device/gpu_reduce.h"
 #include "device/memory.h"
+#include "group/quantized.h"
 
 namespace stayline::nccl {
 namespace {
@@ -122,9 +123,40 @@ absl::Status Fold(const Launch& launch) {
   return ShareParts(launch.queue, own, results);
 }
 
+class QueueMedium final : public Medium {
+ public:
+  explicit QueueMedium(Queue& queue) : queue_(queue) {}
+
+  absl::Status Run(const QuantizeKernel& kernel) override {
+    return queue_.gpu().Launch(kernel, queue_.stream());
+  }
+
+  absl::Status Swap(std::span<const Parcel> parcels) override {
+    std::vector<Call> calls;
+    for (int peer = 0; peer < std::ssize(parcels); ++peer) {
+      if (peer == queue_.rank()) continue;
+      const auto& [sent, received] = parcels[peer];
+      calls.push_back({OpKind::kSend, sent.data(), nullptr, sent.size(), peer});
+      calls.push_back({OpKind::kRecv, nullptr, received.data(), received.size(), peer});
+    }
+    RETURN_IF_ERROR(queue_.Issue(calls));
+    const auto& [sent, received] = parcels[queue_.rank()];
+    return queue_.gpu().Copy(received.data(), sent.data(), sent.size(), queue_.stream());
+  }
+
+ private:
+  Queue& queue_;
+};
+
 }  // namespace
 
 absl::Status LaunchReduction(const Launch& launch) {
+  if (launch.operation.quantized) {
+    ASSIGN_OR_RETURN(const MutableBytes scratch, launch.queue.Scratch());
+    QueueMedium medium(launch.queue);
+    return ReduceQuantized(medium, Rank(launch.queue.rank()), launch.descriptors, launch.operands,
+                           scratch);
+  }
   const std::optional<ReduceOp> native =
       NativeOperator(launch.operation.reduce_op, launch.operands.any().dtype);
   // A rank that does not contribute needs memory for the identity, and only in an all-reduce is its

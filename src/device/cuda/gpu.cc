@@ -141,6 +141,11 @@ class CudaGpu final : public Gpu {
     return LaunchOver(fill_, kernel, stream);
   }
 
+  absl::Status Launch(const QuantizeKernel& kernel, void* stream) override {
+    RETURN_IF_ERROR(LoadKernels());
+    return LaunchOver(quantize_, kernel, stream);
+  }
+
   absl::Status LoadKernels() override {
     const MutexLock lock(loading_);
     if (fill_ != nullptr) return absl::OkStatus();
@@ -149,6 +154,7 @@ class CudaGpu final : public Gpu {
     CUmodule module = nullptr;
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleLoadData, &module, &stayline_kernel_image[0]));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &combine_, module, "StaylineCombine"));
+    RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &quantize_, module, "StaylineQuantize"));
     return Call(kWhat, cu_.cuModuleGetFunction, &fill_, module, "StaylineFill");
   }
 
@@ -210,8 +216,9 @@ class CudaGpu final : public Gpu {
   std::multimap<Size, std::byte*> pool_ ABSL_GUARDED_BY(mutex_);
   std::vector<CUevent> idle_events_ ABSL_GUARDED_BY(mutex_);
 
-  Mutex loading_;  // The two below are written under it, and constant once `fill_` is set.
+  Mutex loading_;  // The functions are written under it, and constant once `fill_` is set.
   CUfunction combine_ = nullptr;
+  CUfunction quantize_ = nullptr;
   CUfunction fill_ = nullptr;
 };
 

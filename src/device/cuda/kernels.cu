@@ -1,4 +1,4 @@
-// The kernels of device/kernels.h. Both are bound by memory, so each is one plain loop over the
+// The kernels of device/kernels.h. All are bound by memory, so each is one plain loop over the
 // grid. The test double compiles this same file for the host.
 
 #include <cmath>
@@ -67,6 +67,73 @@ __device__ void Fill(const FillKernel& kernel) {
   });
 }
 
+// A warp takes a block at a time, and its threads take the block's elements in turn.
+struct Block {
+  uint64_t offset;  // In the quantised form.
+  unsigned size;
+
+  template <typename Function>
+  __device__ void ForEachElement(const Function& function) const {
+    for (unsigned i = threadIdx.x % warpSize; i < size; i += warpSize) function(i);
+  }
+
+  __device__ float Decode(const void* form, unsigned i) const {
+    const int8_t* own = static_cast<const int8_t*>(form) + offset;
+    return static_cast<float>(own[sizeof(float) + i]) * *reinterpret_cast<const float*>(own);
+  }
+
+  template <typename Element>
+  __device__ void Encode(void* form, const Element& element) const {
+    float most = 0;
+    ForEachElement([&](unsigned i) {
+      const float value = element(i);
+      most = fmaxf(most, std::isnan(value) ? INFINITY : fabsf(value));
+    });
+    for (int other = warpSize / 2; other > 0; other /= 2) {
+      most = fmaxf(most, __shfl_xor_sync(~0U, most, other));
+    }
+    const bool usable = most >= kLeastQuantized && std::isfinite(most);
+    int8_t* own = static_cast<int8_t*>(form) + offset;
+    if (threadIdx.x % warpSize == 0) {
+      *reinterpret_cast<float*>(own) = usable ? most / kQuantizedLevels : (most < 1 ? 0 : NAN);
+    }
+    const float factor = usable ? kQuantizedLevels / most : 0;
+    ForEachElement([&](unsigned i) {
+      own[sizeof(float) + i] = static_cast<int8_t>(usable ? rintf(element(i) * factor) : 0);
+    });
+  }
+};
+
+template <typename Stored>
+__device__ void Quantize(const QuantizeKernel& kernel) {
+  const uint64_t blocks = (kernel.count + kQuantizedBlock - 1) / kQuantizedBlock;
+  ForEachIndex(blocks * warpSize, [&](uint64_t thread) {
+    const uint64_t index = thread / warpSize;
+    const uint64_t first = index * kQuantizedBlock;
+    const uint64_t size = index + 1 < blocks ? kQuantizedBlock : kernel.count - first;
+    const Block block = {index * kQuantizedBlockBytes, static_cast<unsigned>(size)};
+    switch (kernel.stage) {
+      case QuantizeKernel::Stage::kPack:
+        return block.Encode(kernel.output, [&](unsigned i) {
+          return static_cast<float>(static_cast<const Stored*>(kernel.input)[first + i]);
+        });
+      case QuantizeKernel::Stage::kMerge:
+        return block.Encode(kernel.output, [&](unsigned i) {
+          float sum = 0;
+          for (uint64_t addend = 0; addend < kernel.addends; ++addend) {
+            sum += block.Decode(static_cast<const char*>(kernel.input) + addend * kernel.stride, i);
+          }
+          return sum / kernel.divisor;
+        });
+      case QuantizeKernel::Stage::kUnpack:
+        return block.ForEachElement([&](unsigned i) {
+          static_cast<Stored*>(kernel.output)[first + i] =
+              static_cast<Stored>(block.Decode(kernel.input, i));
+        });
+    }
+  });
+}
+
 }  // namespace
 
 extern "C" __global__ void StaylineCombine(CombineKernel kernel) {
@@ -106,6 +173,14 @@ extern "C" __global__ void StaylineFill(FillKernel kernel) {
   if (kernel.element_size == 2) Fill<uint16_t>(kernel);
   if (kernel.element_size == 4) Fill<uint32_t>(kernel);
   if (kernel.element_size == 8) Fill<uint64_t>(kernel);
+}
+
+// A block of the grid is whole warps.
+extern "C" __global__ void StaylineQuantize(QuantizeKernel kernel) {
+  if (kernel.dtype == DType::kFloat32) Quantize<float>(kernel);
+  if (kernel.dtype == DType::kFloat64) Quantize<double>(kernel);
+  if (kernel.dtype == DType::kFloat16) Quantize<__half>(kernel);
+  if (kernel.dtype == DType::kBFloat16) Quantize<__nv_bfloat16>(kernel);
 }
 
 }  // namespace stayline

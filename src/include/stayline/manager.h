@@ -108,7 +108,7 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Commit, AwaitChange and Finish. The other methods may be called from any
+// StartReadOnlyStep, Commit, AwaitChange, SetSlack and Finish. The other methods may be called from any
 // thread. Subclassing outside Stayline is not supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
@@ -205,6 +205,11 @@ class Manager {
 
   // While any member has this set, joiners wait, unless they are needed to reach min_replicas.
   virtual void SetShrinkOnly(bool shrink_only) = 0;
+
+  // For programs that work a long time between steps, and so do not get to them together: from the
+  // next step on, this replica waits that much longer for a live member, on top of its `timeout`
+  // and of the lighthouse's join timeout. Dead ones are noticed as soon as ever.
+  virtual void SetSlack(absl::Duration slack) = 0;
 
   // Ends the job. On success this replica holds the job's last state, as do all that finished with
   // it, and a replica that is restarted too late will be told kJobFinished. If others turn out to

@@ -63,7 +63,13 @@ struct Operation {
   static Operation AllReduce(Buffer buffer, ReduceOp op = ReduceOp::kSum);
   static Operation AllReduce(Buffer input, Buffer output, ReduceOp op = ReduceOp::kSum);
 
-  // The same, but only the root's output is written, or needed.
+  // A kSum or kAvg of floats that sends 8 bits for each, and a scale for each block of 128. Every
+  // rank ends with the same bits. With m the sum over the ranks of the greatest magnitude in a
+  // block, each sum in that block is off by at most m / 127, apart from the rounding of its type. A
+  // block with an infinity or a NaN on any rank becomes all NaN.
+  static Operation QuantizedAllReduce(Buffer buffer, ReduceOp op = ReduceOp::kSum);
+
+  // As AllReduce, but only the root's output is written, or needed.
   static Operation Reduce(Buffer buffer, Rank root, ReduceOp op = ReduceOp::kSum);
   static Operation Reduce(Buffer input, Buffer output, Rank root, ReduceOp op = ReduceOp::kSum);
 
@@ -124,6 +130,9 @@ struct Operation {
 
   // The caller is going to wait, so Submit may run the operation on the calling thread.
   bool blocking = false;
+
+  // Makes an AllReduce a QuantizedAllReduce.
+  bool quantized = false;
 };
 
 }  // namespace stayline

@@ -156,7 +156,8 @@ absl::StatusOr<Task> Servant::TaskOf(uint64_t id, const wire::baby::Run& run) {
                 .scale = run.scale(),
                 .weight = run.weight(),
                 .timeout = absl::Nanoseconds(run.timeout_ns()),
-                .blocking = true}};
+                .blocking = true,
+                .quantized = run.quantized()}};
   Buffer type = {.dtype = static_cast<DType>(run.dtype()), .raw_size = run.raw_size()};
   if (run.gpu() >= 0) {
     ASSIGN_OR_RETURN(task.gpu, claim_.Take(run.gpu()));
