@@ -1,6 +1,6 @@
 """Fault-tolerant distributed training. Importing this adds the torch.distributed backend."""
 
-from stayline import _core, backend
+from stayline import _core, backend, collectives, local_sgd
 from stayline.data import DistributedSampler
 from stayline.ddp import DistributedDataParallel
 from stayline.errors import (
@@ -18,7 +18,9 @@ from stayline.errors import (
     StaylineError,
     UnsupportedError,
 )
+from stayline.hsdp import hybrid_shard
 from stayline.loader import DataLoader
+from stayline.local_sgd import DiLoCo, LocalSGD
 from stayline.manager import Manager, WorldSizeMode
 from stayline.metrics import all_reduce_item, barrier, get_rank, get_world_size
 from stayline.optim import OptimizerWrapper as Optimizer
@@ -44,6 +46,7 @@ __all__ = [
     "CorruptError",
     "DataLoader",
     "DeadlineError",
+    "DiLoCo",
     "DistributedDataParallel",
     "DistributedSampler",
     "ErrorSwallowingProcessGroupWrapper",
@@ -51,6 +54,7 @@ __all__ = [
     "GpuError",
     "JobFinished",
     "LeftJob",
+    "LocalSGD",
     "ManagedProcessGroup",
     "Manager",
     "NameTakenError",
@@ -72,8 +76,11 @@ __all__ = [
     "WorldSizeMode",
     "all_reduce_item",
     "barrier",
+    "collectives",
     "get_rank",
     "get_world_size",
+    "hybrid_shard",
+    "local_sgd",
 ]
 
 backend.register()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stayline._dtensors import like, local_of
+
 # How a parameter's gradient has come. Over all replicas the greatest counts.
 UNUSED, SPARSE, DENSE = range(3)
 
@@ -12,16 +14,17 @@ _ALIGNMENT = 16  # Elements. Fused optimizers are slow on gradients that are not
 
 
 class Slot:
-    """One parameter's part of a bucket."""
+    """One parameter's part of a bucket. Of a DTensor it holds this shard's piece."""
 
     __slots__ = ("arrived", "bucket", "direct", "parameter", "use", "view")
 
     def __init__(self, parameter: Tensor, bucket: "Bucket", offset: int) -> None:
         self.parameter = parameter
         self.bucket = bucket
-        strides = torch.empty_like(parameter, device="meta").stride()
-        self.view = bucket.flat.as_strided(parameter.shape, strides, offset)
-        self.direct = (self.view.dtype, self.view.device) == (parameter.dtype, parameter.device)
+        local = local_of(parameter)
+        strides = torch.empty_like(local, device="meta").stride()
+        self.view = bucket.flat.as_strided(local.shape, strides, offset)
+        self.direct = (self.view.dtype, self.view.device) == (local.dtype, local.device)
         self.use = UNUSED
         self.arrived = False
 
@@ -30,6 +33,7 @@ class Slot:
         gradient, self.parameter.grad = self.parameter.grad, None
         if gradient is None or factor == 0:
             return
+        gradient = local_of(gradient)
         if gradient.requires_grad:
             gradient = gradient.detach()
         if not self.direct:
@@ -44,15 +48,17 @@ class Slot:
         """Makes what is here the parameter's gradient, and starts afresh."""
         self.use = UNUSED
         if use != UNUSED:
-            gradient = self.view.detach() if self.direct else self.view.to(self.parameter)
-            self.parameter.grad = gradient if use == DENSE else gradient.to_sparse(1)
+            gradient = self.view.detach() if self.direct else self.view.to(local_of(self.parameter))
+            gradient = gradient if use == DENSE else gradient.to_sparse(1)
+            self.parameter.grad = like(self.parameter, gradient)
 
 
 class Bucket:
     def __init__(self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device) -> None:
         offsets = [0]
         for parameter in parameters:
-            offsets.append(offsets[-1] + parameter.numel() + -parameter.numel() % _ALIGNMENT)
+            size = local_of(parameter).numel()
+            offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
         self.flat = torch.zeros(offsets.pop(), dtype=dtype, device=device)
         self.slots = [Slot(p, self, offset) for p, offset in zip(parameters, offsets, strict=True)]
         self.awaited = len(self.slots)
@@ -86,7 +92,7 @@ def plan(parameters: Sequence[Tensor], cap_bytes: int) -> list[Bucket]:
             members, size = [], 0
             groups.append((members, dtype, device))
         members.append(parameter)
-        filling[dtype, device] = members, size + parameter.numel() * dtype.itemsize
+        filling[dtype, device] = members, size + local_of(parameter).numel() * dtype.itemsize
     position = {id(parameter): i for i, parameter in enumerate(parameters)}
     groups.sort(key=lambda group: -position[id(group[0][-1])])
     return [Bucket(*group) for group in groups]

@@ -29,7 +29,7 @@ def _per_rank(nested: Sequence[Any]) -> Tensors:
     return nested[0] if nested and not isinstance(nested[0], Tensor) else nested
 
 
-def _operator(opts: Any) -> Any:
+def operator_in(opts: Any) -> Any:
     return ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
 
 
@@ -58,7 +58,7 @@ class Collectives:
         return self.allreduce_coalesced([_only(tensors)], opts if op is None else op)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        use, op = Operands(), _operator(opts)
+        use, op = Operands(), operator_in(opts)
         operations = [
             reducing(Operation(Kind.all_reduce, buffer, buffer), op)
             for buffer in use.write_all(tensors)
@@ -69,7 +69,7 @@ class Collectives:
         use = Operands()
         buffer = use.write(_only(tensors))
         operation = Operation(Kind.reduce, buffer, buffer, root=_root(opts))
-        return self._run(reducing(operation, getattr(opts, "reduceOp", _operator(op))), use, opts)
+        return self._run(reducing(operation, getattr(opts, "reduceOp", operator_in(op))), use, opts)
 
     def broadcast(self, tensors: Tensor | Tensors, opts: Any = None, *, root: int = 0) -> Work:
         use = Operands()
@@ -127,7 +127,7 @@ class Collectives:
         use = Operands()
         parts, output = use.read_all(_per_rank(inputs)), use.write(_only(outputs))
         operation = Operation(Kind.reduce_scatter, inputs=parts, output=output)
-        return self._run(reducing(operation, _operator(opts)), use, opts)
+        return self._run(reducing(operation, operator_in(opts)), use, opts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
@@ -135,7 +135,7 @@ class Collectives:
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        use, op = Operands(), _operator(opts)
+        use, op = Operands(), operator_in(opts)
         operations = [
             reducing(Operation(Kind.reduce_scatter, inputs=[use.read(i)], output=use.write(o)), op)
             for o, i in zip(outputs, inputs, strict=True)

@@ -52,7 +52,7 @@ class Measurement:
         batches = [list(indices[i : i + self.batch_size]) for i in starts[part.start : part.stop]]
         totals: dict[str, Any] = {}
         for batch in DataLoader(self.dataset, batch_sampler=batches, **self.loader_options):
-            if step is not None and step.failed:
+            if step is not None and step._loop.may_stop_early:
                 break
             _add(totals, self.measure(batch))
         lists = {key: value for key, value in totals.items() if isinstance(value, list)}

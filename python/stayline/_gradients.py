@@ -11,12 +11,14 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from stayline import _buckets, _core
 from stayline._buckets import Bucket, Slot
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
+from stayline._shards import Shards
 from stayline.errors import BadArgumentError
 
 
@@ -26,6 +28,7 @@ class Gradients(Participant):
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self.parameters: list[Tensor] = []
+        self.shards: Shards | None = None
         self._cap_bytes = 0
         self._layout: object = None
         self._buckets: list[Bucket] = []
@@ -39,6 +42,7 @@ class Gradients(Participant):
     def _reset(self) -> None:
         self._weighted = False
         self._factor = self._uncounted = 1
+        self._scale = 1.0
         self._weight = 0
         self._averaged = self._gathering = self._in_backward = False
         self._launched: list[_core.Work] = []
@@ -47,7 +51,13 @@ class Gradients(Participant):
         for bucket in self._buckets:
             bucket.await_all()
 
-    def add(self, module: nn.Module, cap_bytes: int) -> None:
+    def add(self, module: nn.Module, cap_bytes: int, shards: Shards | None = None) -> None:
+        if self.parameters and shards != self.shards:
+            raise BadArgumentError(
+                "the models of one Manager must all be under DistributedDataParallel, or all under "
+                "hybrid_shard on one mesh"
+            )
+        self.shards = shards
         known = set(self.parameters)
         self.parameters += [p for p in module.parameters() if p not in known]
         self._cap_bytes = max(cap_bytes, 1)
@@ -61,16 +71,34 @@ class Gradients(Participant):
         finally:
             self._holds -= 1
 
-    def weigh(self, count: int) -> None:
+    def weigh(self, count: int, own: int) -> None:
+        """The next backward passes are over `count` samples, of which this shard has `own`."""
         if self._weight and not self._weighted:
             raise BadArgumentError("weigh must come before the step's first backward pass")
         self._weighted = True
-        self._factor = self._uncounted = count
+        self._uncounted = count
+        # FSDP may add up several passes before a gradient arrives here. So they share the first
+        # one's factor, and the difference goes into the scale.
+        if self.shards is None or not self._weight:
+            self._factor = count
+        if self.shards is not None:
+            self._scale = own * self.shards.count / (self._factor or 1)
 
-    def watch(self, output: Tensor) -> None:
+    def weigh_whole(self, gradient: Tensor) -> Tensor:
+        """For a shard's gradient of a gathered parameter, before FSDP averages it."""
+        if self._loop.training and not self._loop.vetoed:
+            with self._lock:
+                self._count()
+        if self._scale == 1:
+            return gradient
+        return gradient * self._scale if self._scale else torch.zeros_like(gradient)
+
+    def watch(self, outputs: object) -> None:
         """A reentrant checkpoint runs a backward pass of its own. The outputs see the outer one."""
-        self._veto_if_interrupted()
-        output.register_hook(self._expect_end)
+        for output in [outputs] if isinstance(outputs, Tensor) else tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                self._veto_if_interrupted()
+                output.register_hook(self._expect_end)
 
     def flush(self) -> None:
         """Ends the round, if no backward pass has. The others are waiting for this replica's."""
@@ -202,8 +230,9 @@ class Gradients(Participant):
             errors.append(work.wait(stream=stream))
             bucket.await_all()
         if any(errors):
-            # Clipping may come before the vote, and should not meet garbage.
-            uses = bytearray(slot.use for slot in self._slots)
+            # Clipping may come before the vote, and should not meet garbage. Among shards it is a
+            # collective, for which all need the same gradients, though only some have seen an error.
+            uses = bytearray(_buckets.DENSE if self.shards else slot.use for slot in self._slots)
             for bucket in self._buckets:
                 bucket.flat.zero_()
         for slot, use in zip(self._slots, uses, strict=True):

@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stayline import _core
+from stayline._dtensors import local_of
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
-from stayline._registry import OWN, Registry
+from stayline._registry import OWN, SYNCS, Registry
 from stayline._rollback import Memento
 from stayline.errors import BadArgumentError, RanksDisagreeError
 
@@ -33,13 +34,15 @@ class Guards(Participant):
         self.wrappers: list[Optimizer] = []
         # Registered containers' tensors, which the program may replace rather than change.
         self.loose: list[Tensor] = []
+        # What LocalSGD or DiLoCo trains.
+        self.synced: list[Tensor] = []
         # The position among the wrappers of the one that calls for the vote, if one does.
         self.voter = -1
         self.scaler_seen = False
         # Any that has taken a step, and whether it trains our parameters.
         self._seen: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._checks_left = _CHECKED_STEPS
-        self._schedules: list[object] = []
+        self._items_at_begin: list[tuple[str, object]] = []
         self._group_counts: list[int] = []
         self._unwrapped: list[Tensor] = []
         self._after_loop: dict[str, Memento] = {}
@@ -74,27 +77,27 @@ class Guards(Participant):
     def begin(self) -> None:
         self.voter = -1
         if self._checks_left:
-            self._schedules = _named("last_epoch", self._items())
+            self._items_at_begin = self._items()
             self._unwrapped = self._find_unwrapped()
+            if self._loop.local:
+                self._check_registered(self._items_at_begin)
 
     def before_vote(self) -> None:
+        if self._loop.local:
+            return
         if not self._loop.user_communicated and any(p.grad is not None for p in self._unwrapped):
             raise BadArgumentError(
                 "nothing averages the gradients of some parameters; wrap all that is trained in "
                 "stayline.DistributedDataParallel"
             )
         if self._checks_left:
-            items = self._items()
-            self._check_registered(items)
-            if _named("last_epoch", items) != self._schedules:
-                raise BadArgumentError(
-                    "a scheduler took its step inside an open one; call it right after the "
-                    "optimizer's"
-                )
+            self._check_registered(self._items_at_begin)
+            self._check_schedules()
         if self.optimizers:
             self._check_same_update()
 
     def end(self, committed: bool) -> None:
+        self._items_at_begin = []
         if committed and self._checks_left:
             self._checks_left -= 1
 
@@ -122,22 +125,27 @@ class Guards(Participant):
                 self._checks_left = _CHECKED_STEPS
                 callers = {frame.f_code for frame, _ in traceback.walk_stack(None)}
                 self.scaler_seen |= torch.amp.GradScaler.step.__code__ in callers
-        if self._loop.is_open and self._seen[optimizer]:
+        if self._loop.is_open and self._seen[optimizer] and not self._loop.local:
             raise BadArgumentError(
                 "the optimizer took a step that has not committed; call it after `with step:`, "
                 "`if step.committed:`, or wrap it in a stayline.Optimizer"
             )
 
     def _check_state(self) -> None:
-        pieces = [[leaf.tensor for leaf in piece.flatten().leaves] for piece in self._registry]
+        pieces = [
+            [leaf.tensor for leaf in piece.flatten().leaves]
+            for piece in self._registry
+            if piece.name != SYNCS
+        ]
+        parameters = {local_of(p).data_ptr() for p in self._known_parameters()}
+        trained = {*self._gradients.parameters, *self.synced}
         # A state_dict may give copies, so the model is known only by its size.
-        others = {p.data_ptr() for p in self._known_parameters() - set(self._gradients.parameters)}
+        others = parameters - {local_of(p).data_ptr() for p in trained}
         size = sum(t.numel() for piece in pieces for t in piece if t.data_ptr() not in others)
-        if size < sum(p.numel() for p in self._gradients.parameters if p.requires_grad):
+        if size < sum(local_of(p).numel() for p in trained if p.requires_grad):
             raise BadArgumentError(f"the model would not heal: {_REGISTER}")
         # Healing fills tensors in place. Two that are one here may be two on the others by then.
         uses = Counter(address for piece in pieces for address in {t.data_ptr() for t in piece})
-        parameters = {p.data_ptr() for p in self._known_parameters()}
         addresses = (t.data_ptr() for t in self.loose if t.numel())
         if any(uses[address] > 1 or address in parameters for address in addresses):
             raise BadArgumentError(
@@ -157,6 +165,15 @@ class Guards(Participant):
         for owner, key, count in needs:
             if len(_named(key, items)) < count:
                 raise BadArgumentError(f"{owner} would not heal: {_REGISTER}")
+
+    def _check_schedules(self) -> None:
+        # A shard's state_dict may run collectives, and only some shards may get here.
+        if self._loop.info.shard_count > 1:
+            return
+        if _named("last_epoch", self._items()) != _named("last_epoch", self._items_at_begin):
+            raise BadArgumentError(
+                "a scheduler took its step inside an open one; call it right after the optimizer's"
+            )
 
     def _check_same_update(self) -> None:
         rates = [group.get("lr", 0) for o in self.optimizers for group in o.param_groups]

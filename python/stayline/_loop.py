@@ -40,6 +40,8 @@ class Loop:
         self.is_open = False
         # Manager.steps opens the steps, so an Optimizer need not.
         self.driven_by_steps = False
+        # Replicas train by themselves, also while a step is open, and the steps are their syncs.
+        self.local = False
         # A `with` block is going to vote on the open step.
         self.scoped = False
         # A step is to be opened as soon as one is needed.
@@ -59,6 +61,12 @@ class Loop:
     @property
     def training(self) -> bool:
         return self.is_open and not self.info.read_only
+
+    @property
+    def may_stop_early(self) -> bool:
+        """The open step has failed. Shards learn that at different times, and so have to go on
+        with the collectives among themselves."""
+        return self.info.shard_count == 1 and self.core.error() is not None
 
     def start(self, read_only_label: str | None = None) -> _core.StepInfo:
         """Gets a quorum, and heals. Without `begin`, the step is dropped by the next call."""

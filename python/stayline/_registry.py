@@ -8,12 +8,14 @@ import torch
 from torch import nn
 
 from stayline import _core, _tree
+from stayline._dtensors import local_of
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
 from stayline.errors import BadArgumentError
 
-# The name of the piece that the Manager keeps for itself.
+# The names of the pieces that the Manager, and LocalSGD or DiLoCo, keep for themselves.
 OWN = "stayline.averaged"
+SYNCS = "stayline.syncs"
 
 _Described = tuple[str, list[tuple[str, _core.Buffer, bool]]]
 
@@ -25,12 +27,16 @@ class Piece:
     load_state_dict: Callable[[Any], object]
     signature: Callable[[], str]
     modules: list[nn.Module]
+    # Each replica has its own, and a joiner starts from one peer's.
+    local: bool = False
     _incoming: list[_tree.Leaf] = field(default_factory=list)
 
     def flatten(self) -> _tree.Flat:
-        buffers = (buffer for module in self.modules for buffer in module.buffers())
+        if self.local:
+            return _tree.Flat(self.name, self.state_dict(), lambda _: True)
+        buffers = (local_of(buffer) for module in self.modules for buffer in module.buffers())
         changing = {buffer.data_ptr() for buffer in buffers if buffer.layout is torch.strided}
-        return _tree.Flat(self.name, self.state_dict(), changing)
+        return _tree.Flat(self.name, self.state_dict(), changing.__contains__)
 
     def save(self) -> _Described:
         flat = self.flatten()
@@ -85,6 +91,7 @@ class Registry(Participant):
             return
         # State that cannot travel is to show now, and not when the first replica fails.
         for piece in self:
+            piece.local = self._loop.local and piece.name != SYNCS
             piece.flatten()
         for piece in self:
             self._loop.core.register_state(piece.name, piece.signature(), piece)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
+from stayline import _dtensors
+
 
 def check(name: str, thing: object) -> None:
     if isinstance(thing, DataLoader) and not hasattr(thing, "load_state_dict"):
@@ -36,7 +38,7 @@ def loose_tensors(thing: object) -> list[Tensor]:
     return [t for t in leaves if type(t) is Tensor and t.layout is torch.strided]
 
 
-def state_of(thing: Any) -> object:
+def state_of(thing: Any) -> Any:
     if hasattr(thing, "load_state_dict"):
         return thing.state_dict()
     if isinstance(thing, torch.Generator):
@@ -85,7 +87,10 @@ def signature_of(thing: object) -> str:
 
 def describe(tensors: Iterable[Tensor]) -> str:
     listed = list(tensors)
-    layouts = [(t.dtype, t.shape, t.is_sparse or t.is_contiguous() or t.stride()) for t in listed]
+    layouts: list[object] = [
+        (t.dtype, t.shape, t.is_sparse or t.is_contiguous() or t.stride()) for t in listed
+    ]
+    layouts += [_dtensors.placements_of(t) for t in listed if _dtensors.is_dtensor(t)]
     digest = hashlib.sha256(repr(layouts).encode()).hexdigest()[:12]
     return f"{sum(t.numel() for t in listed)} elements in {len(listed)} tensors, layout {digest}"
 

@@ -57,10 +57,12 @@ class TorchftMethods:
     def allreduce(
         self, tensor: Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
     ) -> Work:
-        """Starts reducing `tensor` in place over the contributors. A failure fails the step."""
+        """Starts reducing `tensor` in place over the contributors. A failure fails the step.
+        `should_quantize` sends 8 bits for each element; docs/collectives.md gives the error."""
         use = Operands()
         buffer = use.write(tensor)
         operation = reducing(_core.Operation(_core.Kind.all_reduce, buffer, buffer), reduce_op)
+        operation.quantized = should_quantize
         return Work(self._loop.submit(operation, by_user=True), use, in_step=True, value=tensor)
 
     def report_error(self, e: Exception) -> None:

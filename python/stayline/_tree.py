@@ -7,7 +7,7 @@ member, whose name gives its type. Checkpoints hold this format; docs/checkpoint
 import base64
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stayline import _dtensors
 from stayline.errors import CorruptError
 
 _FORMAT = 1
@@ -73,13 +74,15 @@ class Leaf:
 
 
 class Flat:
-    """`value`, taken apart. `changing` has the addresses of tensors that change during a step."""
+    """`value`, taken apart. `changes` says whether the tensor at an address does during a step."""
 
-    def __init__(self, name: str, value: object, changing: Container[int] = ()) -> None:
+    def __init__(
+        self, name: str, value: object, changes: Callable[[int], bool] = lambda _: False
+    ) -> None:
         self.leaves: list[Leaf] = []
         # Each string key at any depth, with its value.
         self.items: list[tuple[str, object]] = []
-        self._changing = changing
+        self._changes = changes
         self._tied: dict[object, int] = {}
         tree = self._encode(value, name)
         specs = [leaf.spec for leaf in self.leaves]
@@ -126,6 +129,9 @@ class Flat:
         ]
 
     def _encode_tensor(self, tensor: Tensor, path: str) -> object:
+        if _dtensors.is_dtensor(tensor):
+            local, *layout = _dtensors.take_apart(tensor)
+            return {"dtensor": [self._encode(local, path), *layout]}
         if tensor.is_sparse:
             parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self._encode(parts, path)}
@@ -140,7 +146,7 @@ class Flat:
         view = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         index = self._tied.setdefault(view, len(self.leaves)) if address else len(self.leaves)
         if index == len(self.leaves):
-            copied = address in self._changing or path[:-2].endswith(_STATISTICS)
+            copied = self._changes(address) or path[:-2].endswith(_STATISTICS)
             self.leaves.append(Leaf.of(path, tensor, copied))
         return {"tensor": index}
 
@@ -201,5 +207,6 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
     "dtype": lambda name: getattr(torch, name),
     "device": torch.device,
     "numpy": lambda parts: _array(*parts),
+    "dtensor": lambda parts: _dtensors.put_together(*parts),
     "sparse": lambda parts: _sparse(*parts),
 }

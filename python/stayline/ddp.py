@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 if TYPE_CHECKING:
     from stayline.manager import Manager
@@ -63,11 +63,11 @@ class DistributedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._device is not None:
             args, kwargs = tree_map_only(Tensor, lambda t: t.to(self._device), (args, kwargs))
-        if not torch.is_grad_enabled():
+        if self._manager is None or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
-        self._before_forward()
+        self._manager._before_forward(self.module)
         output = self.module(*args, **kwargs)
-        self._after_forward(output)
+        self._manager._after_forward(output)
         return output
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -80,23 +80,6 @@ class DistributedDataParallel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as an average of the weights, is a model that trains with nobody."""
         return {**nn.Module.__getstate__(self), "_manager": None}
-
-    @torch._disable_dynamo
-    def _before_forward(self) -> None:
-        if self._manager is None:
-            return
-        loop = self._manager._loop
-        opens = self._manager._guards.wrappers and not loop.driven_by_steps and self.module.training
-        if (opens or loop.armed) and not loop.is_open and not loop.finished:
-            loop.open()
-
-    @torch._disable_dynamo
-    def _after_forward(self, output: object) -> None:
-        if self._manager is None:
-            return
-        for leaf in [output] if isinstance(output, Tensor) else tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                self._manager._gradients.watch(leaf)
 
 
 PureDistributedDataParallel = DistributedDataParallel

@@ -24,7 +24,8 @@ _OURS_TO_CHOOSE = ("batch_size", "sampler", "batch_sampler", "drop_last", "in_or
 class Loader(Participant):
     """Inside `with step:`, iterating gives this replica's share of the step: any number of batches,
     none included. Call `backward` once for each, on the mean over the batch. The loader weighs
-    them, and has the gradients averaged during the last.
+    them, and has the gradients averaged during the last. Under hybrid_shard each shard gets a
+    part of each batch.
     """
 
     def __init__(self, micro_batch: int | None) -> None:
@@ -78,10 +79,10 @@ class Loader(Participant):
     def _serve(self) -> Iterator[Any]:
         sizes, batches = self._batches()
         for i, size in enumerate(sizes, 1):
-            if self._loop.core.error() is not None:
+            if self._loop.may_stop_early:
                 return
             batch = next(batches)
-            self._gradients.weigh(size)
+            self._gradients.weigh(size, len(self._part(size)))
             with self._gradients.held() if i < len(sizes) else contextlib.nullcontext():
                 yield batch
         self._gradients.flush()
@@ -89,12 +90,20 @@ class Loader(Participant):
 
     def _cut(self, samples: list[_T]) -> list[list[_T]]:
         """Into batches that differ in size by one at most."""
-        count = -(-len(samples) // (self._micro_batch or len(samples) or 1))
+        shards = self._gradients.shards
+        most = (self._micro_batch or len(samples) or 1) * (1 if shards is None else shards.count)
+        count = -(-len(samples) // most)
         ends = [len(samples) * i // count for i in range(1, count + 1)]
         return [samples[begin:end] for begin, end in itertools.pairwise([0, *ends])]
 
-    def _padded(self, batch: list[_T]) -> list[_T]:
-        """BatchNorm refuses a batch of one. The mean over two copies of a sample is its own."""
+    def _part(self, size: int) -> range:
+        shards = self._gradients.shards
+        return range(size) if shards is None else shards.part(size)
+
+    def _to_load(self, whole: list[_T]) -> list[_T]:
+        """A shard with no part in a batch still has to take part in its passes, so it gets a sample
+        without weight. BatchNorm refuses a batch of one; the mean over two copies is the same."""
+        batch = [whole[i] for i in self._part(len(whole))] or whole[:1]
         if len(batch) > 1:
             return batch
         layers = (layer for module in self._modules for layer in module.modules())
@@ -174,9 +183,9 @@ class DataLoader(Loader):
 
     def _batches(self) -> tuple[list[int], Iterator[Any]]:
         batches = self._cut(self._share)
-        loaded = self._prefetcher.load(self._loop.number, [self._padded(b) for b in batches])
+        loaded = self._prefetcher.load(self._loop.number, [self._to_load(b) for b in batches])
         return [len(batch) for batch in batches], loaded
 
     def _forecast(self, number: int) -> list[list[int]]:
         share = self._registered().forecast(self._loop.info, number - self._loop.number)
-        return [self._padded(batch) for batch in self._cut(share)]
+        return [self._to_load(batch) for batch in self._cut(share)]

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from stayline._loop import Loop
 from stayline._registry import OWN, Registry
 from stayline._rollback import Rollback
 from stayline._runtime import Duration
+from stayline._syncs import Syncs
 from stayline._torchft import TorchftMethods, WorldSizeMode
 from stayline.ddp import DistributedDataParallel
 from stayline.errors import BadArgumentError, JobFinished, LeftJob, StaylineError
@@ -111,6 +113,8 @@ class Manager(TorchftMethods):
             drain_on_sigterm=drain_on_sigterm,
             watchdog=_seconds(watchdog),
         )
+        # torchtitan reads this.
+        self._timeout = timedelta(seconds=min(_seconds(timeout, quorum_timeout) or 600, 2**31))
         self._pg = ProcessGroupWrapper() if pg is None else pg
         core = _core.Manager.create(self._pg._group(lighthouse), options)
         self._loop = loop = Loop(core, max_retries)
@@ -269,10 +273,24 @@ class Manager(TorchftMethods):
         finally:
             self.shutdown(wait=False)
 
+    @torch._disable_dynamo
+    def _before_forward(self, module: torch.nn.Module) -> None:
+        loop = self._loop
+        opens = self._guards.wrappers and not loop.driven_by_steps and module.training
+        if (opens or loop.armed) and torch.is_grad_enabled() and not (loop.is_open or loop.finished):
+            loop.open()
+
+    @torch._disable_dynamo
+    def _after_forward(self, output: object) -> None:
+        if torch.is_grad_enabled():
+            self._gradients.watch(output)
+
     def _epoch(self) -> int:
         return 0 if self._loader is None else self._loader.epoch
 
     def _add_state(self, name: str, thing: object) -> None:
+        if isinstance(thing, Syncs):
+            return
         if isinstance(thing, DistributedDataParallel):
             thing = thing.module
         _stateful.check(name, thing)

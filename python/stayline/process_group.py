@@ -1,15 +1,18 @@
 """The process groups, under torchft's names. docs/collectives.md says what each variant is for."""
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from stayline import _core, _rendezvous, _runtime
 from stayline._group import ProcessGroup
+from stayline._operands import Operands
 from stayline._runtime import Duration
 from stayline.errors import BadArgumentError, StaylineError
 from stayline.work import Work
@@ -193,13 +196,47 @@ class ErrorSwallowingProcessGroupWrapper(ProcessGroupWrapper):
 
 class ManagedProcessGroup(ProcessGroup):
     """The members of a Manager's open step. An operation that fails raises nothing, and the step
-    does not commit. In a reduction, a member that does not contribute adds nothing."""
+    does not commit. In a reduction, a member that does not contribute adds nothing.
+
+    Once registered it also takes all-reduces between steps, for logging. Each is a read-only step of
+    its own. If that fails, or the step before it did, the tensors keep this replica's values."""
 
     _IN_STEP = True
 
     def __init__(self, manager: "Manager") -> None:
         super().__init__()
         self._loop = manager._loop
+        self._registered = False
+        # The all-reduces since the step with this number.
+        self._reductions = (0, 0)
+
+    def register(self, name: str) -> ProcessGroup:
+        self._registered = True
+        return super().register(name)
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
+        loop = self._loop
+        loop.open_if_armed()
+        if loop.is_open or loop.healing or not (self._registered and loop.started):
+            return super().allreduce_coalesced(tensors, opts)
+        if loop.reason is None and not loop.finished:
+            self._reduce_in_own_step(tensors, opts)
+        nothing = _core.Group.dummy().submit(_core.Operation.batch([]))
+        return Work(nothing, Operands(), in_step=True, value=list(tensors))
+
+    def _reduce_in_own_step(self, tensors: Sequence[Tensor], opts: Any) -> None:
+        loop = self._loop
+        number, count = self._reductions
+        self._reductions = (loop.number, count + 1 if number == loop.number else 1)
+        loop.start("all-reduce {1} after step {0}".format(*self._reductions))
+        loop.begin()
+        results = [tensor.detach().clone() for tensor in tensors]
+        work = super().allreduce_coalesced(results, opts)
+        if loop.vote():
+            work.wait()
+            for tensor, result in zip(tensors, results, strict=True):
+                tensor.detach().copy_(result)
+        loop.reason = None  # It is the training step's outcome that the program goes by.
 
     def rank(self) -> int:
         return self._loop.info.rank

@@ -60,7 +60,8 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        """The step is known not to commit, so a long computation may as well stop."""
+        """The step is known not to commit, so a long computation may as well stop. The shards of a
+        replica find out at different times."""
         return (
             self._loop.core.error() is not None if self._committed is None else not self.committed
         )
@@ -70,11 +71,13 @@ class Step:
 
         The step's gradient is then the mean over all of those, on all replicas. A loader says this
         of each batch's samples. With 0 the gradients are ignored, even if they are NaN.
+        Under hybrid_shard all shards call it, each with its own count.
         """
         self._require_open("weigh")
         if (whole := operator.index(count)) < 0:
             raise BadArgumentError(f"weigh was given {whole}, which is no count")
-        self._manager._gradients.weigh(whole)
+        shards = self._manager._gradients.shards
+        self._manager._gradients.weigh(whole if shards is None else shards.total(whole), whole)
 
     def veto(self, reason: str = "no reason given") -> None:
         """Keeps the step from committing anywhere. It comes again, with the same samples."""

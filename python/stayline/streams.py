@@ -130,7 +130,7 @@ class StreamLoader(Loader):
         for partition, count in taken.items():
             moves[partition] = count, not self._readers[partition].has(count)
         batches = self._cut(records)
-        return [len(b) for b in batches], (self._collate(self._padded(b)) for b in batches)
+        return [len(b) for b in batches], (self._collate(self._to_load(b)) for b in batches)
 
     def _own_partitions(self) -> list[int]:
         info = self._loop.info

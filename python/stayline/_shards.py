@@ -1,0 +1,47 @@
+"""The processes of a replica that hold one model between them."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Those that share out a batch."""
+
+    mesh: DeviceMesh
+
+    def __post_init__(self) -> None:
+        if self.mesh.ndim != 1:
+            raise ValueError(f"the mesh has {self.mesh.ndim} dimensions; a replica's has one")
+
+    @property
+    def count(self) -> int:
+        return self.mesh.size()
+
+    def part(self, size: int) -> range:
+        """This shard's places in a batch of the replica's."""
+        index = self.mesh.get_local_rank()
+        return range(size * index // self.count, size * (index + 1) // self.count)
+
+    def total(self, own: int) -> int:
+        number = torch.tensor(own, device=self.mesh.device_type)
+        dist.all_reduce(number, group=self.mesh.get_group())
+        return int(number)
+
+
+def sharded_units(root: nn.Module) -> list[Any]:
+    """The modules that have been through fully_shard, which a program cannot do unimported."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in root.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(root: nn.Module) -> None:
+    """Drops gathered parameters, so that the module's own are the shards again."""
+    for unit in sharded_units(root):
+        unit.reshard()

@@ -1,0 +1,114 @@
+"""FSDP2 inside each replica, and Stayline across them."""
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from stayline._dtensors import is_dtensor
+from stayline._gradients import Gradients
+from stayline._loop import Participant
+from stayline._shards import Shards, reshard, sharded_units
+from stayline.errors import BadArgumentError
+
+if TYPE_CHECKING:
+    from stayline.manager import Manager
+
+__all__ = ["hybrid_shard"]
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def hybrid_shard(
+    manager: "Manager",
+    module: _Module,
+    units: Iterable[nn.Module] = (),
+    *,
+    device: str | None = None,
+    mesh: DeviceMesh | None = None,
+    bucket_cap_mb: float = 25,
+    **options: Any,
+) -> _Module:
+    """Shards `module` over this replica's processes, and has its gradients averaged over those of
+    all replicas. Returns it, changed in place; make the optimizer afterwards.
+
+    Each of `units`, such as a transformer's layers, is gathered and freed by itself. `options` go
+    to PyTorch's fully_shard. A module that has been through that already is taken as it is.
+
+    `mesh` has the processes that share out a batch. By default it is all of them, on `device`:
+    "cuda" if there is one, else "cpu". The default process group is made if there is none.
+    """
+    from torch.distributed.fsdp import fully_shard
+
+    if isinstance(manager, nn.Module):
+        raise TypeError("the Manager comes first: hybrid_shard(manager, module)")
+    manager._registry.check_open("a model")
+    if sharded_units(module):
+        mesh = mesh or _mesh_of(module)
+    else:
+        mesh = mesh or _whole_replica(device)
+        for unit in (*units, module):
+            fully_shard(unit, mesh=mesh, **options)
+    if (processes := dist.get_world_size()) != manager._loop.info.shard_count:
+        raise BadArgumentError(
+            f"the default process group has {processes} ranks, and the replica "
+            f"{manager._loop.info.shard_count} shards; give each replica a torchrun of its own"
+        )
+
+    reshard(module)
+    gradients = manager._gradients
+    gradients.add(module, int(bucket_cap_mb * 2**20), Shards(mesh))
+    manager._registry.modules.append(module)
+    manager._buffers.add(module)
+    manager._loop.participants.append(_Units(module, gradients))
+    # A step that opens here may heal, which has to come before FSDP gathers the parameters.
+    module.register_forward_pre_hook(lambda *_: manager._before_forward(module), prepend=True)
+    module.register_forward_hook(lambda _, __, output: manager._after_forward(output))
+    return module
+
+
+def _whole_replica(device: str | None) -> DeviceMesh:
+    if not dist.is_initialized() and "RANK" in os.environ:
+        dist.init_process_group("stayline")
+    elif not dist.is_initialized():
+        dist.init_process_group("stayline", store=dist.HashStore(), rank=0, world_size=1)
+    kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
+    return init_device_mesh(kind, (dist.get_world_size(),))
+
+
+def _mesh_of(module: nn.Module) -> DeviceMesh:
+    reshard(module)
+    meshes = {p.device_mesh for p in module.parameters() if is_dtensor(p)}
+    if len(meshes) != 1 or (mesh := meshes.pop()).ndim != 1:
+        raise BadArgumentError(
+            "the module is sharded in more than one way; give the `mesh` that shares out a batch"
+        )
+    return mesh
+
+
+class _Units(Participant):
+    """FSDP averages over the shards as if their samples were equally many. So each shard's whole
+    gradients are weighed first, on the parameters that FSDP gathers for a forward pass."""
+
+    def __init__(self, root: nn.Module, gradients: Gradients) -> None:
+        self._root = root
+        self._gradients = gradients
+        self._passed_over: set[Tensor] = {p for p in root.parameters() if is_dtensor(p)}
+        for unit in sharded_units(root):
+            unit.register_forward_pre_hook(self._hook_gathered)
+
+    def before_start(self) -> None:
+        # After a forward pass alone, some stay gathered. With no batch in the next step, they would
+        # miss its update.
+        reshard(self._root)
+
+    @torch._disable_dynamo
+    def _hook_gathered(self, unit: nn.Module, _: object) -> None:
+        for parameter in unit.parameters():
+            if parameter.requires_grad and parameter not in self._passed_over:
+                self._passed_over.add(parameter)
+                parameter.register_hook(self._gradients.weigh_whole)
