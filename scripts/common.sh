@@ -17,6 +17,8 @@ benchmark_packages=(libgloo-dev libopenmpi-dev openmpi-bin)
 # alone COMMAND...: lets scripts that run side by side take turns to install.
 alone() { flock scripts/common.sh "$@"; }
 
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
 # need PACKAGE...: on Debian, installs those that are missing. Elsewhere it only lists them.
 need() {
   if ! grep -qsx 'ID=debian' /etc/os-release; then

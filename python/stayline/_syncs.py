@@ -10,9 +10,9 @@ with no update; otherwise its scheduler, say, would be one step behind for good.
 """
 
 import logging
-import time
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -133,7 +133,7 @@ class Syncs:
         if self._hooks:
             raise BadArgumentError(f"this {type(self).__name__} has been entered already")
         self._join()
-        self._period_began = time.monotonic()
+        self._period_began = monotonic()
         if not self._levelling:
             self._catch_up()
         self._hooks = [
@@ -183,12 +183,12 @@ class Syncs:
                 self._steps_in_period = 0
                 # Joins, leaves and checkpoints take place here, while no work is unsynced.
                 self._loop.start()
-            self._period_began = time.monotonic()
+            self._period_began = monotonic()
 
     def _send_if_due(self) -> bool:
         """Returns whether a sync is under way."""
         if not self._loop.training and self._due():
-            elapsed = time.monotonic() - self._period_began
+            elapsed = monotonic() - self._period_began
             whole = elapsed * self._period / (self._period - self._delay)
             self._longest_period = max(self._longest_period, whole)
             self._loop.core.set_slack(_SLACK_IN_PERIODS * self._longest_period)

@@ -110,8 +110,11 @@ class Replica:
     def may_admit(self):
         """For between steps. Makes sure that the second life joins early enough to train."""
         if self.life == 0 and self.manager.state_dict()["step"] == self._plan.rejoin_at:
-            self._plan.restart.set()
+            self.restart_victim()
             self.manager.await_change(PATIENCE)
+
+    def restart_victim(self):
+        self._plan.restart.set()
 
     def steps(self, *args, **kwargs):
         for step in self.manager.steps(*args, **kwargs):

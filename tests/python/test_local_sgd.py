@@ -1,0 +1,273 @@
+"""LocalSGD and DiLoCo, beside the update rules of their papers in NumPy."""
+
+import json
+import subprocess
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import stayline
+from support import (
+    DEVICE,
+    PROGRAMS,
+    assert_identical,
+    assert_near,
+    eventually,
+    make_model,
+    weights,
+)
+
+STEPS = 36
+DECAY, OUTER_RATE, OUTER_MOMENTUM = 0.97, 0.7, 0.9
+
+
+@dataclass
+class Method:
+    outer: bool = True
+    fragments: int = 1
+    delay: int = 0
+    alpha: float = 0.0
+    period: int = 4
+
+
+METHODS = {
+    "local_sgd": Method(outer=False),
+    "diloco": Method(),
+    "streaming": Method(fragments=3, delay=2, alpha=0.25),
+}
+
+
+def problem(index, step):
+    """The loss is half the squared distance from a target, with a curvature for each weight."""
+    generator = np.random.default_rng([index, step])
+    return generator.uniform(0.5, 1.5, 6), generator.normal(size=6)
+
+
+def network(life=0):
+    return make_model(nn.Linear(1, 1), nn.Linear(1, 1), nn.Linear(1, 1), seed=life)
+
+
+def by_the_papers(method, members):
+    """`members(k)` are those whose work counts in sync k. Replica 2 copies replica 0 as it joins,
+    one sync before its work counts. Returns the global weights, and replica 0's."""
+    shared = weights(network()).numpy()
+    own, velocity = np.tile(shared, (3, 1)), np.zeros((3, 6))
+    outer_velocity = np.zeros(6)
+    for step in range(STEPS):
+        for index in range(3):
+            curvature, target = problem(index, step)
+            velocity[index] = 0.5 * velocity[index] + curvature * (own[index] - target)
+            own[index] -= 0.1 * DECAY**step * velocity[index]
+        sync, done = step // method.period, step % method.period + 1
+        part = np.array_split(np.arange(6), method.fragments)[sync % method.fragments]
+        if done == method.period - method.delay:
+            mean = own[members(sync)].mean(0)[part]
+        if done == method.period:
+            if method.outer:
+                gradient = shared[part] - mean
+                outer_velocity[part] = OUTER_MOMENTUM * outer_velocity[part] + gradient
+                shared[part] -= OUTER_RATE * (gradient + OUTER_MOMENTUM * outer_velocity[part])
+            else:
+                shared[part] = mean
+            own[:, part] = method.alpha * own[:, part] + (1 - method.alpha) * shared[part]
+            if 2 not in members(sync + 1):
+                own[2], velocity[2] = own[0], velocity[0]
+    return torch.from_numpy(shared), torch.from_numpy(own[0])
+
+
+class Trainer:
+    def __init__(self, manager, method, index=0, life=0, **options):
+        self.index = index
+        self.model = model = network(life)
+        self.inner = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.inner, DECAY)
+        manager.register(model=model, inner=self.inner, scheduler=self.scheduler)
+        if not method.outer:
+            self.syncs = stayline.LocalSGD(manager, model, self.inner, method.period)
+            return
+        fragments = list(model) if method.fragments > 1 else [model]
+        outer = [
+            torch.optim.SGD(f.parameters(), OUTER_RATE, momentum=OUTER_MOMENTUM, nesterov=True)
+            for f in fragments
+        ]
+        options |= {"fragment_sync_delay": method.delay, "fragment_update_alpha": method.alpha}
+        every = method.period * method.fragments
+        self.syncs = stayline.DiLoCo(manager, fragments, self.inner, outer, every, **options)
+
+    def learn(self):
+        curvature, target = (
+            torch.from_numpy(part).to(DEVICE) for part in problem(self.index, self.syncs.step)
+        )
+        self.inner.zero_grad()
+        flat = nn.utils.parameters_to_vector(self.model.parameters())
+        (curvature * (flat - target).square() / 2).sum().backward()
+        self.inner.step()
+        self.scheduler.step()
+
+    def train(self, until=STEPS, before_step=lambda _: None):
+        with self.syncs:
+            while self.syncs.step < until:
+                before_step(self.syncs.step)
+                self.learn()
+        return self.result()
+
+    def result(self):
+        if isinstance(self.syncs, stayline.LocalSGD):
+            return weights(self.model), weights(self.model)
+        with self.syncs.global_weights():
+            shared = weights(self.model)
+        return shared, weights(self.model)
+
+
+def is_waiting(job, name):
+    where = ["--lighthouse", job.options["lighthouse_addr"], "--job", job.options["job"]]
+    status = subprocess.check_output([PROGRAMS / "stayline", "status", "--json", *where])
+    [replicas] = [found["replicas"] for found in json.loads(status)["jobs"]]
+    return any((r["name"], r["state"]) == (name, "waiting") for r in replicas)
+
+
+def check(results, method, members):
+    shared, own = by_the_papers(method, members)
+    assert_identical([result[0] for result in results])
+    assert_near(results[0][0], shared)
+    assert_near(results[0][1], own)
+
+
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+def test_undisturbed_training_follows_the_papers(job, method):
+    results = job.run(lambda replica: Trainer(replica.manager, method, replica.index).train())
+    check(results, method, lambda _: [0, 1, 2])
+
+
+# The victim dies in the third period, and asks to join in the fourth. With three fragments it thus
+# joins between the first's sync and the second's.
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+def test_a_death_loses_only_its_own_work_and_the_joiner_catches_up(job, method):
+    def script(replica):
+        def before_step(number):
+            replica.may_die(number)
+            if number == 13 and replica.life == 0:
+                replica.restart_victim()
+                eventually(lambda: is_waiting(job, "replica-2"))
+
+        trainer = Trainer(replica.manager, method, replica.index, replica.life)
+        return *trainer.train(before_step=before_step), trainer.scheduler.last_epoch
+
+    results = job.run(script, die_at=9, rejoin_at=-1)
+    assert [result[2] for result in results] == [STEPS] * 3
+    check(results, method, lambda sync: [0, 1] if 2 <= sync <= 4 else [0, 1, 2])
+
+
+def test_a_sync_that_fails_on_its_way_is_sent_again(job):
+    """The victim dies after it has sent its part, and before the vote."""
+
+    def script(replica):
+        trainer = Trainer(replica.manager, Method(delay=2), replica.index)
+        return trainer.train(4, replica.may_die)[0]
+
+    def mean_of_survivors(replica):
+        return Trainer(replica.manager, Method(), replica.index).train(4)[0]
+
+    found = job.run(script, die_at=3)
+    job.options["job"] += "-again"
+    assert_identical([*found, *job.run(mean_of_survivors, count=2)])
+
+
+def test_quantised_syncs_stay_near_and_leave_all_with_the_same_bits(job):
+    method = METHODS["streaming"]
+    results = job.run(lambda r: Trainer(r.manager, method, r.index, should_quantize=True).train())
+    assert_identical([shared for shared, _ in results])
+    error = (results[0][0] - by_the_papers(method, lambda _: [0, 1, 2])[0]).abs().max()
+    assert 1e-6 < error < 0.02
+
+
+def test_a_slow_replica_is_awaited_beyond_the_timeout(job, monkeypatch):
+    """A period seems to take an hour, and one replica is late by more than its peer's timeout."""
+    hours = iter(range(0, 10**9, 3600))
+    monkeypatch.setattr("stayline._syncs.monotonic", lambda: next(hours))
+    timeout, pause = 3, threading.Event()
+
+    def script(replica):
+        def dawdle(number):
+            if (replica.index, number) == (1, 6):
+                pause.wait(timeout + 1)
+
+        trainer = Trainer(replica.manager, Method(), replica.index)
+        return trainer.train(before_step=dawdle)
+
+    check(job.run(script, timeout=timeout), Method(), lambda _: [0, 1, 2])
+
+
+def test_a_job_resumes_from_its_checkpoint(job, tmp_path):
+    method = METHODS["streaming"]
+
+    def run(life, until):
+        job.options["job"] += "-next"
+        script = lambda r: Trainer(r.manager, method, life=life).train(until)  # noqa: E731
+        return job.run(script, count=1, checkpoint_dir=tmp_path)[0]
+
+    run(0, 16)
+    shared, own = by_the_papers(method, lambda _: [0])
+    assert_near(run(1, STEPS), (shared, own))
+
+
+def test_sync_ends_a_period_early(job):
+    def script(replica):
+        trainer = Trainer(replica.manager, Method(outer=False), replica.index)
+        with trainer.syncs as syncs:
+            trainer.learn()
+            apart = weights(trainer.model)
+            syncs.sync()
+        return apart, weights(trainer.model)
+
+    apart, together = zip(*job.run(script), strict=True)
+    assert_identical(together)
+    assert_near(together[0], torch.stack(apart).mean(0))
+
+
+def test_a_replica_with_other_settings_is_refused(job):
+    first = Trainer(job.manager(), Method())
+    with first.syncs, pytest.raises(stayline.RanksDisagreeError, match="every 5 steps"):
+        Trainer(job.manager(replica_id="other"), Method(period=5)).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"sync_every": 0}, "positive multiple of the 3 fragments"),
+        ({"sync_every": 7}, "positive multiple of the 3 fragments"),
+        ({"fragment_sync_delay": 2}, "from 0 to 1, for a fragment has to arrive"),
+        ({"fragment_update_alpha": 1.5}, "it must be from 0 to 1"),
+        ({"model_fragments": []}, "is empty"),
+        ({"model_fragments": [nn.Linear(1, 1)]}, "would never be synced"),
+        ({"outer_optimizer": []}, "0 outer optimizers for 3 fragments"),
+        ({"outer_optimizer": torch.optim.SGD([torch.zeros(1)])}, "lacks some parameters"),
+    ],
+)
+def test_bad_arguments_are_named(manager, options, complaint):
+    model = network()
+    inner, outer = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    good = {"model_fragments": list(model), "outer_optimizer": outer, "sync_every": 6}
+    with pytest.raises(stayline.BadArgumentError, match=complaint):
+        stayline.DiLoCo(manager, inner_optimizer=inner, **good | options)
+
+
+def test_what_would_not_heal_is_named(job):
+    def train(manager, **state):
+        manager.register(**state)
+        with stayline.LocalSGD(manager, model, inner, 1):
+            model(torch.ones(1, dtype=torch.float64, device=DEVICE)).backward()
+            inner.step()
+
+    model = network()
+    inner = torch.optim.AdamW(model.parameters())
+    with pytest.raises(stayline.BadArgumentError, match="the model would not heal"):
+        train(job.manager(job="no model"))
+    with pytest.raises(stayline.BadArgumentError, match="the optimizer would not heal"):
+        train(job.manager(job="no optimizer"), model=model)
+    with pytest.raises(stayline.BadArgumentError, match="cannot share a Manager"):
+        train(job.manager(job="loader"), loader=stayline.DataLoader(range(3), global_batch=1))
