@@ -1,5 +1,6 @@
 """Replicas on threads, ranks in processes, and a small problem to train on."""
 
+import json
 import multiprocessing
 import os
 import subprocess
@@ -162,6 +163,18 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def await_waiting(options, name):
+    """Returns once the lighthouse has heard that this replica wants a quorum."""
+    where = ["--lighthouse", options["lighthouse_addr"], "--job", options["job"]]
+
+    def is_waiting():
+        status = subprocess.check_output([PROGRAMS / "stayline", "status", "--json", *where])
+        [job] = json.loads(status)["jobs"]
+        return any((r["name"], r["state"]) == (name, "waiting") for r in job["replicas"])
+
+    eventually(is_waiting)
 
 
 def python(source, *arguments, **options):

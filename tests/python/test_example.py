@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -12,47 +13,60 @@ import torch
 import stayline
 from support import PATIENCE, PROGRAMS, ROOT, assert_near
 
-EXAMPLE = ROOT / "examples/pytorch/train.py"
+EXAMPLES = ROOT / "examples/pytorch"
 STEPS = 200
 
 
-def batches(manager, size, batch):
+def batches(manager, size, batch, steps=STEPS):
     """The order of the samples, which is the same for any number of replicas."""
     loader = stayline.DataLoader(range(size), global_batch=batch)
     manager.register(loader=loader)
-    for step in manager.steps(STEPS):
+    for step in manager.steps(steps):
         with step:
             [indices] = loader
         yield indices
+
+
+def launch(folder, flags, example, *arguments):
+    """Returns the output, and the events."""
+    run = subprocess.run(
+        [
+            *(PROGRAMS / "stayline", "run", *flags, "--heartbeat_timeout_ms=8000"),
+            *("--", sys.executable, "-B", EXAMPLES / example, *arguments),
+        ],
+        cwd=folder,
+        env=os.environ | {"STAYLINE_EVENTS": str(folder / "events.jsonl")},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE * 2,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    lines = "".join(path.read_text() for path in folder.glob("events.jsonl")).splitlines()
+    return run.stdout, [json.loads(line) for line in lines]
+
+
+def assert_same_weights(output):
+    hashes = re.findall(r"weights (\w{16})", output)
+    assert len(hashes) >= 2
+    assert len(set(hashes)) == 1
+
+
+def heals(events, steps):
+    return [event for event in events if event["event"] == "heal" and 0 < event["step"] < steps]
 
 
 # With two, the survivors go on and may finish before a victim is back. With three, they wait.
 @pytest.mark.parametrize("least", [2, 3])
 def test_the_example_under_kills_matches_plain_pytorch(manager, tmp_path, least):
     faults = ["--replicas=3", f"--min_replicas={least}", "--kill_every=300ms", "--max_kills=2"]
-    run = subprocess.run(
-        [
-            *(PROGRAMS / "stayline", "run", *faults, "--heartbeat_timeout_ms=8000"),
-            *("--", sys.executable, EXAMPLE, f"--steps={STEPS}", "--float64"),
-        ],
-        cwd=tmp_path,
-        env=os.environ | {"STAYLINE_EVENTS": str(tmp_path / "events.jsonl")},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE * 2,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    events = [json.loads(line) for line in (tmp_path / "events.jsonl").read_text().splitlines()]
+    output, events = launch(tmp_path, faults, "train.py", f"--steps={STEPS}", "--float64")
     assert min(event["participants"] for event in events if event["event"] == "commit") == least
-    if least == 3:
-        assert any(event["event"] == "heal" and 0 < event["step"] < STEPS for event in events)
-    hashes = re.findall(r"weights (\w{16})", run.stdout)
-    assert len(hashes) >= 2
-    assert len(set(hashes)) == 1
-    [accuracy] = re.findall(r"test accuracy ([\d.]+)%", run.stdout)
+    assert least < 3 or heals(events, STEPS)
+    assert_same_weights(output)
+    [accuracy] = re.findall(r"test accuracy ([\d.]+)%", output)
     assert float(accuracy) > 75
 
-    example = runpy.run_path(EXAMPLE)
+    example = runpy.run_path(EXAMPLES / "train.py")
     data = example["load"](Path("/usr/share/datasets/fashion-mnist"), "train")
     model = example["network"]().double()
     optimizer = torch.optim.AdamW(model.parameters(), example["RATE"])
@@ -65,3 +79,59 @@ def test_the_example_under_kills_matches_plain_pytorch(manager, tmp_path, least)
         optimizer.step()
         scheduler.step()
     assert_near(torch.load(tmp_path / "fashion_mnist.pt"), model.state_dict(), within=1e-9)
+
+
+def test_the_sharded_transformer_under_kills_matches_plain_pytorch(manager, tmp_path, monkeypatch):
+    steps = 30
+    faults = ["--replicas=2", "--shards=2", "--min_replicas=2", "--kill_every=1ms", "--max_kills=1"]
+    output, events = launch(tmp_path, faults, "hsdp.py", f"--steps={steps}", "--float64")
+    assert heals(events, steps)
+    assert_same_weights(output)
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(EXAMPLES / "hsdp.py")
+    passages, _ = example["read_text"]()
+    model = example["Transformer"]().double()
+    optimizer = torch.optim.AdamW(model.parameters(), example["RATE"])
+    for indices in batches(manager, len(passages), example["BATCH"], steps):
+        optimizer.zero_grad()
+        model(passages[indices]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    assert_near(torch.load(tmp_path / "transformer.pt"), model.state_dict(), within=1e-9)
+
+
+def test_streaming_diloco_learns_through_a_kill(tmp_path):
+    faults = ["--replicas=2", "--min_replicas=2", "--kill_every=1ms", "--max_kills=1"]
+    output, events = launch(tmp_path, faults, "diloco.py", "--method=streaming", "--steps=160")
+    assert heals(events, 16)
+    assert_same_weights(output)
+    assert float(re.search(r"validation loss ([\d.]+)", output)[1]) < 2.8
+
+
+def test_the_quantised_example_stays_within_its_bound(tmp_path):
+    output, _ = launch(tmp_path, ["--replicas=1", "--shards=2"], "quantized.py")
+    assert 0.1 < float(re.search(r"at worst ([\d.]+) of its bound", output)[1]) <= 1
+
+
+def test_the_parameter_server_outlives_a_worker():
+    def start(*arguments):
+        command = [sys.executable, "-B", EXAMPLES / "parameter_server.py", *arguments]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        pipe = subprocess.PIPE
+        process = stack.enter_context(
+            subprocess.Popen(command, stdout=pipe, text=True, env=environment)
+        )
+        stack.callback(process.kill)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        server = start("server", "--port=0", "--steps=100")
+        port = server.stdout.readline().split()[-1]
+        victim = start("worker", f"--port={port}")
+        assert server.stdout.readline() == "worker 1 has joined\n"
+        victim.kill()
+        assert server.stdout.readline().startswith("worker 1 is gone")
+        assert start("worker", f"--port={port}").wait(PATIENCE) == 0
+        assert float(server.stdout.read().split()[-1]) < 3
+        assert server.wait(PATIENCE) == 0

@@ -22,6 +22,7 @@ from support import (
     Ranks,
     assert_identical,
     assert_near,
+    await_waiting,
     eventually,
     loss_of,
     make_data,
@@ -248,7 +249,9 @@ def under_diloco(rank, shard, sharded):
                 loss_of(model, DATA[first : first + (5 if sharded else 10)]).backward()
                 shard.may_die(diloco.step)
                 inner.step()
-                shard.may_admit(manager)
+                if (shard.index, diloco.step) == (0, REJOIN_AT):
+                    shard.gate.touch()
+                    await_waiting(shard.options, "replica-1")
     with diloco.global_weights():
         return whole(model) if sharded else flat(model)
 

@@ -1,7 +1,5 @@
 """LocalSGD and DiLoCo, beside the update rules of their papers in NumPy."""
 
-import json
-import subprocess
 import threading
 from dataclasses import dataclass
 
@@ -13,9 +11,10 @@ from torch import nn
 import stayline
 from support import (
     DEVICE,
-    PROGRAMS,
+    PATIENCE,
     assert_identical,
     assert_near,
+    await_waiting,
     eventually,
     make_model,
     weights,
@@ -123,13 +122,6 @@ class Trainer:
         return shared, weights(self.model)
 
 
-def is_waiting(job, name):
-    where = ["--lighthouse", job.options["lighthouse_addr"], "--job", job.options["job"]]
-    status = subprocess.check_output([PROGRAMS / "stayline", "status", "--json", *where])
-    [replicas] = [found["replicas"] for found in json.loads(status)["jobs"]]
-    return any((r["name"], r["state"]) == (name, "waiting") for r in replicas)
-
-
 def check(results, method, members):
     shared, own = by_the_papers(method, members)
     assert_identical([result[0] for result in results])
@@ -147,12 +139,17 @@ def test_undisturbed_training_follows_the_papers(job, method):
 # joins between the first's sync and the second's.
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_a_death_loses_only_its_own_work_and_the_joiner_catches_up(job, method):
+    together = threading.Barrier(3, timeout=PATIENCE)
+
     def script(replica):
         def before_step(number):
-            replica.may_die(number)
+            if number == 9:
+                together.wait()
+                replica.may_die(number)
+                eventually(replica.manager._loop.core.error)
             if number == 13 and replica.life == 0:
                 replica.restart_victim()
-                eventually(lambda: is_waiting(job, "replica-2"))
+                await_waiting(job.options, "replica-2")
 
         trainer = Trainer(replica.manager, method, replica.index, replica.life)
         return *trainer.train(before_step=before_step), trainer.scheduler.last_epoch
@@ -164,10 +161,15 @@ def test_a_death_loses_only_its_own_work_and_the_joiner_catches_up(job, method):
 
 def test_a_sync_that_fails_on_its_way_is_sent_again(job):
     """The victim dies after it has sent its part, and before the vote."""
+    together = threading.Barrier(3, timeout=PATIENCE)
 
     def script(replica):
+        def before_step(number):
+            together.wait()
+            replica.may_die(number)
+
         trainer = Trainer(replica.manager, Method(delay=2), replica.index)
-        return trainer.train(4, replica.may_die)[0]
+        return trainer.train(4, before_step)[0]
 
     def mean_of_survivors(replica):
         return Trainer(replica.manager, Method(), replica.index).train(4)[0]
@@ -202,17 +204,18 @@ def test_a_slow_replica_is_awaited_beyond_the_timeout(job, monkeypatch):
     check(job.run(script, timeout=timeout), Method(), lambda _: [0, 1, 2])
 
 
-def test_a_job_resumes_from_its_checkpoint(job, tmp_path):
+def test_a_job_resumes_from_the_checkpoint_of_a_sync(job, tmp_path, monkeypatch):
     method = METHODS["streaming"]
 
-    def run(life, until):
-        job.options["job"] += "-next"
-        script = lambda r: Trainer(r.manager, method, life=life).train(until)  # noqa: E731
-        return job.run(script, count=1, checkpoint_dir=tmp_path)[0]
+    def run(life):
+        monkeypatch.setenv("STAYLINE_RUN_ID", f"run-{life}")
+        manager = job.manager(checkpoint_dir=tmp_path, checkpoint_steps=2)
+        result = Trainer(manager, method, life=life).train(STEPS if life else 21)
+        manager.shutdown(wait=False)
+        return result
 
-    run(0, 16)
-    shared, own = by_the_papers(method, lambda _: [0])
-    assert_near(run(1, STEPS), (shared, own))
+    run(0)
+    assert_near(run(1), by_the_papers(method, lambda _: [0]))
 
 
 def test_sync_ends_a_period_early(job):
