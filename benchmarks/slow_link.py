@@ -73,7 +73,9 @@ def bytes_sent() -> int:
 def time_to_loss(name: str, method: Method, rank: int) -> tuple[float, int, int]:
     """Seconds, steps and bytes. Validation is not timed, and all get the same loss from it."""
     draws = torch.Generator().manual_seed(rank)
-    batches = (TRAIN[torch.randint(len(TRAIN), [BATCH], generator=draws)] for _ in itertools.count())
+    batches = (
+        TRAIN[torch.randint(len(TRAIN), [BATCH], generator=draws)] for _ in itertools.count()
+    )
     with stayline.Manager(job=name, min_replica_size=2, init_sync=False) as manager:
         rounds = method(manager, Transformer(width=128, depth=4), batches)
         seconds, steps, sent, loss = 0.0, 0, bytes_sent(), float("inf")

@@ -4,7 +4,7 @@ Importing PyTorch's module for them takes a second, which a program that has non
 """
 
 import weakref
-from typing import Any, TypeGuard, TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Size, Tensor
 from torch.distributed.device_mesh import DeviceMesh

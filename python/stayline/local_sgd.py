@@ -71,7 +71,9 @@ class DiLoCo(Syncs):
         modules = [model_fragments] if isinstance(model_fragments, nn.Module) else model_fragments
         count, delay, alpha = len(modules), fragment_sync_delay, fragment_update_alpha
         one_for_all = isinstance(outer_optimizer, Optimizer)
-        self._outer = [outer_optimizer] if isinstance(outer_optimizer, Optimizer) else list(outer_optimizer)
+        self._outer = (
+            [outer_optimizer] if isinstance(outer_optimizer, Optimizer) else list(outer_optimizer)
+        )
         _require(count > 0, "model_fragments is empty")
         _require(
             one_for_all or len(self._outer) == count,

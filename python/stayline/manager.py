@@ -277,7 +277,11 @@ class Manager(TorchftMethods):
     def _before_forward(self, module: torch.nn.Module) -> None:
         loop = self._loop
         opens = self._guards.wrappers and not loop.driven_by_steps and module.training
-        if (opens or loop.armed) and torch.is_grad_enabled() and not (loop.is_open or loop.finished):
+        if (
+            (opens or loop.armed)
+            and torch.is_grad_enabled()
+            and not (loop.is_open or loop.finished)
+        ):
             loop.open()
 
     @torch._disable_dynamo

@@ -146,7 +146,8 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
     ASSIGN_OR_RETURN(const bool gave_way, PreferCheckpoint(*seat));
     failure = gave_way ? absl::OkStatus() : BeginTerm(*seat);
     // The time that it took to load or to heal does not count.
-    if (failure.ok() && (gave_way || term_->healed())) deadline = SteadyNow() + equipment_.patience();
+    if (failure.ok() && (gave_way || term_->healed()))
+      deadline = SteadyNow() + equipment_.patience();
     if (failure.ok()) continue;
     if (!MayAskAgain(failure)) return failure;
   }

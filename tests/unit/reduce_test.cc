@@ -94,9 +94,11 @@ TEST_P(Arithmetic, AQuantisedBlockThatIsNotFiniteBecomesNanAndSparesTheOthers) {
 
 TEST_P(Arithmetic, QuantisesAcrossTheRangeOfFloat32) {
   for (const float size : {0.0F, 1e-44F, 1e-37F, 2e-36F, 1e-20F, 1e38F}) {
-    const std::vector result = NumbersOf(AverageQuantized({TensorOf({size, -size}, DType::kFloat32)}));
+    const std::vector result =
+        NumbersOf(AverageQuantized({TensorOf({size, -size}, DType::kFloat32)}));
     const float expected = size < 1e-36F ? 0 : size;
-    EXPECT_THAT(result, testing::ElementsAre(testing::FloatEq(expected), testing::FloatEq(-expected)));
+    EXPECT_THAT(result,
+                testing::ElementsAre(testing::FloatEq(expected), testing::FloatEq(-expected)));
   }
 }
 

@@ -108,8 +108,8 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Commit, AwaitChange, SetSlack and Finish. The other methods may be called from any
-// thread. Subclassing outside Stayline is not supported.
+// StartReadOnlyStep, Commit, AwaitChange, SetSlack and Finish. The other methods may be called from
+// any thread. Subclassing outside Stayline is not supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
 // same answers; operations run among the shards of one number. Once a shard is lost, the replica is
