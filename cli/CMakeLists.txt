@@ -1,7 +1,7 @@
 stayline_layer(cli
   SOURCES child.cc dismiss.cc life.cc pipe.cc run.cc run_record.cc status.cc supervisor.cc
   USES stayline_events stayline_quorum stayline_net
-  PRIVATE stayline_client stayline_server nlohmann_json::nlohmann_json)
+  PRIVATE stayline_client stayline_lighthouse stayline_report)
 
 add_executable(stayline-cli main.cc)
 set_target_properties(stayline-cli PROPERTIES OUTPUT_NAME stayline)

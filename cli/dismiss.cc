@@ -5,7 +5,7 @@
 #include "base/environment.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "client/grpc_link.h"
+#include "client/requests.h"
 
 namespace stayline::cli {
 namespace {
@@ -30,7 +30,7 @@ absl::StatusOr<std::string> Dismiss(const DismissFlags& flags) {
   }
   const std::string address =
       Setting(flags.lighthouse, kLighthouseVariable, net::kDefaultLighthouse);
-  ASSIGN_OR_RETURN(const net::HostPort lighthouse, net::HostPort::Parse(address));
+  ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(address));
   protocol::DismissRequest request = {
       .job = Setting(flags.job, kJobVariable), .kill = flags.kill, .force = flags.force};
   if (request.job.empty()) {

@@ -76,9 +76,10 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       "host's name");
   AddStateFlags(*run, flags);
   lighthouse::AddSettingsFlags(*run, flags.settings);
+  lighthouse::AddHttpFlag(*run, flags.http_bind);
   run->get_option("--min_replicas")->envname(kMinReplicasVariable);
   // These belong to a lighthouse, so they cannot apply to one that is already running.
-  lighthouse->excludes("--join_timeout_ms", "--heartbeat_timeout_ms");
+  lighthouse->excludes("--join_timeout_ms", "--heartbeat_timeout_ms", "--http_bind");
   run->add_option("command", flags.command, "The program and its arguments, after --")->required();
   run->positionals_at_end();
   return run;

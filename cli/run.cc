@@ -1,6 +1,6 @@
 #include "cli/run.h"
 
-#include <memory>
+#include <optional>
 
 #include "cli/status.h"
 #include "cli/supervisor.h"
@@ -10,7 +10,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "lighthouse/server/server.h"
+#include "lighthouse/lighthouse.h"
 #include "net/interface.h"
 
 namespace stayline::cli {
@@ -42,15 +42,13 @@ absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& v
 }
 
 // On the usual port if that is free, so that `stayline status` needs no flag.
-absl::StatusOr<std::unique_ptr<lighthouse::Server>> StartLighthouse(const RunFlags& flags) {
-  lighthouse::Settings settings = flags.settings;
-  settings.all_replicas = flags.replicas;
-  ASSIGN_OR_RETURN(net::HostPort address, net::HostPort::Parse(net::kDefaultLighthouse));
-  absl::StatusOr<std::unique_ptr<lighthouse::Server>> server =
-      lighthouse::Server::Start(address, settings);
-  if (server.ok()) return server;
-  address.port = 0;
-  return lighthouse::Server::Start(address, settings);
+absl::StatusOr<lighthouse::Lighthouse> StartLighthouse(const RunFlags& flags) {
+  lighthouse::Options options = {.http_bind = flags.http_bind, .settings = flags.settings};
+  options.settings.all_replicas = flags.replicas;
+  absl::StatusOr<lighthouse::Lighthouse> started = lighthouse::Lighthouse::Start(options);
+  if (started.ok()) return started;
+  options.bind = "127.0.0.1:0";
+  return lighthouse::Lighthouse::Start(options);
 }
 
 // All that can be checked before anything is started.
@@ -97,16 +95,21 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   ASSIGN_OR_RETURN(SupervisorOptions options, Plan(flags, address.empty()));
   ReserveStopSignals();
 
-  std::unique_ptr<lighthouse::Server> server;
+  std::optional<lighthouse::Lighthouse> own;
   if (address.empty()) {
-    ASSIGN_OR_RETURN(server, StartLighthouse(flags));
-    address = server->address().ToString();
+    ASSIGN_OR_RETURN(own, StartLighthouse(flags));
+    address = own->address().ToString();
+    // Those are for some other lighthouse: this one is on loopback, and has no certificate.
+    for (const char* variable : {kTlsCaVariable, kTlsCertVariable, kTlsKeyVariable}) {
+      options.life.variables[variable] = "";
+    }
   } else {
     RETURN_IF_ERROR(AskLighthouse(address).status());
   }
   options.life.variables[kLighthouseVariable] = address;
   LogInfo("running job ", options.life.variables[kJobVariable],
           "; watch it with: stayline status --lighthouse ", address);
+  if (own.has_value() && !own->url().empty()) LogInfo("the dashboard is at ", own->url());
   return Supervise(options);
 }
 

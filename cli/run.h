@@ -20,6 +20,7 @@ struct RunFlags {
   std::optional<int> shards;
   int max_replicas = 0;
   std::string lighthouse;
+  std::string http_bind;
   std::string job;
   std::string name;
   std::string kill_every;

@@ -3,24 +3,27 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "nlohmann/json.hpp"
 
 #include "base/environment.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "client/grpc_link.h"
+#include "client/requests.h"
+#include "lighthouse/report/json.h"
 
 namespace stayline::cli {
 namespace {
 
 using protocol::JobStatus;
 using protocol::ReplicaStatus;
-using Json = nlohmann::ordered_json;
 
 std::string AsText(const JobStatus& job) {
   std::string text = absl::StrCat("job ", job.name, ": ", job.state, ", step ", job.step.value());
   if (job.quorum.has_value()) absl::StrAppend(&text, ", quorum ", ToString(*job.quorum));
   text += "\n";
+  if (const std::optional<double> goodput = job.figures.goodput()) {
+    absl::StrAppendFormat(&text, "  %.4g steps/s, goodput %.1f%%\n", job.figures.steps_per_second,
+                          *goodput * 100);
+  }
   if (!job.waiting.empty()) absl::StrAppend(&text, "  held up: ", job.waiting, "\n");
   if (job.replicas.empty()) return text;
 
@@ -34,33 +37,17 @@ std::string AsText(const JobStatus& job) {
   };
   row("REPLICA", "STATE", "STEP", "LAST HEARD");
   for (const ReplicaStatus& replica : job.replicas) {
-    row(replica.name.text, replica.state,
+    row(replica.name.text, replica.healing ? "healing" : replica.state,
         replica.step.has_value() ? absl::StrCat(replica.step->value()) : "-",
         absl::StrCat(absl::ToInt64Milliseconds(replica.silent), " ms ago"));
   }
   return text;
 }
 
-Json AsJson(const JobStatus& job) {
-  Json replicas = Json::array();
-  for (const ReplicaStatus& replica : job.replicas) {
-    replicas.push_back({{"name", replica.name.text},
-                        {"state", replica.state},
-                        {"step", replica.step.has_value() ? Json(replica.step->value()) : Json()},
-                        {"silent_ms", absl::ToInt64Milliseconds(replica.silent)}});
-  }
-  return {{"name", job.name},
-          {"state", job.state},
-          {"step", job.step.value()},
-          {"quorum", job.quorum.has_value() ? Json(ToString(*job.quorum)) : Json()},
-          {"waiting", job.waiting.empty() ? Json() : Json(job.waiting)},
-          {"replicas", replicas}};
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<JobStatus>> AskLighthouse(const std::string& address) {
-  ASSIGN_OR_RETURN(const net::HostPort lighthouse, net::HostPort::Parse(address));
+  ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(address));
   return client::FetchStatus(lighthouse, absl::Seconds(5));
 }
 
@@ -75,11 +62,7 @@ absl::StatusOr<std::string> Status(const StatusFlags& flags) {
                    Printable(flags.job, kMaxNameBytes), "'");
     }
   }
-  if (flags.json) {
-    Json all = Json::array();
-    for (const JobStatus& job : jobs) all.push_back(AsJson(job));
-    return Json{{"jobs", all}}.dump(2) + "\n";
-  }
+  if (flags.json) return lighthouse::StatusAsJson(jobs);
   std::string text = jobs.empty() ? absl::StrCat("no jobs at ", address, "\n") : "";
   for (const JobStatus& job : jobs) text += AsText(job);
   return text;

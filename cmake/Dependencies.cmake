@@ -12,11 +12,15 @@ find_package(spdlog CONFIG REQUIRED)
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 
 # gRPC: its shared libraries, or its archives for a target that has the property STAYLINE_STATIC_GRPC.
 add_library(stayline_grpc INTERFACE)
 set(static $<BOOL:$<TARGET_PROPERTY:STAYLINE_STATIC_GRPC>>)
 target_link_libraries(stayline_grpc INTERFACE $<$<NOT:${static}>:gRPC::grpc++>)
+add_library(stayline_grpc_reflection INTERFACE)
+target_link_libraries(stayline_grpc_reflection INTERFACE
+  $<$<NOT:${static}>:gRPC::grpc++_reflection>)
 if(STAYLINE_BUILD_PYTHON)
   # Each question about gRPC takes pkg-config seconds, and pkg_check_modules asks some twenty.
   execute_process(COMMAND ${PKG_CONFIG_EXECUTABLE} --static --libs-only-l grpc++
@@ -28,6 +32,9 @@ if(STAYLINE_BUILD_PYTHON)
     list(PREPEND needs ${${archive}_ARCHIVE})
   endforeach()
   target_link_libraries(stayline_grpc INTERFACE "$<${static}:${needs};OpenSSL::SSL>")
+  find_library(reflection_ARCHIVE libgrpc++_reflection.a HINTS ${gRPC_DIR}/../.. REQUIRED)
+  target_link_libraries(stayline_grpc_reflection INTERFACE
+    $<${static}:${reflection_ARCHIVE}> stayline_grpc protobuf::libprotobuf)
 endif()
 
 # Only the headers and nvcc are used. The driver and NCCL are loaded at run time.

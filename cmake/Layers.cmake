@@ -33,6 +33,22 @@ function(stayline_proto name)
   target_link_libraries(stayline_${name}_proto PUBLIC ${libraries})
 endfunction()
 
+# stayline_embed(TARGET HEADER FILE...)
+#
+# Gives TARGET the header HEADER, in which the text of each FILE is a constant: app.js is k_app_js.
+function(stayline_embed target header)
+  set(text "#pragma once\n")
+  foreach(path ${ARGN})
+    file(READ ${path} content)
+    cmake_path(GET path FILENAME name)
+    string(MAKE_C_IDENTIFIER k_${name} name)
+    string(APPEND text "inline constexpr char ${name}[] = R\"embedded(${content})embedded\";\n")
+  endforeach()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  file(CONFIGURE OUTPUT embedded/${header} CONTENT "@text@" @ONLY)
+  target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+endfunction()
+
 # stayline_kernels(TARGET SOURCE SYMBOL)
 #
 # Compiles the CUDA file SOURCE for each of STAYLINE_CUDA_ARCH, and gives TARGET the result as the

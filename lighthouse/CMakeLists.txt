@@ -1,15 +1,38 @@
 stayline_layer(quorum
-  SOURCES quorum/blame.cc quorum/formation.cc quorum/job.cc quorum/job_arrivals.cc
-          quorum/job_status.cc quorum/musters.cc quorum/rules.cc quorum/selection.cc
+  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/formation.cc quorum/job.cc
+          quorum/job_arrivals.cc quorum/job_status.cc quorum/musters.cc quorum/rules.cc
+          quorum/selection.cc
   USES stayline_protocol)
 # The simulator's mutants link their own copies of this.
 set_source_files_properties(quorum/job.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+stayline_layer(report
+  SOURCES report/json.cc report/prometheus.cc
+  USES stayline_quorum
+  PRIVATE nlohmann_json::nlohmann_json)
+
 stayline_layer(server
-  SOURCES server/calls.cc server/server.cc
-  USES stayline_quorum stayline_net
-  PRIVATE stayline_codec)
+  SOURCES server/calls.cc server/server.cc server/session_call.cc server/sessions.cc
+  USES stayline_quorum stayline_net stayline_grpc
+  PRIVATE stayline_codec stayline_health_proto stayline_grpc_reflection)
+
+stayline_layer(torchft
+  SOURCES torchft/adapter.cc torchft/roster.cc
+  USES stayline_server
+  PRIVATE stayline_torchft_proto)
+
+stayline_layer(dashboard
+  SOURCES dashboard/dashboard.cc dashboard/http.cc
+  USES stayline_net stayline_quorum
+  PRIVATE stayline_report PkgConfig::microhttpd)
+stayline_embed(stayline_dashboard page.h
+  dashboard/page/app.js dashboard/page/index.html dashboard/page/style.css)
+
+stayline_layer(lighthouse
+  SOURCES lighthouse.cc
+  USES stayline_dashboard stayline_server
+  PRIVATE stayline_torchft)
 
 add_executable(stayline-lighthouse main.cc)
 target_compile_definitions(stayline-lighthouse PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(stayline-lighthouse PRIVATE stayline_server CLI11::CLI11)
+target_link_libraries(stayline-lighthouse PRIVATE stayline_lighthouse CLI11::CLI11)

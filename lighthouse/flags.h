@@ -1,6 +1,8 @@
 #ifndef STAYLINE_LIGHTHOUSE_FLAGS_H_
 #define STAYLINE_LIGHTHOUSE_FLAGS_H_
 
+#include <string>
+
 #include "CLI/App.hpp"
 #include "CLI/Validators.hpp"
 #include "absl/time/time.h"
@@ -28,6 +30,11 @@ inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
               "How long ready replicas wait for a live one that is not");
   add_timeout("--heartbeat_timeout_ms,--heartbeat-timeout-ms", settings.heartbeat_timeout, 50,
               "A replica that is silent for this long is dead");
+}
+
+inline void AddHttpFlag(CLI::App& app, std::string& http_bind) {
+  app.add_option("--http_bind,--http-bind", http_bind,
+                 "Serve the dashboard, metrics and health checks on this host:port");
 }
 
 }  // namespace stayline::lighthouse

@@ -7,8 +7,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 build_packages=(
   ccache cmake g++ ninja-build pkgconf protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
-  libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
-  dataset-fashion-mnist
+  libmicrohttpd-dev libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev
+  zlib1g-dev dataset-fashion-mnist
 )
 
 # shellcheck disable=SC2034

@@ -13,7 +13,7 @@ stayline_layer(base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
 
 stayline_layer(net
-  SOURCES net/address.cc net/call.cc net/contact.cc net/forks.cc net/handshake.cc
+  SOURCES net/address.cc net/call.cc net/contact.cc net/credentials.cc net/forks.cc net/handshake.cc
           net/interface.cc net/listener.cc net/socket.cc net/waiter.cc
   USES stayline_base
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
@@ -75,7 +75,7 @@ stayline_layer(codec
   USES stayline_protocol stayline_lighthouse_proto)
 
 stayline_layer(client
-  SOURCES client/grpc_link.cc
+  SOURCES client/channel.cc client/endpoint.cc client/grpc_link.cc client/requests.cc
   USES stayline_protocol stayline_net
   PRIVATE stayline_codec)
 

@@ -72,11 +72,13 @@ void Job::OnTick(const Context& context) {
   std::erase_if(finished_runs_, [&](const auto& run) { return context.now >= run.second.until; });
   Advance(context);
   ExplainWait(context);
+  UpdateChronicle(context);
 }
 
 void Job::OnStanding(const Context& context, Replica& replica,
                      const protocol::Heartbeat& standing) {
   replica.version = standing.version;
+  if (replica.healing && replica.version >= quorum_->version) replica.healing = false;
   if (!replica.has_name) return;
   if (standing.version.has_value()) {
     highest_counter_ = std::max(highest_counter_, standing.version->committed_by.counter);
@@ -92,6 +94,7 @@ void Job::OnStanding(const Context& context, Replica& replica,
 }
 
 void Job::OnHeartbeat(const Context& context, Replica& replica, const protocol::Heartbeat& beat) {
+  CountSteps(replica, beat.version);
   OnStanding(context, replica, beat);
   replica.shrink_only = beat.shrink_only;
   if (std::exchange(replica.progress, beat.progress) == beat.progress || !replica.member ||
@@ -115,6 +118,7 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
   replica.ready_at = std::min(replica.ready_at, context.now);
   replica.shrink_only = ready.shrink_only;
   replica.told = {};
+  CountSteps(replica, ready.version);
   OnStanding(context, replica, {.version = ready.version});
   OnExit(context, replica, ready.exit);
   if (replica.has_name && !replica.member) Note(context, replica.name() + " asked to join");
@@ -259,7 +263,7 @@ void Job::Install(const Context& context, Decision decision) {
   departed_ = {};
   known_step_ = quorum.version.step;
 
-  quorum_ = {.id = quorum.id, .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
+  quorum_ = {.id = quorum.id, .version = quorum.version, .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
   for (auto& [session, replica] : replicas_) {
     replica.member = replica.sits_out = false;
     replica.awaited_until = absl::InfiniteFuture();
@@ -271,12 +275,16 @@ void Job::Install(const Context& context, Decision decision) {
     quorum_->names.insert(member.name);
     replica.member = true;
     replica.sits_out = false;
+    replica.healing = !member.holds;
     replica.asked = Replica::Asked::kNothing;
     replica.ready.reset();
     replica.ready_at = absl::InfiniteFuture();
     context.effects.deliveries.push_back(
         {replica.session, protocol::Offer{replica.sequence, shared}});
   }
+  standby_.clear();
+  chronicle_.OnQuorum();
+  UpdateChronicle(context);
 }
 
 void Job::AskForChange(const Context& context, const Selection& next) {
@@ -300,7 +308,8 @@ void Job::AskForChange(const Context& context, const Selection& next) {
   }
 }
 
-void Job::Log(const Context& context, const std::string& line) const {
+void Job::Log(const Context& context, const std::string& line) {
+  chronicle_.Note(Printable(line, kMaxReasonBytes), context.now);
   context.effects.log.push_back(absl::StrCat("job ", name_, ": ", line));
 }
 

@@ -15,6 +15,7 @@
 #include "absl/time/time.h"
 
 #include "lighthouse/quorum/blame.h"
+#include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
 #include "lighthouse/quorum/formation.h"
 #include "lighthouse/quorum/replica.h"
@@ -48,11 +49,13 @@ class Job {
   void Excuse(const Context& context);
 
   protocol::JobStatus Status(absl::Time now) const;
+  const Chronicle& chronicle() const { return chronicle_; }
   bool Forgettable(absl::Time now) const { return replicas_.empty() && now >= forget_at_; }
 
  private:
   struct LatestQuorum {
     QuorumId id;
+    Version version;
     std::set<ReplicaName> names;
     bool for_finishing = false;
     bool ending = false;                    // A member has left it.
@@ -80,7 +83,7 @@ class Job {
   void Refuse(const Context& context, Replica& replica, const absl::Status& reason);
   // `what` is said of the replica in the log. Its state may come back until `may_return_until`.
   void Remove(const Context& context, Replica& replica, const std::string& what,
-              absl::Time may_return_until);
+              absl::Time may_return_until, Phase phase = Phase::kFailed);
 
   // Quorums, in job.cc.
   void OnStanding(const Context& context, Replica& replica, const protocol::Heartbeat& standing);
@@ -96,11 +99,14 @@ class Job {
 
   // Telling how things stand, in job_status.cc.
   void ExplainWait(const Context& context);
+  void CountSteps(const Replica& replica, const std::optional<Version>& reported);
+  void UpdateChronicle(const Context& context);
+  Phase PhaseOf(const Replica& replica) const;
 
   // The replica whose layout and limits are the job's. Null until one has a layout.
   const Replica* Reference() const;
   Replica* OwnerOf(const ReplicaName& name);
-  void Log(const Context& context, const std::string& line) const;
+  void Log(const Context& context, const std::string& line);
   // Logs `line`, and keeps it as a reason for the next quorum.
   void Note(const Context& context, const std::string& line);
 
@@ -121,6 +127,7 @@ class Job {
   std::vector<std::string> causes_;
   std::string waiting_;
   std::string logged_waiting_;
+  Chronicle chronicle_;
 
   std::set<std::string> runs_;  // Those that have taken part since the job last finished.
   std::map<std::string, FinishedRun> finished_runs_;

@@ -99,7 +99,7 @@ void Job::OnLeave(const Context& context, Replica& replica, const protocol::Leav
   if (!replica.ready.has_value()) OnExit(context, replica, leave.exit);
   replica.member = false;
   Remove(context, replica, leave.reason.empty() ? "left" : "left (" + leave.reason + ")",
-         context.now);
+         context.now, replica.leaving && leave.reason.empty() ? Phase::kLeft : Phase::kFailed);
 }
 
 absl::StatusOr<std::vector<ReplicaName>> Job::OnDismiss(const Context& context,
@@ -156,6 +156,7 @@ void Job::Finish(const Context& context, const Version& version) {
   for (const std::string& run : runs_) finished_runs_[run] = {version, forget_at_};
   for (const auto& [session, replica] : replicas_) {
     context.effects.SendLast(session, protocol::Finished{version});
+    if (replica.has_name) chronicle_.Enter(replica.name(), Phase::kLeft, context.now, "finished");
   }
   known_step_ = version.step;
   runs_.clear();
@@ -215,7 +216,7 @@ void Job::Refuse(const Context& context, Replica& replica, const absl::Status& r
 }
 
 void Job::Remove(const Context& context, Replica& replica, const std::string& what,
-                 absl::Time may_return_until) {
+                 absl::Time may_return_until, Phase phase) {
   const Replica gone = std::move(replicas_.extract(replica.session).mapped());
   context.effects.closures.push_back(gone.session);
   forget_at_ = context.now + context.settings.memory;
@@ -227,6 +228,7 @@ void Job::Remove(const Context& context, Replica& replica, const std::string& wh
 
   owners_.erase(gone.hello.replica);
   blame_.Forget(gone.hello.replica);
+  chronicle_.Enter(gone.name(), phase, context.now, Printable(what, kMaxReasonBytes));
   if (quorum_.has_value() && quorum_->names.contains(gone.hello.replica)) {
     Note(context, line);
   } else {

@@ -1,4 +1,4 @@
-// What a job says of itself: to replicas that wait, and to `stayline status`.
+// What a job says of itself: to replicas that wait, and to those who watch it.
 
 #include <algorithm>
 #include <utility>
@@ -33,8 +33,35 @@ void Job::ExplainWait(const Context& context) {
   }
 }
 
+void Job::CountSteps(const Replica& replica, const std::optional<Version>& reported) {
+  if (replica.member && reported.has_value() && reported->step > known_step_) {
+    chronicle_.OnSteps(reported->step - std::max<int64_t>(known_step_, 0));
+  }
+}
+
+void Job::UpdateChronicle(const Context& context) {
+  int members = 0;
+  int training = 0;
+  for (auto& [session, replica] : replicas_) {
+    if (!replica.has_name) continue;
+    const Phase phase = PhaseOf(replica);
+    members += replica.incumbent() ? 1 : 0;
+    training += phase == Phase::kTraining ? 1 : 0;
+    if (std::exchange(replica.phase, phase) == phase) continue;
+    chronicle_.Enter(replica.name(), phase, context.now,
+                     phase == Phase::kStandby ? standby_.at(session) : "");
+  }
+  chronicle_.OnTick(context.now, training, members - training);
+}
+
+Phase Job::PhaseOf(const Replica& replica) const {
+  if (standby_.contains(replica.session)) return Phase::kStandby;
+  if (!replica.member || quorum_->ending) return Phase::kWaiting;
+  return replica.healing ? Phase::kHealing : Phase::kTraining;
+}
+
 protocol::JobStatus Job::Status(absl::Time now) const {
-  protocol::JobStatus status = {.name = name_, .step = known_step_, .waiting = waiting_};
+  protocol::JobStatus status = {.name = name_, .step = known_step_, .waiting = waiting_, .figures = chronicle_.figures()};
   const bool quorum_runs = quorum_.has_value() && !quorum_->ending;
   if (quorum_runs) {
     status.state = "training";
@@ -57,7 +84,8 @@ protocol::JobStatus Job::Status(absl::Time now) const {
     status.replicas.push_back(
         {.name = replica.hello.replica,
          .state = standby_.contains(session) ? "standby" : StateOf(replica, quorum_runs),
-         .silent = now - replica.heard_at});
+         .silent = now - replica.heard_at,
+.healing = PhaseOf(replica) == Phase::kHealing});
     if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
   }
   std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);

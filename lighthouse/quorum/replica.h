@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 
+#include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
 #include "protocol/messages.h"
 
@@ -34,6 +35,7 @@ struct Replica {
   bool has_name = false;  // Otherwise it waits for an earlier owner of its name to go.
   bool member = false;    // Of the latest quorum.
   bool sits_out = false;  // It would be, had that not been formed for a read-only step.
+  bool healing = false;   // It has yet to report the latest quorum's version.
   bool leaving = false;
   bool shrink_only = false;
   uint64_t progress = 0;
@@ -46,6 +48,7 @@ struct Replica {
   // When it first asked for its next quorum. Giving up and asking again does not restart the clock.
   absl::Time ready_at = absl::InfiniteFuture();
   protocol::Waiting told;  // Why it waits, as far as it knows.
+  std::optional<Phase> phase;  // As far as the chronicle knows.
 };
 
 }  // namespace stayline::lighthouse

@@ -74,10 +74,18 @@ std::vector<protocol::JobStatus> Rules::Status(absl::Time now) const {
   return jobs;
 }
 
+const Chronicle* Rules::ChronicleOf(const std::string& job) const {
+  const auto found = jobs_.find(job);
+  return found == jobs_.end() ? nullptr : &found->second.chronicle();
+}
+
 absl::Status Rules::Admit(const Context& context, SessionId id, const protocol::Upward& message) {
   const auto* hello = std::get_if<protocol::Hello>(&message);
   if (hello == nullptr) return Error(kBadArgument, "a session must begin with hello");
   RETURN_IF_ERROR(protocol::CheckHello(*hello));
+  if (hello->job == settings_.reserved_job) {
+    return Error(kBadArgument, "the job name '", hello->job, "' is reserved on this lighthouse");
+  }
   Session& session = sessions_.at(id);
   if (hello->muster.has_value()) {
     session.musters = true;

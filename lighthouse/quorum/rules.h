@@ -43,6 +43,8 @@ class Rules {
   Dismissal OnDismiss(const protocol::DismissRequest& request, absl::Time now);
 
   std::vector<protocol::JobStatus> Status(absl::Time now) const;
+  // Null if there is no such job.
+  const Chronicle* ChronicleOf(const std::string& job) const;
 
  private:
   struct Session {

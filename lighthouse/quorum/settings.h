@@ -1,6 +1,8 @@
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
 
+#include <string>
+
 #include "absl/time/time.h"
 
 #include "protocol/messages.h"
@@ -19,6 +21,8 @@ struct Settings {
   // For a lighthouse that knows all who can call it: once this many replicas of a job have, there
   // is no earlier lighthouse's replica left to wait for. 0 if unknown.
   int all_replicas = 0;
+  // No job may have this name, for an adapter shows its replicas under it.
+  std::string reserved_job;
 
   absl::Duration heartbeat_interval() const {
     return heartbeat_timeout / protocol::kHeartbeatsPerTimeout;

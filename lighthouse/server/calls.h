@@ -1,98 +1,99 @@
-// The calls in progress on a completion queue. All of this runs on the thread that polls it.
+// The calls in progress on a completion queue. All of this runs under the server's lock.
 
 #ifndef STAYLINE_LIGHTHOUSE_SERVER_CALLS_H_
 #define STAYLINE_LIGHTHOUSE_SERVER_CALLS_H_
 
-#include <deque>
 #include <functional>
+#include <memory>
+#include <unordered_map>
 #include <utility>
+#include <vector>
 
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "grpcpp/completion_queue.h"
 #include "grpcpp/server_context.h"
+#include "grpcpp/support/async_unary_call.h"
 
-#include "lighthouse/quorum/effects.h"
-#include "protocol/messages.h"
-#include "stayline/wire/lighthouse.grpc.pb.h"
+#include "net/credentials.h"
 
 namespace stayline::lighthouse {
 
 // Each tag on the queue points to one of these, which is called with the event's result.
 using Completion = std::function<void(bool ok)>;
 
-// One Session stream, from waiting for a caller to its last event.
-class SessionCall {
+// Ends a unary call. It must be called exactly once, now or later.
+template <typename Reply>
+using Respond = std::function<void(const absl::StatusOr<Reply>&)>;
+
+grpc::Status ToGrpc(const absl::Status& status);
+
+// Owns them.
+class Calls {
  public:
-  class Owner {
-   public:
-    virtual ~Owner() = default;
-    virtual void OnOpened(SessionId id) = 0;
-    virtual void OnMessage(SessionId id, const protocol::Upward& message) = 0;
-    virtual void OnEnded(SessionId id) = 0;
-    // Nothing on the queue refers to the call any more. Destroy it after this event.
-    virtual void OnDone(SessionId id) = 0;
-  };
+  enum class Access : bool { kOpen, kByToken };
 
-  SessionCall(SessionId id, Owner& owner, wire::Lighthouse::AsyncService& service,
-              grpc::ServerCompletionQueue& queue);
+  Calls(grpc::ServerCompletionQueue& queue, net::Token token)
+      : queue_(queue), token_(std::move(token)) {}
 
-  // A caller that does not take its messages is cut off.
-  void Send(const protocol::Downward& message);
-  // Ends the stream after what has been sent.
-  void Close();
+  grpc::ServerCompletionQueue* queue() const { return &queue_; }
+  absl::Status Authenticate(const grpc::ServerContext& call);
 
- private:
-  void OnOpened(bool ok);
-  void OnRead(bool ok);
-  void OnWritten(bool ok);
-  // Starts the next write or the end of the stream, and reports when all is done.
-  void Pump();
+  template <typename Call, typename... Arguments>
+  Call& Start(Arguments&&... arguments) {
+    auto call = std::make_shared<Call>(std::forward<Arguments>(arguments)...);
+    calls_[call.get()] = call;
+    return *call;
+  }
+  // Nothing on the queue refers to `call` any more. The next Sweep destroys it.
+  void Release(const void* call) { released_.push_back(call); }
+  // Returns whether any are left.
+  bool Sweep();
 
-  const SessionId id_;
-  Owner& owner_;
-  grpc::ServerContext context_;
-  grpc::ServerAsyncReaderWriter<wire::Downward, wire::Upward> stream_;
-  wire::Upward received_;
-  std::deque<protocol::Downward> outbox_;
+  // The generated method that waits for a unary call.
+  template <typename Service, typename Request, typename Reply>
+  using Expect = void (Service::*)(grpc::ServerContext*, Request*,
+                                   grpc::ServerAsyncResponseWriter<Reply>*, grpc::CompletionQueue*,
+                                   grpc::ServerCompletionQueue*, void*);
 
-  bool reading_ = false;
-  bool writing_ = false;
-  bool closing_ = false;
-  bool finished_ = false;
-
-  Completion on_opened_ = [this](bool ok) { OnOpened(ok); };
-  Completion on_read_ = [this](bool ok) { OnRead(ok); };
-  Completion on_written_ = [this](bool ok) { OnWritten(ok); };
-};
-
-// One call that has a single request and a single reply.
-template <typename Request, typename Reply>
-class UnaryCall {
- public:
-  using Service = wire::Lighthouse::AsyncService;
-
-  // `expect` is the service's method that waits for such a call. `answer` is called when the
-  // request comes, and `done` when the call may be destroyed.
-  template <typename Method>
-  UnaryCall(Service& service, Method expect, grpc::ServerCompletionQueue& queue,
-            std::function<Reply(const Request&)> answer, std::function<void()> done)
-      : responder_(&context_),
-        on_answered_([done = std::move(done)](bool) { done(); }),
-        on_request_([this, answer = std::move(answer)](bool ok) {
-          if (ok) {
-            responder_.Finish(answer(request_), grpc::Status::OK, &on_answered_);
-          } else {
-            on_answered_(false);
-          }
-        }) {
-    (service.*expect)(&context_, &request_, &responder_, &queue, &queue, &on_request_);
+  // Has answer(request, respond) deal with each such call, until the server shuts down.
+  template <typename Service, typename Request, typename Reply, typename Answer>
+  void Serve(std::type_identity_t<Service>& service, Expect<Service, Request, Reply> expect,
+             Access access, Answer answer) {
+    auto& call = Start<Unary<Request, Reply>>();
+    call.on_answered = [this, &call](bool) { Release(&call); };
+    call.on_request = [=, this, &service, &call](bool ok) {
+      if (!ok) return Release(&call);
+      Serve<Service>(service, expect, access, answer);
+      const Respond<Reply> respond = std::bind_front(&Unary<Request, Reply>::Finish, &call);
+      const absl::Status admitted =
+          access == Access::kOpen ? absl::OkStatus() : Authenticate(call.context);
+      admitted.ok() ? answer(call.request, respond) : respond(admitted);
+    };
+    (service.*expect)(&call.context, &call.request, &call.responder, queue(), queue(),
+                      &call.on_request);
   }
 
  private:
-  grpc::ServerContext context_;
-  Request request_;
-  grpc::ServerAsyncResponseWriter<Reply> responder_;
-  Completion on_answered_;
-  Completion on_request_;
+  template <typename Request, typename Reply>
+  struct Unary {
+    void Finish(const absl::StatusOr<Reply>& reply) {
+      reply.ok() ? responder.Finish(*reply, grpc::Status::OK, &on_answered)
+                 : responder.FinishWithError(ToGrpc(reply.status()), &on_answered);
+    }
+
+    grpc::ServerContext context;
+    Request request;
+    grpc::ServerAsyncResponseWriter<Reply> responder{&context};
+    Completion on_request;
+    Completion on_answered;
+  };
+
+  grpc::ServerCompletionQueue& queue_;
+  const net::Token token_;
+  absl::Time refusal_logged_at_ = absl::InfinitePast();
+  std::unordered_map<const void*, std::shared_ptr<void>> calls_;
+  std::vector<const void*> released_;
 };
 
 }  // namespace stayline::lighthouse

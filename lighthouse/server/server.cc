@@ -1,25 +1,28 @@
 #include "lighthouse/server/server.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <map>
+#include <iterator>
+#include <optional>
 #include <thread>
-#include <utility>
 #include <vector>
 
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/server_builder.h"
 
 #include "base/clock.h"
-#include "base/log.h"
-#include "base/random.h"
+#include "base/mutex.h"
 #include "base/status.h"
 #include "codec/lighthouse.h"
-#include "lighthouse/quorum/rules.h"
-#include "lighthouse/server/calls.h"
+#include "lighthouse/server/sessions.h"
 #include "net/socket.h"
+#include "stayline/wire/health.grpc.pb.h"
 
 namespace stayline::lighthouse {
 namespace {
+
+namespace health = grpc::health::v1;
 
 // gRPC does not say why it cannot listen, so ask the kernel first.
 absl::Status CheckCanListen(const net::HostPort& bind) {
@@ -27,14 +30,40 @@ absl::Status CheckCanListen(const net::HostPort& bind) {
   return net::Socket::Listen(address).status();
 }
 
-class GrpcServer final : public Server, SessionCall::Owner {
+std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const net::Tls& tls) {
+  if (tls.cert.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls.ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls.ca;
+  options.pem_key_cert_pairs.push_back({tls.key, tls.cert});
+  return grpc::SslServerCredentials(options);
+}
+
+void Tune(grpc::ServerBuilder& builder) {
+  // With SO_REUSEPORT a second lighthouse would silently take half of the replicas.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
+}
+
+class GrpcServer final : public Server {
  public:
-  GrpcServer(net::HostPort bind, const Settings& settings)
-      : address_(std::move(bind)), rules_(settings, RandomNonce, SteadyNow()) {}
+  explicit GrpcServer(const Options& options)
+      : address_(options.bind), sessions_(options.settings), adapter_(options.adapter) {
+    if (adapter_ != nullptr) desks_.push_back(adapter_.get());
+  }
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
-    stopping_ = true;
+    {
+      const MutexLock lock(mutex_);
+      stopping_ = true;
+      for (Desk* desk : desks_) desk->Close();
+    }
     server_->Shutdown(std::chrono::system_clock::now());
     thread_.join();
     queue_->Shutdown();
@@ -43,127 +72,144 @@ class GrpcServer final : public Server, SessionCall::Owner {
     }
   }
 
-  absl::Status Listen() {
+  absl::Status Listen(const Options& options) {
     RETURN_IF_ERROR(CheckCanListen(address_));
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    // With SO_REUSEPORT a second lighthouse would silently take half of the replicas.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30000);
-    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
-    builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
+    Tune(builder);
     int port = 0;
-    builder.AddListeningPort(address_.ToString(), grpc::InsecureServerCredentials(), &port);
-    builder.RegisterService(&service_);
+    builder.AddListeningPort(address_.ToString(), CredentialsOf(options.tls), &port);
+    const MutexLock lock(mutex_);
+    builder.RegisterService(&health_);
+    for (Desk* desk : desks_) builder.RegisterService(&desk->service());
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
+    if (server_ == nullptr && !options.tls.cert.empty()) {
+      return Error(kBadArgument, "the key is not the certificate's, or one of the files is damaged");
+    }
     if (server_ == nullptr) return Error(kExhausted, "cannot listen");
     address_.port = static_cast<uint16_t>(port);
-    ExpectSession();
-    Expect(&wire::Lighthouse::AsyncService::RequestGetStatus, &GrpcServer::OnStatus);
-    Expect(&wire::Lighthouse::AsyncService::RequestDismiss, &GrpcServer::OnDismiss);
+
+    calls_.emplace(*queue_, options.token);
+    for (Desk* desk : desks_) desk->Open(*calls_);
+    ServeOperators(*calls_);
     thread_ = std::thread([this] { Serve(); });
     return absl::OkStatus();
   }
 
   const net::HostPort& address() const override { return address_; }
 
+  std::vector<protocol::JobStatus> Status() override {
+    const MutexLock lock(mutex_);
+    return StatusLocked();
+  }
+
+  std::optional<History> HistoryOf(const std::string& job, absl::Time since) override {
+    const MutexLock lock(mutex_);
+    const Chronicle* chronicle = DeskOf(job).ChronicleOf(job);
+    return chronicle == nullptr ? std::nullopt : std::optional(chronicle->Since(since));
+  }
+
+  absl::StatusOr<std::vector<ReplicaName>> Dismiss(
+      const protocol::DismissRequest& request) override {
+    const MutexLock lock(mutex_);
+    return DismissLocked(request);
+  }
+
+  absl::Duration lag() const override {
+    return absl::Microseconds(absl::ToUnixMicros(SteadyNow()) - ticked_at_micros_);
+  }
+
  private:
   // Runs until the shutdown has ended the last call.
   void Serve() {
-    absl::Time tick_at = SteadyNow();
-    while (!sessions_.empty() || !unary_calls_.empty()) {
+    for (absl::Time tick_at = SteadyNow();;) {
       void* tag = nullptr;
       bool ok = false;
       const gpr_timespec wait =
           gpr_time_from_micros(absl::ToInt64Microseconds(tick_at - SteadyNow()), GPR_TIMESPAN);
-      if (queue_->AsyncNext(&tag, &ok, wait) == grpc::CompletionQueue::GOT_EVENT) {
-        (*static_cast<Completion*>(tag))(ok);
-      }
+      const bool event = queue_->AsyncNext(&tag, &ok, wait) == grpc::CompletionQueue::GOT_EVENT;
+      const MutexLock lock(mutex_);
+      if (event) (*static_cast<Completion*>(tag))(ok);
       if (const absl::Time now = SteadyNow(); now >= tick_at) {
-        if (!stopping_) Apply(rules_.OnTick(now));
-        tick_at = now + Rules::kTick;
+        for (Desk* desk : desks_) {
+          if (!stopping_) desk->OnTick(now);
+        }
+        ticked_at_micros_ = absl::ToUnixMicros(now);
+        tick_at = SteadyNow() + Rules::kTick;
       }
-      for (const uint64_t id : std::exchange(done_, {})) {
-        sessions_.erase(SessionId(id));
-        unary_calls_.erase(id);
-      }
+      if (!calls_->Sweep()) return;
     }
   }
 
-  void ExpectSession() {
-    const SessionId id(++last_id_);
-    SessionCall::Owner& owner = *this;
-    sessions_.try_emplace(id, id, owner, service_, *queue_);
+  // The analysis cannot see that Serve holds the lock when it runs the answers.
+  void ServeOperators(Calls& calls) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    using enum Calls::Access;
+    calls.Serve(sessions_.service(), &LighthouseService::RequestGetStatus, kByToken,
+                [this](const auto& /*request*/, const auto& respond)
+                    ABSL_NO_THREAD_SAFETY_ANALYSIS { respond(codec::Encode(StatusLocked())); });
+    calls.Serve(sessions_.service(), &LighthouseService::RequestDismiss, kByToken,
+                [this](const auto& request, const auto& respond) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+                  respond(codec::Encode(DismissLocked(codec::Decode(request))));
+                });
+    calls.Serve(health_, &health::Health::AsyncService::RequestCheck, kOpen,
+                [this](const auto& request, const auto& respond)
+                    ABSL_NO_THREAD_SAFETY_ANALYSIS { respond(HealthOf(request.service())); });
   }
 
-  template <typename Request, typename Reply, typename Method>
-  void Expect(Method method, Reply (GrpcServer::*answer)(const Request&)) {
-    const uint64_t id = ++last_id_;
-    unary_calls_[id] = std::make_shared<UnaryCall<Request, Reply>>(
-        service_, method, *queue_,
-        [this, method, answer](const Request& request) {
-          Expect(method, answer);
-          return (this->*answer)(request);
-        },
-        [this, id] { done_.push_back(id); });
+  absl::StatusOr<health::HealthCheckResponse> HealthOf(const std::string& service) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!service.empty() && std::ranges::count(desks_, service, &Desk::service_name) == 0) {
+      return absl::NotFoundError("there is no such service");
+    }
+    health::HealthCheckResponse reply;
+    reply.set_status(stopping_ ? health::HealthCheckResponse::NOT_SERVING
+                               : health::HealthCheckResponse::SERVING);
+    return reply;
   }
 
-  wire::StatusReply OnStatus(const wire::StatusRequest& /*request*/) {
-    return codec::Encode(rules_.Status(SteadyNow()));
+  std::vector<protocol::JobStatus> StatusLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<protocol::JobStatus> jobs;
+    for (const Desk* desk : desks_) {
+      std::ranges::move(desk->Status(SteadyNow()), std::back_inserter(jobs));
+    }
+    std::ranges::sort(jobs, {}, &protocol::JobStatus::name);
+    return jobs;
   }
 
-  wire::DismissReply OnDismiss(const wire::DismissRequest& request) {
-    if (stopping_) return codec::Encode(Error(kPeerLost, "the lighthouse is stopping"));
-    const auto [told, effects] = rules_.OnDismiss(codec::Decode(request), SteadyNow());
-    Apply(effects);
-    return codec::Encode(told);
+  absl::StatusOr<std::vector<ReplicaName>> DismissLocked(const protocol::DismissRequest& request)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (stopping_) return Error(kPeerLost, "the lighthouse is stopping");
+    return DeskOf(request.job).Dismiss(request);
   }
 
-  void OnOpened(SessionId id) override {
-    ExpectSession();
-    rules_.OnConnect(id, SteadyNow());
-  }
-
-  void OnMessage(SessionId id, const protocol::Upward& message) override {
-    if (!stopping_) Apply(rules_.OnMessage(id, message, SteadyNow()));
-  }
-
-  // Streams that the shutdown ends are not deaths.
-  void OnEnded(SessionId id) override {
-    if (!stopping_) Apply(rules_.OnDisconnect(id, SteadyNow()));
-  }
-
-  void OnDone(SessionId id) override { done_.push_back(id); }
-
-  void Apply(const Effects& effects) {
-    for (const auto& [to, message] : effects.deliveries) sessions_.at(to).Send(message);
-    for (const SessionId id : effects.closures) sessions_.at(id).Close();
-    for (const std::string& line : effects.log) LogInfo(line);
+  Desk& DeskOf(const std::string& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (adapter_ != nullptr && adapter_->ChronicleOf(job) != nullptr) return *adapter_;
+    return sessions_;
   }
 
   net::HostPort address_;
-  wire::Lighthouse::AsyncService service_;
+  std::atomic<int64_t> ticked_at_micros_ = absl::ToUnixMicros(SteadyNow());
+
+  // The serving thread holds it except while it waits, and the Monitor's callers borrow it.
+  Mutex mutex_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  health::Health::AsyncService health_;
+  Sessions sessions_ ABSL_GUARDED_BY(mutex_);
+  const std::shared_ptr<Desk> adapter_ ABSL_PT_GUARDED_BY(mutex_);
+  std::vector<Desk*> desks_ ABSL_GUARDED_BY(mutex_) = {&sessions_};
+  std::optional<Calls> calls_ ABSL_GUARDED_BY(mutex_);
+
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  std::atomic<bool> stopping_ = false;
-
-  // The serving thread's.
-  Rules rules_;
-  uint64_t last_id_ = 0;
-  std::map<SessionId, SessionCall> sessions_;
-  std::map<uint64_t, std::shared_ptr<void>> unary_calls_;
-  std::vector<uint64_t> done_;
-
   std::thread thread_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const net::HostPort& bind,
-                                                      const Settings& settings) {
-  auto server = std::make_unique<GrpcServer>(bind, settings);
-  RETURN_IF_ERROR(Annotate(server->Listen(), bind.ToString()));
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const Options& options) {
+  auto server = std::make_unique<GrpcServer>(options);
+  RETURN_IF_ERROR(Annotate(server->Listen(options), options.bind.ToString()));
   return server;
 }
 

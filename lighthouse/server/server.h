@@ -5,20 +5,28 @@
 
 #include "absl/status/statusor.h"
 
+#include "lighthouse/quorum/monitor.h"
 #include "lighthouse/quorum/settings.h"
 #include "net/address.h"
+#include "net/credentials.h"
 
 namespace stayline::lighthouse {
 
-// The rules behind gRPC. One thread does all of the work, so the rules need no lock.
-class Server {
- public:
-  // Port 0 picks a free one.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const net::HostPort& bind,
-                                                       const Settings& settings);
+class Desk;
 
-  // Stops without revoking anything: running quorums train on.
-  virtual ~Server() = default;
+// The rules behind gRPC, with one thread for all calls. Destroying it revokes nothing: running
+// quorums train on.
+class Server : public Monitor {
+ public:
+  struct Options {
+    net::HostPort bind;  // Port 0 picks a free one.
+    net::Token token;
+    net::Tls tls;  // Used if it has a certificate.
+    Settings settings;
+    std::shared_ptr<Desk> adapter;  // A further service, if any.
+  };
+
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const Options& options);
 
   virtual const net::HostPort& address() const = 0;
 };

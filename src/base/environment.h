@@ -27,6 +27,10 @@ inline constexpr const char* kNcclVariable = "STAYLINE_NCCL";
 inline constexpr const char* kReplicaVariable = "STAYLINE_REPLICA";
 inline constexpr const char* kRunIdVariable = "STAYLINE_RUN_ID";
 inline constexpr const char* kShardsVariable = "STAYLINE_SHARDS";
+inline constexpr const char* kTlsCaVariable = "STAYLINE_TLS_CA";
+inline constexpr const char* kTlsCertVariable = "STAYLINE_TLS_CERT";
+inline constexpr const char* kTlsKeyVariable = "STAYLINE_TLS_KEY";
+inline constexpr const char* kTokenVariable = "STAYLINE_TOKEN";
 inline constexpr const char* kTransportVariable = "STAYLINE_TRANSPORT";
 inline constexpr const char* kWatchdogVariable = "STAYLINE_WATCHDOG";
 // Private to `stayline run`: the pipe on which it hears of its replicas' events.

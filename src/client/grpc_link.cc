@@ -8,10 +8,10 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "grpcpp/create_channel.h"
 
 #include "base/mutex.h"
 #include "base/status.h"
+#include "client/channel.h"
 #include "codec/lighthouse.h"
 #include "net/forks.h"
 #include "stayline/wire/lighthouse.grpc.pb.h"
@@ -24,34 +24,6 @@ constexpr absl::Duration kReconnectDelay = absl::Milliseconds(100);
 
 using Stream = grpc::ClientReaderWriter<wire::Upward, wire::Downward>;
 
-// Each attempt gets a channel of its own, which escapes gRPC's back-off and its cache of names.
-std::unique_ptr<wire::Lighthouse::Stub> Dial(const net::HostPort& lighthouse) {
-  // Without this, gRPC would stop and start all its threads between two channels.
-  [[maybe_unused]] static const bool kInitialised = (grpc_init(), true);
-  grpc::ChannelArguments arguments;
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);  // This is the connection timeout.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 2000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  arguments.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
-  return wire::Lighthouse::NewStub(grpc::CreateCustomChannel(
-      "dns:///" + lighthouse.ToString(), grpc::InsecureChannelCredentials(), arguments));
-}
-
-absl::Status Translate(const grpc::Status& status, const net::HostPort& lighthouse) {
-  std::string cause = status.ok() ? "it closed the connection" : status.error_message();
-  if (status.error_code() == grpc::UNIMPLEMENTED)
-    cause = "some other gRPC service, or an older release, answers there";
-  if (status.error_code() == grpc::DEADLINE_EXCEEDED) cause = "it does not answer";
-  // gRPC wraps the one phrase that matters in several that do not.
-  if (const size_t last = cause.rfind(": "); last != std::string::npos) cause.erase(0, last + 2);
-  return Error(kPeerLost, "cannot reach the lighthouse at ", lighthouse.ToString(), ": ", cause);
-}
-
 // gRPC does not give its socket away, but says where it leads: "ipv4:10.0.0.1:29510".
 void KeepFromForks(const grpc::ClientContext& call) {
   net::KeepFromForks([uri = call.peer()](const net::HostPort& end) {
@@ -60,23 +32,10 @@ void KeepFromForks(const grpc::ClientContext& call) {
   });
 }
 
-template <typename Request, typename Reply>
-absl::StatusOr<Reply> Ask(const net::HostPort& lighthouse, absl::Duration timeout,
-                          grpc::Status (wire::Lighthouse::Stub::*method)(grpc::ClientContext*,
-                                                                         const Request&, Reply*),
-                          const Request& request) {
-  grpc::ClientContext call;
-  call.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
-  Reply reply;
-  const grpc::Status status = (*Dial(lighthouse).*method)(&call, request, &reply);
-  if (!status.ok()) return Translate(status, lighthouse);
-  return reply;
-}
-
 // One thread connects and reads. While there is a stream, a second one writes.
 class GrpcLink final : public Link {
  public:
-  explicit GrpcLink(net::HostPort lighthouse) : lighthouse_(std::move(lighthouse)) {}
+  explicit GrpcLink(Endpoint lighthouse) : lighthouse_(std::move(lighthouse)) {}
 
   ~GrpcLink() override {
     {
@@ -105,8 +64,9 @@ class GrpcLink final : public Link {
 
  private:
   absl::Status RunStream(LinkObserver& observer) {
-    const std::unique_ptr<wire::Lighthouse::Stub> stub = Dial(lighthouse_);
+    const std::unique_ptr<wire::Lighthouse::Stub> stub = wire::Lighthouse::NewStub(Dial(lighthouse_));
     grpc::ClientContext call;
+    Authorize(call, lighthouse_);
     SetCall(&call);
     const std::unique_ptr<Stream> stream = stub->Session(&call);
     SetStreaming(true);
@@ -180,7 +140,7 @@ class GrpcLink final : public Link {
     return !over_;
   }
 
-  const net::HostPort lighthouse_;
+  const Endpoint lighthouse_;
 
   Mutex mutex_;
   CondVar changed_;
@@ -195,24 +155,8 @@ class GrpcLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> MakeGrpcLink(const net::HostPort& lighthouse) {
+std::unique_ptr<Link> MakeGrpcLink(const Endpoint& lighthouse) {
   return std::make_unique<GrpcLink>(lighthouse);
-}
-
-absl::StatusOr<std::vector<protocol::JobStatus>> FetchStatus(const net::HostPort& lighthouse,
-                                                             absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const wire::StatusReply reply,
-                   Ask(lighthouse, timeout, &wire::Lighthouse::Stub::GetStatus, {}));
-  return codec::Decode(reply);
-}
-
-absl::StatusOr<std::vector<ReplicaName>> Dismiss(const net::HostPort& lighthouse,
-                                                 const protocol::DismissRequest& request,
-                                                 absl::Duration timeout) {
-  ASSIGN_OR_RETURN(
-      const wire::DismissReply reply,
-      Ask(lighthouse, timeout, &wire::Lighthouse::Stub::Dismiss, codec::Encode(request)));
-  return codec::Decode(reply);
 }
 
 }  // namespace stayline::client

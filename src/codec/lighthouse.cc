@@ -177,6 +177,18 @@ protocol::Quorum Get(const wire::Quorum& in) {
   return out;
 }
 
+void Put(const protocol::Figures& in, wire::Figures* out) {
+  out->set_steps_per_second(in.steps_per_second);
+  out->set_useful_seconds(absl::ToDoubleSeconds(in.useful));
+  out->set_lost_seconds(absl::ToDoubleSeconds(in.lost));
+  out->set_quorums(in.quorums);
+  out->set_failures(in.failures);
+}
+protocol::Figures Get(const wire::Figures& in) {
+  return {in.steps_per_second(), absl::Seconds(in.useful_seconds()),
+          absl::Seconds(in.lost_seconds()), in.quorums(), in.failures()};
+}
+
 }  // namespace
 
 wire::Upward Encode(const protocol::Upward& message) {
@@ -327,12 +339,14 @@ wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
     out->set_step(job.step);
     if (job.quorum.has_value()) Encode(*job.quorum, out->mutable_quorum());
     out->set_waiting(Text(job.waiting));
+    Put(job.figures, out->mutable_figures());
     for (const protocol::ReplicaStatus& replica : job.replicas) {
       wire::ReplicaStatus* added = out->add_replicas();
       added->set_name(replica.name.text);
       added->set_state(replica.state);
       if (replica.step.has_value()) added->set_step(*replica.step);
       added->set_silent_ms(absl::ToInt64Milliseconds(replica.silent));
+      added->set_healing(replica.healing);
     }
   }
   return reply;
@@ -345,13 +359,15 @@ std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply) {
                     .state = Text(in.state()),
                     .step = Step(in.step()),
                     .quorum = DecodeIf(in.has_quorum(), in.quorum()),
-                    .waiting = Text(in.waiting())});
+                    .waiting = Text(in.waiting()),
+.figures = Get(in.figures())});
     for (const wire::ReplicaStatus& replica : in.replicas()) {
       jobs.back().replicas.push_back(
           {.name = {Text(replica.name())},
            .state = Text(replica.state()),
            .step = replica.has_step() ? std::optional(Step(replica.step())) : std::nullopt,
-           .silent = absl::Milliseconds(replica.silent_ms())});
+           .silent = absl::Milliseconds(replica.silent_ms()),
+.healing = replica.healing()});
     }
   }
   return jobs;

@@ -96,7 +96,7 @@ absl::Status Hub::Read(size_t line, Observer& observer) {
   for (uint32_t length = 0; inbox.bytes.size() >= sizeof(length);) {
     std::memcpy(&length, inbox.bytes.data(), sizeof(length));
     // It may wrap the largest message of the lighthouse's.
-    if (length > 2 * protocol::kMaxMessageBytes) return Error(kCorrupt, "it sent garbage");
+    if (length > 2 * protocol::kMaxOfferBytes) return Error(kCorrupt, "it sent garbage");
     if (inbox.bytes.size() < sizeof(length) + length) break;
     observer.OnMessage(line, inbox.bytes.substr(sizeof(length), length));
     inbox.bytes.erase(0, sizeof(length) + length);

@@ -48,23 +48,22 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
                                                        const LinkFactory& make_link) {
   if (group == nullptr) return Error(kBadArgument, "the process group is null");
   ASSIGN_OR_RETURN(ManagerOptions options, Resolve(given));
-  const absl::StatusOr<net::HostPort> lighthouse = net::HostPort::Parse(options.lighthouse);
-  RETURN_IF_ERROR(Annotate(lighthouse.status(), "the lighthouse's address"));
-  if (options.network.route_to.empty()) options.network.route_to = lighthouse->ToString();
+  ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(options.lighthouse));
+  if (options.network.route_to.empty()) options.network.route_to = lighthouse.address.ToString();
   ASSIGN_OR_RETURN(Equipment equipment, Equip(std::move(group), options));
 
   crew::Lines lines;
   if (options.shard_count > 1) {
     ASSIGN_OR_RETURN(lines, crew::Muster({IdentityOf(options), options.network,
                                           options.connect_timeout, options.timeout, options.cancel},
-                                         make_link(*lighthouse)));
+                                         make_link(lighthouse)));
   }
   auto council = std::make_unique<Council>(options, std::move(lines),
-                                           options.shard == 0 ? make_link(*lighthouse) : nullptr);
+                                           options.shard == 0 ? make_link(lighthouse) : nullptr);
   RETURN_IF_ERROR(council->Convene(options));
   if (options.shard == 0) {
     LogInfo(options.replica, " of job ", options.job, " has reached the lighthouse at ",
-            lighthouse->ToString(), "; peers will find it at ",
+            lighthouse.address.ToString(), "; peers will find it at ",
             equipment.heal_listener.address().host);
   }
   return std::make_unique<StepLoop>(options, std::move(equipment), std::move(council));

@@ -6,13 +6,13 @@
 
 #include "absl/status/statusor.h"
 
+#include "client/endpoint.h"
 #include "client/link.h"
-#include "net/address.h"
 #include "stayline/manager.h"
 
 namespace stayline {
 
-using LinkFactory = std::function<std::unique_ptr<client::Link>(const net::HostPort& lighthouse)>;
+using LinkFactory = std::function<std::unique_ptr<client::Link>(const client::Endpoint& lighthouse)>;
 
 // Manager::Create, with a choice of how the lighthouse is reached.
 absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGroup> group,

@@ -34,12 +34,15 @@ absl::StatusOr<HostPort> HostPort::Parse(absl::string_view text) {
     return Error(kBadArgument, "'", Printable(text, kMaxNameBytes), "' is not host:port: ", why);
   };
   absl::string_view rest = absl::StripAsciiWhitespace(text);
-  rest = absl::StripSuffix(absl::StripPrefix(rest, "http://"), "/");
-  if (absl::StrContains(rest, "://")) return bad("the only scheme allowed is http://");
+  for (const absl::string_view scheme : {"http://", "https://"}) {
+    if (absl::StartsWithIgnoreCase(rest, scheme)) rest.remove_prefix(scheme.size());
+  }
+  rest = absl::StripSuffix(rest, "/");
+  if (absl::StrContains(rest, "://")) return bad("the schemes allowed are http:// and https://");
   const size_t colon = rest.rfind(':');
   if (colon == absl::string_view::npos || absl::EndsWith(rest, "]")) return bad("it has no port");
 
-  absl::string_view host = rest.substr(0, colon);
+  absl::string_view host = absl::StripAsciiWhitespace(rest.substr(0, colon));
   if (absl::StartsWith(host, "[") && absl::EndsWith(host, "]")) {
     host = host.substr(1, host.size() - 2);
   } else if (absl::StrContains(host, ':')) {

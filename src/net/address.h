@@ -19,7 +19,7 @@ struct HostPort {
   std::string host;  // A name or a numeric address, without brackets.
   uint16_t port = 0;
 
-  // Accepts "host:port", "[::1]:port" and "http://host:port/", with any white space around.
+  // Accepts "host:port", "[::1]:port" and "http://host:port/" or https, with stray white space.
   static absl::StatusOr<HostPort> Parse(absl::string_view text);
   std::string ToString() const;
 };

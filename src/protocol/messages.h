@@ -21,6 +21,8 @@
 namespace stayline::protocol {
 
 inline constexpr int kMaxMessageBytes = 16 << 20;
+// An offer has the handles of all shards of all members, some 300 bytes for each.
+inline constexpr int kMaxOfferBytes = 512 << 20;
 inline constexpr int kMaxReplicas = 4096;
 inline constexpr int kMaxShards = 1024;
 inline constexpr size_t kMaxHandleBytes = 4096;
@@ -186,6 +188,20 @@ struct ReplicaStatus {
   std::string state;
   std::optional<Step> step;
   absl::Duration silent;
+  bool healing = false;
+};
+
+struct Figures {
+  double steps_per_second = 0;
+  absl::Duration useful;
+  absl::Duration lost;
+  int64_t quorums = 0;
+  int64_t failures = 0;
+
+  std::optional<double> goodput() const {
+    if (useful + lost == absl::ZeroDuration()) return std::nullopt;
+    return absl::FDivDuration(useful, useful + lost);
+  }
 };
 
 struct JobStatus {
@@ -195,6 +211,7 @@ struct JobStatus {
   std::optional<QuorumId> quorum;
   std::string waiting;
   std::vector<ReplicaStatus> replicas;
+  Figures figures;
 };
 
 }  // namespace stayline::protocol

@@ -61,7 +61,7 @@ std::unique_ptr<Manager> LocalLighthouse::Join(const std::string& name, ManagerO
   options.timeout = std::min(options.timeout, kPatience);
   options.connect_timeout = kPatience;
   if (group == nullptr) group = Must(ProcessGroupWrapper::Create());
-  return Must(CreateManager(std::move(group), options, [this](const net::HostPort&) {
+  return Must(CreateManager(std::move(group), options, [this](const client::Endpoint&) {
     return std::make_unique<Link>(*this);
   }));
 }

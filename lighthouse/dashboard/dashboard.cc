@@ -1,0 +1,138 @@
+// Another site's page cannot act here. The token is in no cookie, so a browser does not add it by
+// itself, and no reply allows another origin to send that header or to read anything.
+
+#include "lighthouse/dashboard/dashboard.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "page.h"
+
+#include "base/clock.h"
+#include "base/environment.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "lighthouse/report/json.h"
+#include "lighthouse/report/prometheus.h"
+
+namespace stayline::lighthouse {
+namespace {
+
+// How far the rules may have fallen behind. Past the second, a restart is the cure.
+constexpr absl::Duration kMostLagWhenReady = absl::Seconds(2);
+constexpr absl::Duration kMostLagWhenAlive = absl::Seconds(30);
+
+constexpr const char* kJson = "application/json";
+constexpr const char* kText = "text/plain; charset=utf-8";
+
+HttpReply Reply(std::string body, const char* type, unsigned code = 200) {
+  return {code,
+          std::move(body),
+          {{"Content-Type", type},
+           {"Cache-Control", "no-store"},
+           {"X-Content-Type-Options", "nosniff"},
+           {"Content-Security-Policy",
+            "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+            "frame-ancestors 'none'"}}};
+}
+
+template <typename... Pieces>
+HttpReply Refusal(unsigned code, const Pieces&... why) {
+  return Reply(Printable(absl::StrCat(why...), 2 * kMaxReasonBytes) + "\n", kText, code);
+}
+
+std::string Argument(const HttpRequest& request, const char* name, const char* fallback = "") {
+  const auto found = request.query.find(name);
+  if (found == request.query.end()) return fallback;
+  return std::string(absl::StripAsciiWhitespace(found->second));
+}
+
+HttpReply Health(const Monitor& monitor, absl::Duration most_lag) {
+  const absl::Duration lag = monitor.lag();
+  if (lag <= most_lag) return Reply("ok\n", kText);
+  return Refusal(503, "the rules have not run for ", absl::FormatDuration(lag));
+}
+
+HttpReply Timeline(Monitor& monitor, const HttpRequest& request) {
+  const absl::StatusOr<absl::Duration> span =
+      ParseDuration("span", Argument(request, "span", "10m"));
+  if (!span.ok()) return Refusal(400, span.status().message());
+  const std::string job = Argument(request, "job", "default");
+  const std::optional<History> history = monitor.HistoryOf(job, SteadyNow() - *span);
+  if (!history.has_value()) return Refusal(404, "there is no job '", job, "'");
+  return Reply(HistoryAsJson(*history, SteadyNow()), kJson);
+}
+
+HttpReply Dismiss(Monitor& monitor, const HttpRequest& request) {
+  protocol::DismissRequest wish = {.job = Argument(request, "job", "default"),
+                                   .kill = request.path == "/kill"};
+  if (!absl::SimpleAtob(Argument(request, "force", "0"), &wish.force)) {
+    return Refusal(400, "force must be 1 or 0");
+  }
+  for (const auto& [name, value] : request.query) {
+    if (name == "replica") wish.replicas.push_back({std::string(absl::StripAsciiWhitespace(value))});
+  }
+  // To the rules, none means all.
+  if (wish.replicas.empty()) return Refusal(400, "name a replica, as in ?job=NAME&replica=NAME");
+  const absl::StatusOr<std::vector<ReplicaName>> told = monitor.Dismiss(wish);
+  if (!told.ok()) return Refusal(409, told.status().message());
+  return Reply("ok\n", kText);
+}
+
+struct Route {
+  enum class Kind : uint8_t { kOpen, kReads, kActs };
+
+  const char* path;
+  Kind kind;
+  HttpReply (*answer)(Monitor&, const HttpRequest&);
+};
+using enum Route::Kind;
+
+constexpr auto kRoutes = std::to_array<Route>({
+    {"/", kOpen, [](auto&, auto&) { return Reply(k_index_html, "text/html; charset=utf-8"); }},
+    {"/app.js", kOpen, [](auto&, auto&) { return Reply(k_app_js, "text/javascript"); }},
+    {"/style.css", kOpen, [](auto&, auto&) { return Reply(k_style_css, "text/css"); }},
+    {"/healthz", kOpen, [](auto& monitor, auto&) { return Health(monitor, kMostLagWhenAlive); }},
+    {"/readyz", kOpen, [](auto& monitor, auto&) { return Health(monitor, kMostLagWhenReady); }},
+    {"/status", kReads,
+     [](auto& monitor, auto&) { return Reply(StatusAsJson(monitor.Status()), kJson); }},
+    {"/metrics", kReads,
+     [](auto& monitor, auto&) {
+       return Reply(StatusAsMetrics(monitor.Status()), "text/plain; version=0.0.4; charset=utf-8");
+     }},
+    {"/timeline", kReads, Timeline},
+    {"/drain", kActs, Dismiss},
+    {"/kill", kActs, Dismiss},
+});
+
+HttpReply With(HttpReply reply, const char* header, const char* value) {
+  reply.headers[header] = value;
+  return reply;
+}
+
+}  // namespace
+
+HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token) {
+  return [&monitor, token](const HttpRequest& request) {
+    const auto* route = std::ranges::find(kRoutes, request.path, &Route::path);
+    if (route == kRoutes.end()) return Refusal(404, "there is no such page");
+    const char* method = route->kind == kActs ? "POST" : "GET";
+    if ((request.method == "HEAD" ? "GET" : request.method) != method) {
+      return With(Refusal(405, route->path, " takes ", method), "Allow", method);
+    }
+    if (route->kind == kActs && token.empty()) {
+      return Refusal(403, "drain and kill need a token; start the lighthouse with ", kTokenVariable);
+    }
+    if (route->kind != kOpen && !token.Check(request.authorization).ok()) {
+      return With(Refusal(401, "send the lighthouse's token, as Authorization: Bearer TOKEN"),
+                  "WWW-Authenticate", "Bearer");
+    }
+    return route->answer(monitor, request);
+  };
+}
+
+}  // namespace stayline::lighthouse

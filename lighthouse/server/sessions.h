@@ -1,0 +1,54 @@
+#ifndef STAYLINE_LIGHTHOUSE_SERVER_SESSIONS_H_
+#define STAYLINE_LIGHTHOUSE_SERVER_SESSIONS_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "lighthouse/quorum/rules.h"
+#include "lighthouse/server/desk.h"
+#include "lighthouse/server/session_call.h"
+
+namespace stayline::lighthouse {
+
+// The desk of Stayline's own replicas: their streams, and the rules.
+class Sessions final : public Desk, SessionCall::Owner {
+ public:
+  explicit Sessions(const Settings& settings);
+
+  LighthouseService& service() override { return service_; }
+  std::string service_name() const override { return wire::Lighthouse::service_full_name(); }
+
+  void Open(Calls& calls) override;
+  void OnTick(absl::Time now) override { Apply(rules_.OnTick(now)); }
+  void Close() override { closed_ = true; }
+
+  std::vector<protocol::JobStatus> Status(absl::Time now) const override {
+    return rules_.Status(now);
+  }
+  const Chronicle* ChronicleOf(const std::string& job) const override {
+    return rules_.ChronicleOf(job);
+  }
+  absl::StatusOr<std::vector<ReplicaName>> Dismiss(
+      const protocol::DismissRequest& request) override;
+
+ private:
+  void OnOpened(SessionId id, SessionCall& call) override;
+  void OnMessage(SessionId id, const protocol::Upward& message) override;
+  void OnEnded(SessionId id) override;
+
+  void ExpectSession();
+  void Apply(const Effects& effects);
+
+  LighthouseService service_;
+  Rules rules_;
+  Calls* calls_ = nullptr;
+  bool closed_ = false;
+  uint64_t last_id_ = 0;
+  std::map<SessionId, SessionCall*> open_;
+};
+
+}  // namespace stayline::lighthouse
+
+#endif  // STAYLINE_LIGHTHOUSE_SERVER_SESSIONS_H_
