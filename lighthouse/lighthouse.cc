@@ -22,9 +22,9 @@ absl::StatusOr<net::HostPort> ParseBind(const std::string& text, bool allowed,
 absl::StatusOr<Server::Options> Plan(const Options& options) {
   Server::Options plan = {.settings = options.settings};
   ASSIGN_OR_RETURN(plan.token, net::Token::FromEnvironment());
-  ASSIGN_OR_RETURN(plan.tls, net::Tls::Read({"--tls_client_ca", options.tls_client_ca},
-                                            {"--tls_cert", options.tls_cert},
-                                            {"--tls_key", options.tls_key}));
+  ASSIGN_OR_RETURN(
+      plan.tls, net::Tls::Read({"--tls_client_ca", options.tls_client_ca},
+                               {"--tls_cert", options.tls_cert}, {"--tls_key", options.tls_key}));
   if (plan.tls.cert.empty() && !plan.tls.ca.empty()) {
     return Error(kBadArgument, "--tls_client_ca needs --tls_cert and --tls_key");
   }
@@ -52,8 +52,9 @@ absl::StatusOr<Lighthouse> Lighthouse::Start(const Options& options) {
   ASSIGN_OR_RETURN(const Server::Options plan, Plan(options));
   std::optional<net::HostPort> http_bind;
   if (!options.http_bind.empty()) {
-    ASSIGN_OR_RETURN(http_bind, ParseBind(options.http_bind, options.insecure || !plan.token.empty(),
-                                          absl::StrCat("watch all jobs; set ", kTokenVariable)));
+    ASSIGN_OR_RETURN(http_bind,
+                     ParseBind(options.http_bind, options.insecure || !plan.token.empty(),
+                               absl::StrCat("watch all jobs; set ", kTokenVariable)));
   }
   Lighthouse lighthouse;
   ASSIGN_OR_RETURN(lighthouse.server_, Server::Start(plan));

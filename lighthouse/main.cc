@@ -53,13 +53,15 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   AddHttpFlag(app, options.http_bind);
   AddSettingsFlags(app, options.settings);
-  app.add_flag("--insecure", options.insecure, "Allow an address other than loopback, with no token");
+  app.add_flag("--insecure", options.insecure,
+               "Allow an address other than loopback, with no token");
   app.add_option("--tls_cert,--tls-cert", options.tls_cert, "Use TLS, with this PEM certificate");
   app.add_option("--tls_key,--tls-key", options.tls_key, "Its private key");
   app.add_option("--tls_client_ca,--tls-client-ca", options.tls_client_ca,
                  "Admit only gRPC callers with a certificate that this one has signed");
   bool serve_torchft = false;
-  CLI::Option* torchft_flag = app.add_flag("--torchft", serve_torchft, "Serve torchft's replicas too");
+  CLI::Option* torchft_flag =
+      app.add_flag("--torchft", serve_torchft, "Serve torchft's replicas too");
   app.add_option("--quorum_tick_ms,--quorum-tick-ms",
                  "torchft's flag; it has no effect, as quorums form without waiting for a tick")
       ->check(CLI::PositiveNumber.description(""))

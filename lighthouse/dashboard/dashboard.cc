@@ -10,7 +10,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "page.h"
 
 #include "base/clock.h"
 #include "base/environment.h"
@@ -18,6 +17,7 @@
 #include "base/text.h"
 #include "lighthouse/report/json.h"
 #include "lighthouse/report/prometheus.h"
+#include "page.h"
 
 namespace stayline::lighthouse {
 namespace {
@@ -74,7 +74,8 @@ HttpReply Dismiss(Monitor& monitor, const HttpRequest& request) {
     return Refusal(400, "force must be 1 or 0");
   }
   for (const auto& [name, value] : request.query) {
-    if (name == "replica") wish.replicas.push_back({std::string(absl::StripAsciiWhitespace(value))});
+    if (name == "replica")
+      wish.replicas.push_back({std::string(absl::StripAsciiWhitespace(value))});
   }
   // To the rules, none means all.
   if (wish.replicas.empty()) return Refusal(400, "name a replica, as in ?job=NAME&replica=NAME");
@@ -125,7 +126,8 @@ HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token) {
       return With(Refusal(405, route->path, " takes ", method), "Allow", method);
     }
     if (route->kind == kActs && token.empty()) {
-      return Refusal(403, "drain and kill need a token; start the lighthouse with ", kTokenVariable);
+      return Refusal(403, "drain and kill need a token; start the lighthouse with ",
+                     kTokenVariable);
     }
     if (route->kind != kOpen && !token.Check(request.authorization).ok()) {
       return With(Refusal(401, "send the lighthouse's token, as Authorization: Bearer TOKEN"),

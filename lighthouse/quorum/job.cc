@@ -263,7 +263,9 @@ void Job::Install(const Context& context, Decision decision) {
   departed_ = {};
   known_step_ = quorum.version.step;
 
-  quorum_ = {.id = quorum.id, .version = quorum.version, .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
+  quorum_ = {.id = quorum.id,
+             .version = quorum.version,
+             .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
   for (auto& [session, replica] : replicas_) {
     replica.member = replica.sits_out = false;
     replica.awaited_until = absl::InfiniteFuture();

@@ -61,7 +61,8 @@ Phase Job::PhaseOf(const Replica& replica) const {
 }
 
 protocol::JobStatus Job::Status(absl::Time now) const {
-  protocol::JobStatus status = {.name = name_, .step = known_step_, .waiting = waiting_, .figures = chronicle_.figures()};
+  protocol::JobStatus status = {
+      .name = name_, .step = known_step_, .waiting = waiting_, .figures = chronicle_.figures()};
   const bool quorum_runs = quorum_.has_value() && !quorum_->ending;
   if (quorum_runs) {
     status.state = "training";
@@ -85,7 +86,7 @@ protocol::JobStatus Job::Status(absl::Time now) const {
         {.name = replica.hello.replica,
          .state = standby_.contains(session) ? "standby" : StateOf(replica, quorum_runs),
          .silent = now - replica.heard_at,
-.healing = PhaseOf(replica) == Phase::kHealing});
+         .healing = PhaseOf(replica) == Phase::kHealing});
     if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
   }
   std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);

@@ -47,7 +47,7 @@ struct Replica {
   std::optional<protocol::Ready> ready;
   // When it first asked for its next quorum. Giving up and asking again does not restart the clock.
   absl::Time ready_at = absl::InfiniteFuture();
-  protocol::Waiting told;  // Why it waits, as far as it knows.
+  protocol::Waiting told;      // Why it waits, as far as it knows.
   std::optional<Phase> phase;  // As far as the chronicle knows.
 };
 

@@ -43,8 +43,8 @@ class Exposition {
 
   template <typename Number>
   void Add(Number value, const std::string& label = "") {
-    absl::StrAppendFormat(&text_, "%s{%s%s%s} %.15g\n", name_, job_, label.empty() ? "" : ",", label,
-                          static_cast<double>(value));
+    absl::StrAppendFormat(&text_, "%s{%s%s%s} %.15g\n", name_, job_, label.empty() ? "" : ",",
+                          label, static_cast<double>(value));
   }
 
   const std::string& text() const { return text_; }

@@ -13,10 +13,10 @@ grpc::Status ToGrpc(const absl::Status& status) {
 
 absl::Status Calls::Authenticate(const grpc::ServerContext& call) {
   const auto header = call.client_metadata().find("authorization");
-  absl::Status status = token_.Check(header == call.client_metadata().end()
-                                         ? absl::string_view()
-                                         : absl::string_view(header->second.data(),
-                                                             header->second.size()));
+  absl::Status status =
+      token_.Check(header == call.client_metadata().end()
+                       ? absl::string_view()
+                       : absl::string_view(header->second.data(), header->second.size()));
   // A replica that is refused tries ten times a second.
   if (!status.ok() && SteadyNow() >= refusal_logged_at_ + absl::Seconds(10)) {
     refusal_logged_at_ = SteadyNow();

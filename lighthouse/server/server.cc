@@ -85,7 +85,8 @@ class GrpcServer final : public Server {
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr && !options.tls.cert.empty()) {
-      return Error(kBadArgument, "the key is not the certificate's, or one of the files is damaged");
+      return Error(kBadArgument,
+                   "the key is not the certificate's, or one of the files is damaged");
     }
     if (server_ == nullptr) return Error(kExhausted, "cannot listen");
     address_.port = static_cast<uint16_t>(port);

@@ -11,7 +11,8 @@ namespace stayline::lighthouse {
 namespace {
 
 // A quorum is large and goes to each of its members, so it is encoded once. Each offer is those
-// bytes and then its own number: Protobuf reads two messages in a row as one with the fields of both.
+// bytes and then its own number: Protobuf reads two messages in a row as one with the fields of
+// both.
 class Encoder {
  public:
   grpc::ByteBuffer Encode(const protocol::Downward& message) {
@@ -31,7 +32,9 @@ class Encoder {
   }
 
  private:
-  static grpc::Slice SliceOf(const wire::Downward& message) { return {message.SerializeAsString()}; }
+  static grpc::Slice SliceOf(const wire::Downward& message) {
+    return {message.SerializeAsString()};
+  }
 
   const protocol::Quorum* quorum_ = nullptr;
   grpc::Slice shared_;

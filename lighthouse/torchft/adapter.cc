@@ -49,7 +49,8 @@ class KillCall {
 
 class Adapter final : public Desk {
  public:
-  // Ids that begin at the time are not those of an earlier lighthouse, whose keys a store still has.
+  // Ids that begin at the time are not those of an earlier lighthouse, whose keys a store still
+  // has.
   explicit Adapter(const Settings& settings)
       : roster_(settings, absl::ToUnixMillis(absl::Now()), SteadyNow()) {}
 

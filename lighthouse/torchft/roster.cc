@@ -32,7 +32,8 @@ absl::Status Roster::OnHeartbeat(const std::string& id, absl::Time now) {
 
 absl::Status Roster::OnCall(const ::torchft::Member& caller, absl::Time now) {
   if (caller.ByteSizeLong() > kMaxMemberBytes || caller.step() < 0) {
-    return Error(kBadArgument, "a member must have a step, and at most ", kMaxMemberBytes, " bytes");
+    return Error(kBadArgument, "a member must have a step, and at most ", kMaxMemberBytes,
+                 " bytes");
   }
   RETURN_IF_ERROR(OnHeartbeat(caller.replica_id(), now));
   Replica& replica = replicas_.at(caller.replica_id());

@@ -15,9 +15,8 @@ absl::StatusOr<Endpoint> Endpoint::Of(absl::string_view address) {
   Endpoint endpoint = {.address = *parsed};
   ASSIGN_OR_RETURN(endpoint.token, net::Token::FromEnvironment());
   const auto from = [](const char* name) { return net::Tls::Source{name, Environment(name)}; };
-  ASSIGN_OR_RETURN(
-      net::Tls tls,
-      net::Tls::Read(from(kTlsCaVariable), from(kTlsCertVariable), from(kTlsKeyVariable)));
+  ASSIGN_OR_RETURN(net::Tls tls, net::Tls::Read(from(kTlsCaVariable), from(kTlsCertVariable),
+                                                from(kTlsKeyVariable)));
   if (!tls.ca.empty() || !tls.cert.empty() ||
       absl::StartsWithIgnoreCase(absl::StripAsciiWhitespace(address), "https://")) {
     endpoint.tls = std::move(tls);

@@ -64,7 +64,8 @@ class GrpcLink final : public Link {
 
  private:
   absl::Status RunStream(LinkObserver& observer) {
-    const std::unique_ptr<wire::Lighthouse::Stub> stub = wire::Lighthouse::NewStub(Dial(lighthouse_));
+    const std::unique_ptr<wire::Lighthouse::Stub> stub =
+        wire::Lighthouse::NewStub(Dial(lighthouse_));
     grpc::ClientContext call;
     Authorize(call, lighthouse_);
     SetCall(&call);

@@ -360,14 +360,14 @@ std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply) {
                     .step = Step(in.step()),
                     .quorum = DecodeIf(in.has_quorum(), in.quorum()),
                     .waiting = Text(in.waiting()),
-.figures = Get(in.figures())});
+                    .figures = Get(in.figures())});
     for (const wire::ReplicaStatus& replica : in.replicas()) {
       jobs.back().replicas.push_back(
           {.name = {Text(replica.name())},
            .state = Text(replica.state()),
            .step = replica.has_step() ? std::optional(Step(replica.step())) : std::nullopt,
            .silent = absl::Milliseconds(replica.silent_ms()),
-.healing = replica.healing()});
+           .healing = replica.healing()});
     }
   }
   return jobs;

@@ -12,7 +12,8 @@
 
 namespace stayline {
 
-using LinkFactory = std::function<std::unique_ptr<client::Link>(const client::Endpoint& lighthouse)>;
+using LinkFactory =
+    std::function<std::unique_ptr<client::Link>(const client::Endpoint& lighthouse)>;
 
 // Manager::Create, with a choice of how the lighthouse is reached.
 absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGroup> group,

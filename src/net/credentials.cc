@@ -56,7 +56,8 @@ absl::Status Token::Check(absl::string_view header) const {
     return absl::UnauthenticatedError(absl::StrCat("it wants a token, as in ", kTokenVariable));
   }
   const absl::string_view given = absl::StripAsciiWhitespace(header.substr(kScheme.size()));
-  if (given.size() != text_.size() || CRYPTO_memcmp(given.data(), text_.data(), given.size()) != 0) {
+  if (given.size() != text_.size() ||
+      CRYPTO_memcmp(given.data(), text_.data(), given.size()) != 0) {
     return absl::UnauthenticatedError(absl::StrCat("its ", kTokenVariable, " is another"));
   }
   return absl::OkStatus();
