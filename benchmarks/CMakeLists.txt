@@ -1,4 +1,5 @@
 add_subdirectory(collectives)
+add_subdirectory(lighthouse)
 if(NCCL_FOUND)
   add_subdirectory(gpu)
 endif()

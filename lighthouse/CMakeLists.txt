@@ -35,4 +35,4 @@ stayline_layer(lighthouse
 
 add_executable(stayline-lighthouse main.cc)
 target_compile_definitions(stayline-lighthouse PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(stayline-lighthouse PRIVATE stayline_lighthouse CLI11::CLI11)
+target_link_libraries(stayline-lighthouse PRIVATE stayline_lighthouse absl::synchronization CLI11::CLI11)

@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "CLI/CLI.hpp"
+#include "absl/synchronization/mutex.h"
 
 #include "base/log.h"
 #include "base/status.h"
@@ -27,6 +28,8 @@ void AllowAllDescriptors() {
 
 absl::Status Serve(const Options& options) {
   AllowAllDescriptors();
+  // Debian's Abseil checks the order of gRPC's locks, which takes much of the time for a message.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);

@@ -17,6 +17,7 @@ namespace stayline::lighthouse {
 namespace {
 
 constexpr size_t kMaxCauses = 4;
+constexpr size_t kMostForAdvancingAtOnce = 64;
 
 std::string Describe(const protocol::Quorum& quorum) {
   std::vector<std::string> names;
@@ -37,7 +38,7 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
   const auto found = replicas_.find(session);
   if (found == replicas_.end()) {
     OnHello(context, session, std::get<protocol::Hello>(message));
-    Advance(context);
+    AdvanceSoon(context);
     return;
   }
   Replica& replica = found->second;
@@ -59,7 +60,7 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
              },
              message);
   // Heartbeats are many and rarely change anything; the next tick will see to them.
-  if (!std::holds_alternative<protocol::Heartbeat>(message)) Advance(context);
+  if (!std::holds_alternative<protocol::Heartbeat>(message)) AdvanceSoon(context);
 }
 
 void Job::OnTick(const Context& context) {
@@ -198,6 +199,11 @@ void Job::Revoke(const Context& context, const std::string& reason) {
     context.effects.deliveries.push_back(
         {session, protocol::Revoked{quorum_->id, *quorum_->revocation}});
   }
+}
+
+// Advancing looks at all replicas, and all tend to speak at once. So a large job waits for the tick.
+void Job::AdvanceSoon(const Context& context) {
+  if (replicas_.size() <= kMostForAdvancingAtOnce) Advance(context);
 }
 
 void Job::Advance(const Context& context) {

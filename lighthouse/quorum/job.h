@@ -94,6 +94,7 @@ class Job {
   void Resume(const Context& context, Replica& replica);
   void Revoke(const Context& context, const std::string& reason);
   void Advance(const Context& context);
+  void AdvanceSoon(const Context& context);
   void Install(const Context& context, Decision decision);
   void AskForChange(const Context& context, const Selection& next);
 
@@ -127,6 +128,7 @@ class Job {
   std::vector<std::string> causes_;
   std::string waiting_;
   std::string logged_waiting_;
+  absl::Time explain_at_ = absl::InfinitePast();
   Chronicle chronicle_;
 
   std::set<std::string> runs_;  // Those that have taken part since the job last finished.

@@ -88,7 +88,7 @@ void Job::GiveName(const Context& context, Replica& replica) {
 void Job::OnDisconnect(const Context& context, SessionId session) {
   Remove(context, replicas_.at(session), "lost its connection",
          context.now + context.settings.heartbeat_timeout);
-  Advance(context);
+  AdvanceSoon(context);
 }
 
 void Job::OnLeave(const Context& context, Replica& replica, const protocol::Leave& leave) {

@@ -18,7 +18,10 @@ const char* StateOf(const Replica& replica, bool quorum_runs) {
 }  // namespace
 
 // Only on ticks, so that the many short-lived reasons of a healthy change are not sent to everyone.
+// A large job's change outlasts many ticks, so that is explained more rarely still.
 void Job::ExplainWait(const Context& context) {
+  if (context.now < explain_at_) return;
+  explain_at_ = context.now + absl::Milliseconds(replicas_.size());
   if (std::exchange(logged_waiting_, waiting_) != waiting_ && !waiting_.empty()) {
     Log(context, "no new quorum yet: " + waiting_);
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
@@ -13,10 +15,15 @@ namespace {
 
 constexpr size_t kMaxUnsent = 256;
 
-// A message counts once, and once more for each kBytesPerCount of its size.
-constexpr int kCountsPerSecond = 5000;
-constexpr int kCountsInABurst = 2000;
-constexpr size_t kBytesPerCount = 16 << 10;
+// gRPC looks at no socket while its queue has events, so a caller with many messages in hand would
+// keep all others from being heard. A message has a price in time, and one more for each so many
+// bytes; past a burst, the next is read only once that time is over.
+constexpr absl::Duration kPrice = absl::Milliseconds(1);
+constexpr size_t kBytesForThePrice = 64 << 10;
+constexpr absl::Duration kBurst = absl::Milliseconds(16);
+// A caller that has been held back all this time, with no gap, is cut off.
+constexpr absl::Duration kLongestFlood = absl::Seconds(5);
+constexpr absl::Duration kGap = absl::Seconds(1);
 
 }  // namespace
 
@@ -47,32 +54,37 @@ void SessionCall::OnOpened(bool ok) {
   // Not `refused`, after which a replica gives up. It trains on past a lighthouse that is set up
   // wrongly, as it would past one that is down.
   if (const absl::Status known = calls_.Authenticate(context_); !known.ok()) return End(known);
-  stream_.Read(&received_, &on_read_);
+  read_(true);
 }
 
 void SessionCall::OnRead(bool ok) {
   if (!ok) return End(absl::OkStatus());
-  if (const absl::Status allowed = Charge(); !allowed.ok()) {
-    LogWarning("cut off ", context_.peer(), ": ", allowed.message());
-    return End(allowed);
+  const absl::Duration pause = Charge();
+  if (paused_at_ - flooding_since_ > kLongestFlood) {
+    LogWarning("cut off ", context_.peer(), ", which sends without pause");
+    return End(Error(kExhausted, "the session sends too much"));
   }
   wire::Upward parsed;
   if (!grpc::SerializationTraits<wire::Upward>::Deserialize(&received_, &parsed).ok()) {
     return End(Error(kCorrupt, "a message does not parse"));
   }
-  stream_.Read(&received_, &on_read_);
+  if (pause == absl::ZeroDuration()) {
+    read_(true);
+  } else {
+    alarm_.Set(calls_.queue(), absl::ToChronoTime(absl::Now() + pause), &read_);
+  }
   if (const std::optional<protocol::Upward> message = codec::Decode(parsed)) {
     owner_.OnMessage(id_, *message);
   }
 }
 
-absl::Status SessionCall::Charge() {
-  constexpr absl::Duration kOneCount = absl::Microseconds(1'000'000 / kCountsPerSecond);
+absl::Duration SessionCall::Charge() {
   const absl::Time now = SteadyNow();
-  const auto counts = static_cast<int64_t>(1 + (received_.Length() / kBytesPerCount));
-  charged_until_ = std::max(charged_until_, now) + counts * kOneCount;
-  if (charged_until_ <= now + kCountsInABurst * kOneCount) return absl::OkStatus();
-  return Error(kExhausted, "the session sent more than ", kCountsPerSecond, " messages a second");
+  const auto prices = static_cast<int64_t>(1 + (received_.Length() / kBytesForThePrice));
+  charged_until_ = std::max(charged_until_, now) + prices * kPrice;
+  if (charged_until_ <= now + kBurst) return absl::ZeroDuration();
+  if (now - std::exchange(paused_at_, now) > kGap) flooding_since_ = now;
+  return charged_until_ - now;
 }
 
 void SessionCall::End(const absl::Status& status) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
+#include "grpcpp/alarm.h"
 #include "grpcpp/support/byte_buffer.h"
 
 #include "lighthouse/quorum/effects.h"
@@ -43,8 +44,8 @@ class SessionCall {
   void OnOpened(bool ok);
   void OnRead(bool ok);
   void OnWritten(bool ok);
-  // Counts the message just received against the caller's allowance.
-  absl::Status Charge();
+  // For the message just received. Returns how long the next has to wait.
+  absl::Duration Charge();
   void End(const absl::Status& status);
   // Starts the next write or the end of the stream, and releases the call when all is done.
   void Pump();
@@ -56,7 +57,11 @@ class SessionCall {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_;
   grpc::ByteBuffer received_;
   std::list<grpc::ByteBuffer> outbox_;
-  absl::Time charged_until_ = absl::InfinitePast();
+
+  absl::Time charged_until_;
+  absl::Time flooding_since_;
+  absl::Time paused_at_;
+  grpc::Alarm alarm_;
 
   bool reading_ = false;
   bool writing_ = false;
@@ -64,6 +69,7 @@ class SessionCall {
   bool finished_ = false;
 
   Completion on_opened_ = [this](bool ok) { OnOpened(ok); };
+  Completion read_ = [this](bool) { stream_.Read(&received_, &on_read_); };
   Completion on_read_ = [this](bool ok) { OnRead(ok); };
   Completion on_written_ = [this](bool ok) { OnWritten(ok); };
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/escaping.h"
+
 #include "base/random.h"
 #include "base/status.h"
 #include "net/interface.h"
@@ -10,7 +12,9 @@
 namespace stayline::net {
 namespace {
 
+// No larger than they need be: each member of a quorum is sent three handles for each of its shards.
 constexpr size_t kSecretBytes = 16;
+constexpr size_t kLocalNameBytes = 6;
 
 // Beyond this many callers that have yet to greet, the oldest is dropped.
 constexpr ptrdiff_t kMaxSilentCallers = 256;
@@ -25,10 +29,10 @@ absl::StatusOr<Listener> Listener::Open(const NetworkOptions& options, BackendKi
 
   Listener listener;
   listener.contact_ = {
-      .secret = RandomHex(kSecretBytes), .tcp = bound.ToHostPort(), .backend = backend};
+      .secret = absl::HexStringToBytes(RandomHex(kSecretBytes)), .tcp = bound.ToHostPort(), .backend = backend};
   listener.doors_.push_back(std::move(tcp));
   if (transport == Transport::kAuto) {
-    listener.contact_.local_name = "stayline-" + RandomHex(kSecretBytes);
+    listener.contact_.local_name = "stayline-" + RandomHex(kLocalNameBytes);
     ASSIGN_OR_RETURN(Socket local,
                      Socket::Listen(SocketAddress::Local(listener.contact_.local_name)));
     listener.doors_.push_back(std::move(local));
