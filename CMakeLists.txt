@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(stayline VERSION 0.1.0 LANGUAGES C CXX)
+project(stayline VERSION 0.1.0 DESCRIPTION "Fault-tolerant distributed training" LANGUAGES C CXX)
 
 option(STAYLINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STAYLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
@@ -47,6 +47,7 @@ if(STAYLINE_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
@@ -61,6 +62,9 @@ add_library(stayline::stayline ALIAS stayline)
 target_link_libraries(stayline INTERFACE stayline_api
   $<LINK_ONLY:stayline_wrappers> $<LINK_ONLY:stayline_manager> $<LINK_ONLY:stayline_sampler>)
 
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 if(STAYLINE_BUILD_EXAMPLES OR STAYLINE_BUILD_TESTS)
   add_subdirectory(examples)
 endif()

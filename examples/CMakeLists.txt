@@ -1,2 +1,3 @@
 add_subdirectory(elastic_service)
 add_subdirectory(fashion_mnist)
+add_subdirectory(standalone)

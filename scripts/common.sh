@@ -19,6 +19,14 @@ alone() { flock scripts/common.sh "$@"; }
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
+# isolated COMMAND...: runs it as root, in a network of its own where this host is called localhost.
+isolated() {
+  need iproute2 util-linux
+  # shellcheck disable=SC2016
+  as_root env PATH="$PATH" unshare --net --uts \
+    sh -c 'ip link set lo up && hostname localhost && exec "$@"' isolated "$@"
+}
+
 # need PACKAGE...: on Debian, installs those that are missing. Elsewhere it only lists them.
 need() {
   if ! grep -qsx 'ID=debian' /etc/os-release; then

@@ -21,5 +21,6 @@ stayline_layer(wrappers
   USES stayline_group
   PRIVATE stayline_baby_cord stayline_backends)
 add_dependencies(stayline_wrappers stayline-baby)
-set_source_files_properties(baby/process_group_baby.cc
-  PROPERTIES COMPILE_DEFINITIONS STAYLINE_BUILT_BABY="$<TARGET_FILE:stayline-baby>")
+file(RELATIVE_PATH installed_baby ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR}/stayline-baby)
+set_property(SOURCE baby/process_group_baby.cc PROPERTY COMPILE_DEFINITIONS
+  STAYLINE_BUILT_BABY="$<TARGET_FILE:stayline-baby>" STAYLINE_INSTALLED_BABY="${installed_baby}")

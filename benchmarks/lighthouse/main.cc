@@ -87,7 +87,8 @@ Job Connect(Crowd& crowd, const std::string& name, const Flags& flags) {
   return job;
 }
 
-// All give their quorum up at once, as after a failure. Times from the last `ready` to the last offer.
+// All give their quorum up at once, as after a failure. Times from the last `ready` to the last
+// offer.
 absl::StatusOr<absl::Duration> Reform(Crowd& crowd, const Job& job, const std::string& handle) {
   const int offers = job[0]->offers + 1;
   const protocol::Hello& hello = job[0]->hello;
@@ -120,6 +121,8 @@ absl::Status Measure(const Flags& flags) {
   crowd.AwaitWelcomes();
   if (flags.flood) std::thread(Flood, lighthouse).detach();
 
+  // The first quorum also waits for the lighthouse's start.
+  RETURN_IF_ERROR(Reform(crowd, jobs[0], real.handle()).status());
   const absl::Duration used_before = ProcessorTime(flags.pid);
   crowd.RunFor(kHold);
   const double load = absl::FDivDuration(ProcessorTime(flags.pid) - used_before, kHold);

@@ -201,7 +201,8 @@ void Job::Revoke(const Context& context, const std::string& reason) {
   }
 }
 
-// Advancing looks at all replicas, and all tend to speak at once. So a large job waits for the tick.
+// Advancing looks at all replicas, and all tend to speak at once. So a large job waits for the
+// tick.
 void Job::AdvanceSoon(const Context& context) {
   if (replicas_.size() <= kMostForAdvancingAtOnce) Advance(context);
 }

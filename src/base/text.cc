@@ -14,7 +14,8 @@
 namespace stayline {
 
 std::string Printable(absl::string_view text, size_t limit) {
-  if (text.size() <= limit && std::ranges::all_of(text, absl::ascii_isprint)) return std::string(text);
+  if (text.size() <= limit && std::ranges::all_of(text, absl::ascii_isprint))
+    return std::string(text);
   std::string line;
   for (const char& byte : text) {
     if (line.size() >= limit) {

@@ -12,7 +12,8 @@
 namespace stayline::net {
 namespace {
 
-// No larger than they need be: each member of a quorum is sent three handles for each of its shards.
+// No larger than they need be: each member of a quorum is sent three handles for each of its
+// shards.
 constexpr size_t kSecretBytes = 16;
 constexpr size_t kLocalNameBytes = 6;
 
@@ -28,8 +29,9 @@ absl::StatusOr<Listener> Listener::Open(const NetworkOptions& options, BackendKi
   ASSIGN_OR_RETURN(const SocketAddress bound, SocketAddress::OfSocket(tcp.fd()));
 
   Listener listener;
-  listener.contact_ = {
-      .secret = absl::HexStringToBytes(RandomHex(kSecretBytes)), .tcp = bound.ToHostPort(), .backend = backend};
+  listener.contact_ = {.secret = absl::HexStringToBytes(RandomHex(kSecretBytes)),
+                       .tcp = bound.ToHostPort(),
+                       .backend = backend};
   listener.doors_.push_back(std::move(tcp));
   if (transport == Transport::kAuto) {
     listener.contact_.local_name = "stayline-" + RandomHex(kLocalNameBytes);

@@ -54,6 +54,14 @@ class Network:
         script = f"flush ruleset\ntable ip faults {{\n{chains}\n}}\n"
         run(*self.on("router"), "nft", "-f", "-", script=script)
 
+    def link(self, name, addresses):
+        """Joins two hosts directly. `addresses` has each one's, with the length of its prefix."""
+        first, second = addresses
+        self._ip(first, f"link add {name} type veth peer name {name} netns {self.prefix}-{second}")
+        for host, address in addresses.items():
+            at_once = " nodad" if ":" in address else ""
+            self._ip(host, f"address add {address} dev {name}{at_once}", f"link set {name} up")
+
     def _create(self, host):
         run("ip", "netns", "add", f"{self.prefix}-{host}")
         self.created.append(f"{self.prefix}-{host}")

@@ -1,5 +1,7 @@
 #include "stayline/process_group_baby.h"
 
+#include <dlfcn.h>
+
 #include <atomic>
 #include <filesystem>
 #include <utility>
@@ -16,12 +18,17 @@
 namespace stayline {
 namespace {
 
-std::string ProgramOf(const BabyOptions& options) {
+std::string DefaultProgram() {
+  namespace fs = std::filesystem;
   std::error_code ignored;
-  const std::filesystem::path beside =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("stayline-baby");
-  return Setting(options.program, kBabyVariable,
-                 std::filesystem::exists(beside, ignored) ? beside : STAYLINE_BUILT_BABY);
+  Dl_info library = {.dli_fname = ""};
+  dladdr(reinterpret_cast<void*>(&DefaultProgram), &library);
+  for (const fs::path& path :
+       {fs::read_symlink("/proc/self/exe", ignored).replace_filename("stayline-baby"),
+        fs::canonical(library.dli_fname, ignored).replace_filename(STAYLINE_INSTALLED_BABY)}) {
+    if (path.is_absolute() && fs::exists(path, ignored)) return path;
+  }
+  return STAYLINE_BUILT_BABY;
 }
 
 // What a group's children have in common.
@@ -33,7 +40,8 @@ class Family {
         spare_(options.spare),
         claim_(std::move(claim)),
         arena_(std::move(arena)),
-        nursery_([this, program = ProgramOf(options)] { return Spawn(program); },
+        nursery_([this, program = Setting(options.program, kBabyVariable,
+                                          DefaultProgram())] { return Spawn(program); },
                  backend_.abort_timeout) {}
 
   absl::Status AwaitFirstChild() { return nursery_.AwaitSpare(SteadyNow() + kDefaultTimeout, {}); }

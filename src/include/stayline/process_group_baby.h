@@ -16,7 +16,7 @@ namespace stayline {
 
 struct BabyOptions {
   // The helper program, from the same build as the library. Default: $STAYLINE_BABY, else the
-  // stayline-baby beside this program, else the one in the build's folder.
+  // stayline-baby beside this program, else the one installed with the library, else the build's.
   std::string program = {};
   // Keeps the next child started, so that Configure need not wait for it. With NCCL that costs a
   // second CUDA context.

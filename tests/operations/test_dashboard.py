@@ -1,0 +1,146 @@
+"""The page, in headless Chromium. Screenshots are left in build/screenshots."""
+
+import signal
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from harness import ROOT, TOKEN, Session, eventually
+
+MARKUP = '<img src=x onerror="document.title=1">&amp;'
+
+
+class Page:
+    def __init__(self, browser, lighthouse):
+        self.browser = browser
+        browser.get_log("browser")
+        browser.get(lighthouse.url)
+
+    def all(self, selector):
+        return self.browser.find_elements(By.CSS_SELECTOR, selector)
+
+    def find(self, selector):
+        return eventually(lambda: [e for e in self.all(selector) if e.is_displayed()])[0]
+
+    def shows(self, selector, text):
+        eventually(lambda: text in self.find(selector).text)
+
+    def sign_in(self, token=TOKEN):
+        self.find("#token").send_keys(token + "\n")
+        return self
+
+    def press(self, action, replica):
+        self.find(f'#replicas tr[data-name="{replica}"] [value={action}]').click()
+        self.find("#proceed").click()
+
+    def save(self, name):
+        (ROOT / "build/screenshots").mkdir(exist_ok=True)
+        self.browser.save_screenshot(ROOT / f"build/screenshots/{name}.png")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    for flag in "--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1200,1100":
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as browser:
+        yield browser
+
+
+def test_an_operator_signs_in_kills_and_drains(browser, lighthouse):
+    a, b = (lighthouse.replica(name) for name in "ab")
+    page = Page(browser, lighthouse).sign_in("a guess")
+    page.shows("#problem", "not its token")
+    page.sign_in(f" {TOKEN} ")
+    lighthouse.await_training(2)
+    page.shows("#jobs", "2 of 2")
+
+    page.press("kill", "b")
+    assert b.result()[0] == -signal.SIGKILL
+    assert "killed by an operator" in page.find(".lane .failed").get_attribute("title")
+    page.shows("#log", "b was killed by an operator")
+    page.press("drain", "a")
+    page.shows("#answer", "would lose the state")
+    page.save("refusal")
+    page.find("#force").click()
+    page.find("#proceed").click()
+    assert a.result()[0] == 75
+    page.shows("#legend", "1 left")
+
+    fetched = browser.execute_script("return performance.getEntries().map((e) => e.name)")
+    assert all(url.startswith(lighthouse.url) for url in fetched if "://" in url)
+    assert {entry["source"] for entry in browser.get_log("browser")} == {"network"}
+    lighthouse.process.terminate()
+    page.shows("#problem", "does not answer")
+
+
+def test_names_and_reasons_stay_text(browser, machine):
+    lighthouse = machine.lighthouse(token="", timeout_ms=60_000)
+    waits, leaves = (Session(lighthouse, MARKUP, name + MARKUP) for name in "ab")
+    waits.ask()
+    leaves.send(leave={"reason": MARKUP})
+    page = Page(browser, lighthouse)
+    page.shows("#waiting", "Held up: ")
+    page.find("#jobs a").click()
+    for selector in "#jobs", "#name", "#replicas", "#log":
+        page.shows(selector, MARKUP)
+    page.find("#replicas [value=kill]:enabled").click()
+    page.shows("#question", MARKUP)
+    assert not page.all("img")
+    assert browser.title == "Stayline"
+
+
+def test_another_site_can_neither_act_nor_read(browser, machine, lighthouse):
+    replica = lighthouse.replica("a")
+    lighthouse.await_training(1)
+    Page(browser, lighthouse).sign_in().shows("#jobs", "1 of 1")
+    (machine.folder / "site").mkdir()
+    flags = "-u", "-m", "http.server", "--bind=127.0.0.1", "-d", machine.folder / "site", "0"
+    browser.get(machine.start("python", *flags).says(r"http://[\d.:]+/")[0])
+    outcomes = browser.execute_script(
+        """
+        const [url, token] = arguments, headers = { Authorization: `Bearer ${token}` };
+        return Promise.allSettled([
+          fetch(url + "kill?replica=a", { method: "POST", mode: "no-cors", credentials: "include" }),
+          fetch(url + "kill?replica=a", { method: "POST", headers }),
+          fetch(url + "healthz"),
+        ]).then((all) => all.map((one) => one.status));
+        """,
+        lighthouse.url,
+        TOKEN,
+    )
+    assert outcomes == ["fulfilled", "rejected", "rejected"]
+    assert lighthouse.job()["failures"] == 0
+    assert replica.poll() is None
+    assert "frame-ancestors 'none'" in lighthouse.http("")[2]["Content-Security-Policy"]
+
+
+def test_five_hundred_replicas_fit_one_screen_with_trouble_first(browser, machine):
+    lighthouse = machine.lighthouse(timeout_ms=5000)
+    sessions = []
+
+    def beat():
+        for session in sessions:
+            session.send(heartbeat={"version": {"step": 9}})
+
+    with machine.every(1, beat):
+        sessions += (Session(lighthouse, "large", f"node-{i}", least=500) for i in range(500))
+        for i, session in enumerate(sessions):
+            session.ask(sequence=i + 1, step=9)
+        for i in 0, 499:
+            offer = sessions[i].offer()
+            assert (offer.sequence, len(offer.quorum.members)) == (i + 1, 500)
+        page = Page(browser, lighthouse).sign_in()
+        page.shows("#jobs", "500 of 500")
+        sessions[321].stream.cancel()
+        sessions[7].ask(sequence=1000, step=9)
+        page.shows("#replicas tr", "node-321")
+        page.shows("#waiting", "to reach a step boundary")
+        page.save("large")
+        assert len(page.all("#map i")) == 500
+        assert page.find("#map").size["height"] < 120
+        page.shows("#more", "Show all 500")
+        page.find("#map [data-name=node-444]").click()
+        assert [row.get_attribute("data-name") for row in page.all("#replicas tr")] == ["node-444"]
