@@ -14,6 +14,10 @@ build_packages=(
 # shellcheck disable=SC2034
 benchmark_packages=(libgloo-dev libopenmpi-dev openmpi-bin)
 
+# torchft imports a class that later releases of OpenTelemetry lack.
+# shellcheck disable=SC2034
+torchft_packages=(torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*')
+
 # alone COMMAND...: lets scripts that run side by side take turns to install.
 alone() { flock scripts/common.sh "$@"; }
 

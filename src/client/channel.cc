@@ -1,5 +1,7 @@
 #include "client/channel.h"
 
+#include <algorithm>
+#include <array>
 #include <string>
 
 #include "absl/strings/match.h"
@@ -30,10 +32,9 @@ std::string AdviceOn(const std::string& cause, const Endpoint& lighthouse) {
   const auto says = [lower = absl::AsciiStrToLower(cause)](const char* words) {
     return absl::StrContains(lower, words);
   };
-  if (!says("socket closed") && !says("reset") && !says("broken pipe") && !says("handshake") &&
-      !says("end of tcp")) {
-    return "";
-  }
+  constexpr std::array kSigns = {"socket closed", "reset",     "broken pipe",
+                                 "end of tcp",    "handshake", "ssl"};
+  if (std::ranges::none_of(kSigns, says)) return "";
   if (!lighthouse.tls.has_value()) return absl::StrCat("; if it uses TLS, set ", kTlsCaVariable);
   return absl::StrCat("; check that it uses TLS, that ", kTlsCaVariable,
                       " has signed its certificate, and whether it wants ", kTlsCertVariable);

@@ -61,6 +61,9 @@ class Network:
         for host, address in addresses.items():
             at_once = " nodad" if ":" in address else ""
             self._ip(host, f"address add {address} dev {name}{at_once}", f"link set {name} up")
+        # Asking for a link's state makes the kernel bring that up to date.
+        for host in addresses:
+            self._ip(host, f"link show {name}")
 
     def _create(self, host):
         run("ip", "netns", "add", f"{self.prefix}-{host}")

@@ -173,7 +173,15 @@ class Session:
         metadata = [("authorization", f"Bearer {lighthouse.token}")]
         self.stream = call(iter(self._outbox.get, None), metadata=metadata, timeout=PATIENCE)
         lighthouse._machine.callback(self._outbox.put, None)
-        self.send(hello={"job": job, "replica": name, "shard_count": 1, "min_replicas": least})
+        self.send(
+            hello={
+                "job": job,
+                "replica": name,
+                "shard_count": 1,
+                "min_replicas": least,
+                "incarnation": id(self),
+            }
+        )
         self.send(layout={})
 
     def send(self, **message):

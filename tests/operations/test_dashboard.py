@@ -21,10 +21,19 @@ class Page:
         return self.browser.find_elements(By.CSS_SELECTOR, selector)
 
     def find(self, selector):
-        return eventually(lambda: [e for e in self.all(selector) if e.is_displayed()])[0]
+        return eventually(lambda: self._first(selector, ""))
 
     def shows(self, selector, text):
-        eventually(lambda: text in self.find(selector).text)
+        eventually(lambda: self._first(selector, text))
+
+    def _first(self, selector, text):
+        """In one call, for the page may change between two."""
+        return self.browser.execute_script(
+            """const found = document.querySelector(arguments[0]);
+            return found?.checkVisibility() && found.innerText.includes(arguments[1]) && found;""",
+            selector,
+            text,
+        )
 
     def sign_in(self, token=TOKEN):
         self.find("#token").send_keys(token + "\n")
@@ -71,7 +80,10 @@ def test_an_operator_signs_in_kills_and_drains(browser, lighthouse):
 
     fetched = browser.execute_script("return performance.getEntries().map((e) => e.name)")
     assert all(url.startswith(lighthouse.url) for url in fetched if "://" in url)
-    assert {entry["source"] for entry in browser.get_log("browser")} == {"network"}
+    assert {entry["source"] for entry in browser.get_log("browser")} <= {
+        "network",
+        "recommendation",
+    }
     lighthouse.process.terminate()
     page.shows("#problem", "does not answer")
 

@@ -4,7 +4,8 @@ const POLL_MS = 1000;
 const ROWS_AT_FIRST = 25;
 const GONE = ["failed", "left"];
 // The order of the rows: what may need a look comes first.
-const URGENCY = ["duplicate", "failed", "healing", "waiting", "idle", "starting", "standby", "training", "left"];
+const URGENCY = ["duplicate", "failed", "idle", "healing", "starting", "waiting", "standby", "training", "left"];
+const ALWAYS_IN_LEGEND = ["failed", "healing", "waiting", "standby", "training"];
 
 const $ = (id) => document.getElementById(id);
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -124,7 +125,7 @@ function showMap(replicas) {
   const counts = URGENCY.map((state) => [state, replicas.filter((r) => r.state === state).length]);
   $("legend").replaceChildren(
     ...counts
-      .filter(([, count]) => count > 0)
+      .filter(([state, count]) => count > 0 || ALWAYS_IN_LEGEND.includes(state))
       .map(([state, count]) => element("span", { className: `state ${state}` }, `${count} ${state}`)),
   );
 }
