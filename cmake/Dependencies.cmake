@@ -6,7 +6,11 @@ find_package(nlohmann_json CONFIG REQUIRED)
 # Python's own ssl module must not come upon a wheel's copy.
 set(OPENSSL_USE_STATIC_LIBS ${SKBUILD})
 find_package(OpenSSL REQUIRED)
-find_package(Protobuf REQUIRED)
+# A current Protobuf works only through its own package file, and Debian 12's has none.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED)
+endif()
 find_package(gRPC CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 

@@ -1,5 +1,6 @@
 #include "lighthouse/lighthouse.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/environment.h"
@@ -14,8 +15,9 @@ namespace {
 absl::StatusOr<net::HostPort> ParseBind(const std::string& text, bool allowed,
                                         absl::string_view otherwise) {
   ASSIGN_OR_RETURN(const net::HostPort address, net::HostPort::Parse(text));
-  ASSIGN_OR_RETURN(const net::SocketAddress resolved, net::SocketAddress::Resolve(address));
-  if (allowed || resolved.is_loopback()) return address;
+  // gRPC listens on all addresses of a name.
+  ASSIGN_OR_RETURN(const auto all, net::SocketAddress::ResolveAll(address));
+  if (allowed || std::ranges::all_of(all, &net::SocketAddress::is_loopback)) return address;
   return Error(kBadArgument, "anyone who can reach ", address.ToString(), " could ", otherwise);
 }
 

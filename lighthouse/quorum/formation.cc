@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 
@@ -27,6 +28,15 @@ std::string Names(const Replicas& replicas) {
   return JoinNames(names);
 }
 
+// The order of versions, except among those that no quorum has committed, whose nonces say nothing.
+// There a member's goes first: replicas that sync rarely have trained long before their first step.
+auto Precedence(const Replica* replica) {
+  const std::optional<Version>& version = replica->ready->version;
+  const auto [step, quorum] = version.value_or(Version());
+  return std::tuple(version.has_value(), step, quorum.counter,
+                    quorum.counter == 0 && replica->incumbent(), quorum.nonce);
+}
+
 // Each rule gives a reason to wait, or an empty string.
 class Formation {
  public:
@@ -36,7 +46,7 @@ class Formation {
         askers_(Select(situation.replicas, [](auto* r) { return r->ready.has_value(); })),
         ready_(Choose(askers_, situation.policy).chosen),
         busy_(Select(situation.replicas, [](auto* r) { return !r->ready.has_value(); })) {
-    for (const Replica* replica : ready_) best_ = std::max(best_, replica->ready->version);
+    if (!ready_.empty()) best_ = std::ranges::max(ready_, {}, Precedence)->ready->version;
     holders_ = Select(ready_, [this](auto* r) { return r->ready->version == best_; });
   }
 

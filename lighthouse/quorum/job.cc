@@ -79,7 +79,8 @@ void Job::OnTick(const Context& context) {
 void Job::OnStanding(const Context& context, Replica& replica,
                      const protocol::Heartbeat& standing) {
   replica.version = standing.version;
-  if (replica.healing && replica.version >= quorum_->version) replica.healing = false;
+  replica.healing = replica.healing && replica.version != quorum_->version &&
+                    replica.step() <= quorum_->version.step;
   if (!replica.has_name) return;
   if (standing.version.has_value()) {
     highest_counter_ = std::max(highest_counter_, standing.version->committed_by.counter);

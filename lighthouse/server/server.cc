@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
 
 #include "base/clock.h"
@@ -47,6 +48,8 @@ void Tune(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // Each stream of the reflection service holds a thread.
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(32));
   builder.SetMaxReceiveMessageSize(protocol::kMaxMessageBytes);
 }
 

@@ -126,7 +126,9 @@ class Adapter final : public Desk {
     const std::string& id = request.requester().replica_id();
     Answer(id, Error(kAborted, "the replica has asked again"));
     held_[id] = respond;
-    OnTick(now);
+    // Advancing looks at all replicas, so in a large job only the last to call does not wait for a
+    // tick.
+    if (roster_.size() <= 64 || held_.size() == roster_.size()) OnTick(now);
   }
 
   void OnHeartbeat(const ::torchft::HeartbeatRequest& request, const Respond<Nothing>& respond) {

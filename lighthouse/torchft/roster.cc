@@ -116,6 +116,10 @@ void Roster::Form(const Ids& members, absl::Time now, Outcome& outcome) {
     replica.calling_since.reset();
     replica.healing = replica.member->step() < step_;
   }
+  // One that shrink_only holds off would otherwise leave the members no time to arrive.
+  for (auto& [id, replica] : replicas_) {
+    if (replica.calling_since.has_value()) replica.calling_since = now;
+  }
   if (failed || !std::ranges::equal(members, members_)) {
     members_ = {members.begin(), members.end()};
     chronicle_.OnQuorum();

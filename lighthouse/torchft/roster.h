@@ -39,6 +39,7 @@ class Roster {
   // Null unless the replica lives, and has asked for a quorum.
   const ::torchft::Member* Find(const std::string& id) const;
   protocol::JobStatus Status(absl::Time now) const;
+  size_t size() const { return replicas_.size(); }
   const Chronicle& chronicle() const { return chronicle_; }
 
  private:

@@ -59,6 +59,7 @@ class OuterFragment(Fragment):
             torch.empty_like(own, device=device, pin_memory=pin and own.is_cuda)
             for own in self._local_weights()
         ]
+        self.adopt_local_weights()
 
     def adopt_local_weights(self) -> None:
         _copy(self._local_weights(), self.global_weights)

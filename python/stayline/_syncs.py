@@ -181,7 +181,7 @@ class Syncs:
                 self._reshard()
                 fragment.apply()
                 self._steps_in_period = 0
-                # Joins, leaves and checkpoints take place here, while no work is unsynced.
+                # Joins and leaves take place here, while no work is unsynced.
                 self._loop.start()
             self._period_began = monotonic()
 

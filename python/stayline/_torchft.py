@@ -58,11 +58,13 @@ class TorchftMethods:
         self, tensor: Tensor, should_quantize: bool = False, reduce_op: Any = ReduceOp.AVG
     ) -> Work:
         """Starts reducing `tensor` in place over the contributors. A failure fails the step.
-        `should_quantize` sends 8 bits for each element; docs/collectives.md gives the error."""
+        `should_quantize` sends 8 bits for each element of a SUM or an AVG of floats, and leaves
+        other reductions exact; docs/collectives.md gives the error."""
         use = Operands()
         buffer = use.write(tensor)
         operation = reducing(_core.Operation(_core.Kind.all_reduce, buffer, buffer), reduce_op)
-        operation.quantized = should_quantize
+        adds = operation.reduce_op in (_core.ReduceOp.SUM, _core.ReduceOp.AVG)
+        operation.quantized = bool(should_quantize) and adds and tensor.is_floating_point()
         return Work(self._loop.submit(operation, by_user=True), use, in_step=True, value=tensor)
 
     def report_error(self, e: Exception) -> None:

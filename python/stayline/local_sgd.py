@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from stayline import _optimizer_state, _stateful
 from stayline._fragments import Fragment, OuterFragment, parameters_of
+from stayline._loop import Participant
 from stayline._syncs import Syncs, share_out
 from stayline.errors import BadArgumentError
 
@@ -39,7 +40,7 @@ class LocalSGD(Syncs):
         super().__init__(manager, [model], [fragment], optimizer, sync_every)
 
 
-class DiLoCo(Syncs):
+class DiLoCo(Syncs, Participant):
     """Inside this context, every `sync_every` steps of `inner_optimizer` move the job's global
     weights by one step of `outer_optimizer`, and the replicas go on from those. Both optimizers are
     made over the model's parameters. Register the model and the inner one with the Manager.
@@ -109,6 +110,7 @@ class DiLoCo(Syncs):
         super().__init__(
             manager, modules, self._parts, inner_optimizer, period, delay, should_quantize, settings
         )
+        self._loop.participants.insert(0, self)
         for optimizer in self._outer:
             _optimizer_state.keep_dtypes(optimizer, when=lambda: manager._loop.healing)
 
@@ -135,8 +137,8 @@ class DiLoCo(Syncs):
     def _global_state(self) -> dict[str, list[Any]]:
         return {"weights": [part.global_weights for part in self._parts], "outer": self._outer}
 
-    def _join(self) -> None:
+    def before_start(self) -> None:
+        # The program may have loaded weights since this was made.
         if not self._loop.started and not self._loaded:
             for part in self._parts:
                 part.adopt_local_weights()
-        super()._join()

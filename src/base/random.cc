@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/escaping.h"
 
 namespace stayline {
 
@@ -11,13 +11,13 @@ uint64_t RandomNonce() {
   return std::uniform_int_distribution<uint64_t>()(device);
 }
 
-std::string RandomHex(size_t bytes) {
-  std::string digits;
-  while (digits.size() < 2 * bytes) {
-    absl::StrAppend(&digits, absl::Hex(RandomNonce(), absl::kZeroPad16));
-  }
-  digits.resize(2 * bytes);
-  return digits;
+std::string RandomBytes(size_t bytes) {
+  std::string drawn(bytes, '\0');
+  std::random_device device("getentropy");
+  for (char& byte : drawn) byte = static_cast<char>(device());
+  return drawn;
 }
+
+std::string RandomHex(size_t bytes) { return absl::BytesToHexString(RandomBytes(bytes)); }
 
 }  // namespace stayline

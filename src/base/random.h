@@ -11,6 +11,8 @@ namespace stayline {
 
 uint64_t RandomNonce();
 
+std::string RandomBytes(size_t bytes);
+
 // `bytes` random bytes, as twice as many hexadecimal digits.
 std::string RandomHex(size_t bytes);
 

@@ -64,6 +64,11 @@ std::string HostPort::ToString() const {
 }
 
 absl::StatusOr<SocketAddress> SocketAddress::Resolve(const HostPort& address) {
+  ASSIGN_OR_RETURN(const std::vector<SocketAddress> all, ResolveAll(address));
+  return all.front();
+}
+
+absl::StatusOr<std::vector<SocketAddress>> SocketAddress::ResolveAll(const HostPort& address) {
   const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   const int error =
@@ -71,10 +76,13 @@ absl::StatusOr<SocketAddress> SocketAddress::Resolve(const HostPort& address) {
   if (error != 0) {
     return Error(kPeerLost, "cannot resolve '", address.host, "': ", gai_strerror(error));
   }
-  SocketAddress result = {.length = found->ai_addrlen};
-  std::memcpy(&result.storage, found->ai_addr, found->ai_addrlen);
+  std::vector<SocketAddress> all;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    all.push_back({.length = entry->ai_addrlen});
+    std::memcpy(&all.back().storage, entry->ai_addr, entry->ai_addrlen);
+  }
   freeaddrinfo(found);
-  return result;
+  return all;
 }
 
 SocketAddress SocketAddress::Local(absl::string_view name) {

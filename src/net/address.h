@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -30,6 +31,8 @@ struct SocketAddress {
 
   // Looks the host up, and takes its first address.
   static absl::StatusOr<SocketAddress> Resolve(const HostPort& address);
+  // All of its addresses, of which there is at least one.
+  static absl::StatusOr<std::vector<SocketAddress>> ResolveAll(const HostPort& address);
   // A name in Linux's abstract namespace, which leaves no file behind.
   static SocketAddress Local(absl::string_view name);
   // The address that `socket` is bound to.

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/escaping.h"
-
 #include "base/random.h"
 #include "base/status.h"
 #include "net/interface.h"
@@ -29,9 +27,8 @@ absl::StatusOr<Listener> Listener::Open(const NetworkOptions& options, BackendKi
   ASSIGN_OR_RETURN(const SocketAddress bound, SocketAddress::OfSocket(tcp.fd()));
 
   Listener listener;
-  listener.contact_ = {.secret = absl::HexStringToBytes(RandomHex(kSecretBytes)),
-                       .tcp = bound.ToHostPort(),
-                       .backend = backend};
+  listener.contact_ = {
+      .secret = RandomBytes(kSecretBytes), .tcp = bound.ToHostPort(), .backend = backend};
   listener.doors_.push_back(std::move(tcp));
   if (transport == Transport::kAuto) {
     listener.contact_.local_name = "stayline-" + RandomHex(kLocalNameBytes);

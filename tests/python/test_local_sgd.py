@@ -218,6 +218,13 @@ def test_a_job_resumes_from_the_checkpoint_of_a_sync(job, tmp_path, monkeypatch)
     assert_near(run(1), by_the_papers(method, lambda _: [0]))
 
 
+def test_weights_that_are_loaded_late_and_evaluated_first_are_the_global_ones(manager):
+    trainer = Trainer(manager, Method(), life=1)
+    trainer.model.load_state_dict(network().state_dict())
+    assert manager.evaluate(lambda batch: {"count": len(batch)}, range(3)) == {"count": 3}
+    assert_near(trainer.train(), by_the_papers(Method(), lambda _: [0]))
+
+
 def test_sync_ends_a_period_early(job):
     def script(replica):
         trainer = Trainer(replica.manager, Method(outer=False), replica.index)

@@ -194,3 +194,20 @@ def test_a_skipped_step_is_vetoed(job):
         return weights(model)
 
     assert_identical(job.run(script))
+
+
+def test_should_quantize_rounds_sums_of_floats_and_nothing_else(job):
+    def script(replica):
+        values = torch.linspace(-1, 1, 1000, device=DEVICE) * (replica.index + 1)
+        tensors = values.clone(), values.clone(), (values * 1e6).long()
+        replica.manager.start_quorum()
+        for tensor, op in zip(tensors, (ReduceOp.AVG, ReduceOp.MAX, ReduceOp.SUM), strict=True):
+            replica.manager.allreduce(tensor, should_quantize=True, reduce_op=op).wait()
+        assert replica.manager.should_commit()
+        return values, *tensors
+
+    values, means, greatest, sums = map(torch.stack, zip(*job.run(script), strict=True))
+    assert_identical(means)
+    assert 1e-4 < (means - values.mean(0)).abs().max() <= 2 / 127
+    assert torch.equal(greatest[0], values.amax(0))
+    assert torch.equal(sums[0], (values * 1e6).long().sum(0))

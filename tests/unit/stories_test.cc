@@ -148,6 +148,29 @@ TEST_F(Story, ACheckpointAtALiveReplicasStepHealsFromIt) {
   EXPECT_EQ(QuorumOf('b'), "aB");
 }
 
+TEST_F(Story, AJoinerBeforeTheFirstCommitHealsFromTheMembers) {
+  Train("a", 0);
+  Start("b", {.job = "job", .standing = {.version = Version{Step(0), {.nonce = ~0ULL}}}});
+  Ask("ba");
+  EXPECT_EQ(QuorumOf('b'), "aB");
+}
+
+TEST_F(Story, TimeInAStepThatAFreezeSpoilsIsLost) {
+  Train("ab", 1);
+  Wait(absl::Seconds(8));
+  Commit("ab");
+  Wait(settings_.heartbeat_interval());
+  const protocol::Figures before = Status().figures;
+  EXPECT_NEAR(absl::ToDoubleSeconds(before.useful), 2 * 8, 1);
+  Freeze("b");
+  Wait(settings_.heartbeat_timeout);
+  Ask("a");
+  const protocol::Figures after = Status().figures;
+  EXPECT_EQ(after.useful, before.useful);
+  EXPECT_NEAR(absl::FDivDuration(after.lost - before.lost, settings_.heartbeat_timeout), 2, 0.3);
+  EXPECT_EQ(after.failures, 1);
+}
+
 TEST_F(Story, TwoPairsOutOfPhaseMakeOneHistory) {
   settings_.join_timeout = absl::Milliseconds(100);
   StartLighthouse();

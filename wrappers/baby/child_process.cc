@@ -21,6 +21,9 @@
 namespace stayline::baby {
 namespace {
 
+// P_PIDFD, which glibc names only from 2.36 on.
+constexpr auto kByPidFd = static_cast<idtype_t>(3);
+
 // A fork would have to copy the page tables of a large process, and CUDA does not survive one.
 absl::StatusOr<pid_t> Launch(std::string program, int socket) {
   posix_spawn_file_actions_t files;
@@ -85,7 +88,7 @@ bool ChildProcess::AwaitExit(absl::Time deadline) const {
 std::string ChildProcess::Reap() const {
   siginfo_t ending = {};
   // The program may have reaped it, or ignore SIGCHLD.
-  if (TEMP_FAILURE_RETRY(waitid(P_PIDFD, exit_.get(), &ending, WEXITED)) != 0) return "has ended";
+  if (TEMP_FAILURE_RETRY(waitid(kByPidFd, exit_.get(), &ending, WEXITED)) != 0) return "has ended";
   if (ending.si_code == CLD_EXITED) return ExitStatus{.code = ending.si_status}.ToString();
   return ExitStatus{.signal = ending.si_status}.ToString();
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -30,7 +31,7 @@ size_t Unbroken(const Ring& ring, uint64_t position, uint64_t wanted) {
 void Outbox::Post(const google::protobuf::MessageLite& message) {
   const auto length = static_cast<Length>(message.ByteSizeLong());
   unsent_.append(reinterpret_cast<const char*>(&length), sizeof(length));
-  message.AppendToString(&unsent_);
+  std::ignore = message.AppendToString(&unsent_);  // It fails only beyond 2 GiB.
   Flush();
 }
 
