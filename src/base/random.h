@@ -11,6 +11,7 @@ namespace stayline {
 
 uint64_t RandomNonce();
 
+// At most 256.
 std::string RandomBytes(size_t bytes);
 
 // `bytes` random bytes, as twice as many hexadecimal digits.
