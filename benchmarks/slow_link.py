@@ -105,11 +105,12 @@ def compare_all_reduces() -> tuple[int, list[str]]:
             times[quantized].append(time.perf_counter() - start)
             sizes[quantized] = (bytes_sent() - sent) / 2**20
     plain, small = (statistics.median(column) for column in times.values())
+    many, few = sizes.values()
     return step.rank, [
         "| all-reduce of 25 MiB | plain | quantised | ratio |",
         "| --- | ---: | ---: | ---: |",
         f"| time | {plain:.2f} s | {small:.3f} s | {plain / small:.2f} |",
-        f"| sent | {sizes[False]:.1f} MiB | {sizes[True]:.2f} MiB | {sizes[False] / sizes[True]:.2f} |",
+        f"| sent | {many:.1f} MiB | {few:.2f} MiB | {many / few:.2f} |",
     ]
 
 

@@ -231,7 +231,7 @@ class Gradients(Participant):
             bucket.await_all()
         if any(errors):
             # Clipping may come before the vote, and should not meet garbage. Among shards it is a
-            # collective, for which all need the same gradients, though only some have seen an error.
+            # collective, for which all need the same gradients, though only some saw an error.
             uses = bytearray(_buckets.DENSE if self.shards else slot.use for slot in self._slots)
             for bucket in self._buckets:
                 bucket.flat.zero_()

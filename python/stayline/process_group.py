@@ -198,8 +198,8 @@ class ManagedProcessGroup(ProcessGroup):
     """The members of a Manager's open step. An operation that fails raises nothing, and the step
     does not commit. In a reduction, a member that does not contribute adds nothing.
 
-    Once registered it also takes all-reduces between steps, for logging. Each is a read-only step of
-    its own. If that fails, or the step before it did, the tensors keep this replica's values."""
+    Once registered it also takes all-reduces between steps, for logging. Each is a read-only step
+    of its own. If that fails, or the step before it did, the tensors keep this replica's values."""
 
     _IN_STEP = True
 

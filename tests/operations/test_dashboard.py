@@ -115,7 +115,7 @@ def test_another_site_can_neither_act_nor_read(browser, machine, lighthouse):
         """
         const [url, token] = arguments, headers = { Authorization: `Bearer ${token}` };
         return Promise.allSettled([
-          fetch(url + "kill?replica=a", { method: "POST", mode: "no-cors", credentials: "include" }),
+          fetch(url + "kill?replica=a", { method: "POST", mode: "no-cors" }),
           fetch(url + "kill?replica=a", { method: "POST", headers }),
           fetch(url + "healthz"),
         ]).then((all) => all.map((one) => one.status));

@@ -27,7 +27,7 @@ TEST(HostPort, SaysWhatIsWrong) {
   EXPECT_THAT(HostPort::Parse(":80"), Fails(kBadArgument, "host is missing"));
   EXPECT_THAT(HostPort::Parse("::1:80"), Fails(kBadArgument, "brackets"));
   EXPECT_THAT(HostPort::Parse("host:65536"), Fails(kBadArgument, "up to 65535"));
-  EXPECT_THAT(HostPort::Parse("https://host:80"), Fails(kBadArgument, "scheme"));
+  EXPECT_THAT(HostPort::Parse("ftp://host:80"), Fails(kBadArgument, "scheme"));
 }
 
 TEST(Interface, IsChosenByNameOrAddress) {

@@ -83,8 +83,8 @@ TEST_F(Shards, OneShardVetoesWhileItsSiblingsVoteYes) {
 TEST_F(Shards, AShardDiesJustBeforeTheVote) {
   for (const int victim : {0, 2}) {
     if (victim == 0) Begin();
+    Run([](Manager& manager, int, int) { ASSERT_OK(manager.StartStep()); });
     Run([&](Manager& manager, int replica, int shard) {
-      ASSERT_OK(manager.StartStep());
       if (replica == 1 && shard == victim) return managers_[1][victim].reset();
       const absl::StatusOr<StepOutcome> outcome = manager.Commit();
       if (replica == 1) {
