@@ -43,7 +43,7 @@ def share_out(modules: Sequence[nn.Module], optimizer: Optimizer) -> list[list[T
         raise BadArgumentError("give a plain optimizer; a stayline.Optimizer syncs at every step")
     unplaced = set(parameters_of(optimizer))
     placed: set[Tensor] = set()
-    shares = []
+    shares: list[list[Tensor]] = []
     for module in modules:
         reshard(module)
         trained = [p for p in module.parameters() if p.requires_grad or p in unplaced]

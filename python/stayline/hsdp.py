@@ -51,7 +51,8 @@ def hybrid_shard(
         mesh = mesh or _mesh_of(module)
     else:
         mesh = mesh or _whole_replica(device)
-        for unit in (*units, module):
+        in_order: list[nn.Module] = [*units, module]
+        for unit in in_order:
             fully_shard(unit, mesh=mesh, **options)
     if (processes := dist.get_world_size()) != manager._loop.info.shard_count:
         raise BadArgumentError(

@@ -126,7 +126,7 @@ class DiLoCo(Syncs, Participant):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | _stateful.state_of(self._global_state())
+        return {**super().state_dict(), **_stateful.state_of(self._global_state())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
