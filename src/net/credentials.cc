@@ -35,7 +35,7 @@ absl::StatusOr<std::string> ReadPem(const Tls::Source& source, absl::string_view
     return bad("has no ", absl::AsciiStrToLower(kind), " in PEM format");
   }
   if (absl::StrContains(text, "ENCRYPTED")) return bad("has a passphrase; give a key without one");
-  return std::string(text.c_str());
+  return text;
 }
 
 }  // namespace

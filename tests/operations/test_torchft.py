@@ -22,8 +22,11 @@ def test_an_unmodified_job_survives_a_kill_and_a_rejoin(machine):
     survivor, victim = start("a"), start("b")
     _, doomed = (replica["name"] for replica in lighthouse.await_training(2, "torchft")["replicas"])
     assert "not drained" in lighthouse.http("drain", "POST", job="torchft", replica=doomed)[1]
+    victim.send_signal(signal.SIGUSR1)
+    victim.says("parked")
     assert lighthouse.http("kill", "POST", job="torchft", replica=doomed)[0] == 200
     assert victim.result()[0] != 0
+    eventually(lambda: lighthouse.job("torchft")["failures"])
     alone = lighthouse.await_training(1, "torchft")
     joiner = start("b")
     job = lighthouse.await_training(2, "torchft")

@@ -1,6 +1,12 @@
-"""A DDP job that knows only torchft. It trains until the step in the file argv[1]."""
+"""A DDP job that knows only torchft. It trains until the step in the file argv[1].
 
+SIGUSR1 parks it between two steps. torchft 0.2.0's DDP hook fails an assertion if a peer dies in the
+middle of an all-reduce, so that is where it has to be killed.
+"""
+
+import signal
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -8,6 +14,8 @@ import torch
 import torchft
 
 torch.set_num_threads(1)
+signals = []
+signal.signal(signal.SIGUSR1, lambda number, _: signals.append(number))
 store = torch.distributed.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
 network = torch.nn.Linear(4, 1)
 inner = torch.optim.AdamW(network.parameters(), 0.01)
@@ -32,6 +40,9 @@ manager = torchft.Manager(
 model = torchft.DistributedDataParallel(manager, network)
 optimizer = torchft.Optimizer(manager, inner)
 while manager.current_step() < int(Path(sys.argv[1]).read_text()):
+    if signals:
+        print("parked", flush=True)
+        time.sleep(100)
     inputs = torch.randn(8, 4)
     optimizer.zero_grad()
     (model(inputs) - inputs.sum(1, keepdim=True)).square().mean().backward()
