@@ -64,7 +64,7 @@ else()
 endif()
 
 stayline_layer(protocol
-  SOURCES protocol/checks.cc protocol/member_rules.cc protocol/vote.cc
+  SOURCES protocol/checks.cc protocol/deal.cc protocol/member_rules.cc protocol/vote.cc
   USES stayline_base)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(protocol/member_rules.cc protocol/vote.cc
@@ -102,9 +102,10 @@ stayline_layer(events
 
 stayline_layer(manager
   SOURCES manager/audit.cc manager/checkpointer.cc manager/council.cc manager/create.cc
-          manager/link_watch.cc manager/managed_process_group.cc manager/membership.cc
-          manager/open_step.cc manager/patience.cc manager/settings.cc manager/sigterm.cc
-          manager/step_loop.cc manager/term.cc
+          manager/life.cc manager/link_watch.cc manager/managed_process_group.cc
+          manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
+          manager/settings.cc manager/sigterm.cc manager/step_loop.cc manager/step_loop_keeping.cc
+          manager/term.cc
   USES stayline_checkpoint stayline_client stayline_crew stayline_events stayline_host
   PRIVATE stayline_codec)
 

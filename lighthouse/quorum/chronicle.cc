@@ -38,9 +38,9 @@ void Chronicle::OnSteps(int64_t count) {
   figures_.useful += std::exchange(unsettled_, {});
 }
 
-void Chronicle::OnQuorum() {
+void Chronicle::OnQuorum(bool keeps_step) {
   ++figures_.quorums;
-  figures_.lost += std::exchange(unsettled_, {});
+  if (!keeps_step) figures_.lost += std::exchange(unsettled_, {});
 }
 
 void Chronicle::OnTick(absl::Time now, int training, int held_up) {

@@ -47,7 +47,7 @@ class Chronicle {
 
   // Members' time is useful once a step has come of it, and lost if a new quorum comes first.
   void OnSteps(int64_t count);
-  void OnQuorum();
+  void OnQuorum(bool keeps_step = false);
   // Since the last tick, so many members were at work, and so many could not be.
   void OnTick(absl::Time now, int training, int held_up);
 

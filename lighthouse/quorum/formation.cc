@@ -1,8 +1,10 @@
 #include "lighthouse/quorum/formation.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
@@ -48,10 +50,18 @@ class Formation {
         busy_(Select(situation.replicas, [](auto* r) { return !r->ready.has_value(); })) {
     if (!ready_.empty()) best_ = std::ranges::max(ready_, {}, Precedence)->ready->version;
     holders_ = Select(ready_, [this](auto* r) { return r->ready->version == best_; });
+    const auto begun =
+        std::ranges::find_if(holders_, [](auto* r) { return r->member && r->underway(); });
+    if (begun != holders_.end()) deal_ = (*begun)->ready->intent.dealt_by;
   }
 
   Decision Decide() const {
-    if (ready_.empty()) return {};
+    Decision decision;
+    for (const Replica* replica : Select(askers_, std::mem_fn(&Replica::underway))) {
+      std::string reason = WhyNotKeep(*replica);
+      if (!reason.empty()) decision.declined.emplace_back(replica, std::move(reason));
+    }
+    if (ready_.empty() || !decision.declined.empty()) return decision;
     for (const auto rule :
          {&Formation::AwaitReconnection, &Formation::AwaitMembers, &Formation::AwaitEnough,
           &Formation::AwaitStarters, &Formation::AwaitLongestHistory}) {
@@ -61,6 +71,24 @@ class Formation {
   }
 
  private:
+  // A step is kept by all of the quorum's holders that are left, or by none.
+  std::string WhyNotKeep(const Replica& replica) const {
+    if (!replica.member) return "this replica is no longer in the quorum";
+    if (std::ranges::find(holders_, &replica) == holders_.end()) {
+      return "the others go on without this replica";
+    }
+    const Replicas others = Select(holders_, [this](auto* r) { return r->member && !Keeps(r); });
+    if (!others.empty()) return absl::StrCat("the step is over on ", Names(others));
+    auto left = std::ranges::count_if(holders_, [this](auto* r) { return Keeps(r); });
+    if (!AwaitMembers().empty()) left += std::ranges::count_if(busy_, &Replica::member);
+    return left < situation_.policy.min_replicas ? "fewer than min_replicas are left" : "";
+  }
+
+  bool Keeps(const Replica* replica) const {
+    return replica->member && replica->ready->version == best_ &&
+           replica->ready->intent.dealt_by == deal_;
+  }
+
   // A new lighthouse knows nothing, so it lets the replicas of an earlier one find it first.
   std::string AwaitReconnection() const {
     if (situation_.just_started) {
@@ -129,8 +157,9 @@ class Formation {
       if (replica->step() > best_->step)
         quorum.lost_step = std::max(quorum.lost_step, replica->version->step);
     }
-    // A read-only step is taken by those that ask for it, while the rest wait.
+    // A step that is kept, or read-only, is taken by those that ask for it, while the rest wait.
     const Replicas chosen = Select(ready_, [&](auto* r) {
+      if (deal_.has_value()) return Keeps(r);
       return !quorum.intent.read_only() || r->ready->intent.GoesWith(quorum.intent);
     });
     quorum.one_step = chosen.size() < ready_.size();
@@ -150,6 +179,7 @@ class Formation {
 
   // At any version a program's read-only steps come before the step that moves on.
   Intent NextStep() const {
+    if (deal_.has_value()) return {.dealt_by = deal_};
     for (const Replica* holder : holders_) {
       if (holder->ready->intent.read_only()) return holder->ready->intent;
     }
@@ -172,7 +202,8 @@ class Formation {
   const Replicas ready_;  // Those of them that are not kept on standby.
   const Replicas busy_;
   std::optional<Version> best_;
-  Replicas holders_;  // The ready replicas at the best version.
+  Replicas holders_;              // The ready replicas at the best version.
+  std::optional<QuorumId> deal_;  // The quorum that dealt the step which they have begun, if any.
 };
 
 }  // namespace

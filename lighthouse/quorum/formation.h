@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -37,6 +38,8 @@ struct Decision {
   std::vector<const Replica*> chosen;      // Its members, and those that only sit it out.
   // Why there is none; empty if nobody wants one. It does not change with the time alone.
   std::string waiting;
+  // The replicas that ask to keep a step and cannot, and why. Decide again without their requests.
+  std::vector<std::pair<const Replica*, std::string>> declined;
 };
 
 Decision Decide(const Situation& situation, const Settings& settings);

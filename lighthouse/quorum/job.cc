@@ -26,7 +26,8 @@ std::string Describe(const protocol::Quorum& quorum) {
   }
   return absl::StrCat(
       "quorum ", ToString(quorum.id), " formed at step ", quorum.version.step.value(),
-      quorum.intent.read_only() ? " for a read-only step" : "", " with ", JoinNames(names));
+      quorum.intent.read_only() ? " for a read-only step" : "",
+      quorum.intent.dealt_by.has_value() ? " to keep that step" : "", " with ", JoinNames(names));
 }
 
 }  // namespace
@@ -128,14 +129,24 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
 
 void Job::OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit) {
   if (!replica.member) return;
+  const bool troubled = exit.trouble.has_value() && exit.trouble->quorum == quorum_->id;
+  if (troubled) Bury(context, replica, exit.trouble->dead);
   if (exit.settled != quorum_->id) {
     Revoke(context, absl::StrCat(replica.name(), " gave up the quorum (", exit.reason, ")"));
   } else if (!quorum_->ending && !exit.reason.empty()) {
     Note(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
   }
   quorum_->ending = true;
-  if (exit.trouble.has_value() && exit.trouble->quorum == quorum_->id) {
-    OnTrouble(context, replica, *exit.trouble);
+  if (troubled) OnTrouble(context, replica, *exit.trouble);
+}
+
+// Their streams stay open until the kernel has freed their memory, which can take seconds.
+void Job::Bury(const Context& context, const Replica& witness,
+               const std::vector<ReplicaName>& dead) {
+  for (const ReplicaName& name : dead) {
+    Replica* replica = OwnerOf(name);
+    if (replica == nullptr || replica == &witness || !replica->member) continue;
+    Remove(context, *replica, "has died, as " + witness.name() + " saw", context.now);
   }
 }
 
@@ -228,6 +239,11 @@ void Job::Advance(const Context& context) {
       .faults = blame_.Faults(context.now)};
 
   Decision decision = Decide(situation, settings);
+  for (; !decision.declined.empty(); decision = Decide(situation, settings)) {
+    for (const auto& [replica, reason] : decision.declined) {
+      Decline(context, replicas_.at(replica->session), reason);
+    }
+  }
   waiting_ = std::move(decision.waiting);
   if (decision.quorum.has_value()) Install(context, std::move(decision));
 
@@ -243,6 +259,14 @@ void Job::Advance(const Context& context) {
                           [this](auto* r) { return !r->ready || standby_.contains(r->session); })) {
     waiting_.clear();  // Nobody is held up.
   }
+}
+
+void Job::Decline(const Context& context, Replica& replica, const std::string& reason) {
+  Log(context, absl::StrCat(replica.name(), " cannot keep its step: ", reason));
+  replica.ready.reset();
+  replica.ready_at = absl::InfiniteFuture();
+  context.effects.deliveries.push_back(
+      {replica.session, protocol::Declined{replica.sequence, reason}});
 }
 
 void Job::Install(const Context& context, Decision decision) {
@@ -293,7 +317,7 @@ void Job::Install(const Context& context, Decision decision) {
         {replica.session, protocol::Offer{replica.sequence, shared}});
   }
   standby_.clear();
-  chronicle_.OnQuorum();
+  chronicle_.OnQuorum(shared->intent.dealt_by.has_value());
   UpdateChronicle(context);
 }
 

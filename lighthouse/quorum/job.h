@@ -90,11 +90,13 @@ class Job {
   void OnHeartbeat(const Context& context, Replica& replica, const protocol::Heartbeat& beat);
   void OnReady(const Context& context, Replica& replica, const protocol::Ready& ready);
   void OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit);
+  void Bury(const Context& context, const Replica& witness, const std::vector<ReplicaName>& dead);
   void OnTrouble(const Context& context, const Replica& reporter, protocol::Trouble trouble);
   void Resume(const Context& context, Replica& replica);
   void Revoke(const Context& context, const std::string& reason);
   void Advance(const Context& context);
   void AdvanceSoon(const Context& context);
+  void Decline(const Context& context, Replica& replica, const std::string& reason);
   void Install(const Context& context, Decision decision);
   void AskForChange(const Context& context, const Selection& next);
 

@@ -22,6 +22,7 @@ struct Replica {
   // -1 without a version, so that any version is ahead.
   int64_t step() const { return version.has_value() ? version->step.value() : -1; }
   bool incumbent() const { return member || sits_out; }
+  bool underway() const { return ready.has_value() && ready->intent.underway; }
 
   SessionId session;
   protocol::Hello hello;
@@ -34,7 +35,7 @@ struct Replica {
 
   bool has_name = false;  // Otherwise it waits for an earlier owner of its name to go.
   bool member = false;    // Of the latest quorum.
-  bool sits_out = false;  // It would be, had that not been formed for a read-only step.
+  bool sits_out = false;  // It would be, had that not been formed for a single step.
   bool healing = false;   // It has yet to report the latest quorum's version.
   bool leaving = false;
   bool shrink_only = false;

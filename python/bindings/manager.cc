@@ -28,7 +28,8 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                  int shard, int shard_count, int min_replicas, int max_replicas, bool init_sync,
                  Seconds timeout, Seconds connect_timeout, int64_t audit_steps,
                  std::string checkpoint_dir, Seconds checkpoint_every, int64_t checkpoint_steps,
-                 int checkpoint_keep, std::optional<bool> drain_on_sigterm, Seconds watchdog) {
+                 int checkpoint_keep, std::optional<bool> drain_on_sigterm, Seconds watchdog,
+                 std::optional<bool> keep_steps) {
   new (self) ManagerOptions{.lighthouse = std::move(lighthouse),
                             .job = std::move(job),
                             .replica = std::move(replica),
@@ -41,7 +42,8 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                             .checkpoints = {std::move(checkpoint_dir), checkpoint_every,
                                             checkpoint_steps, checkpoint_keep},
                             .drain_on_sigterm = drain_on_sigterm,
-                            .watchdog = watchdog};
+                            .watchdog = watchdog,
+                            .keep_steps = keep_steps};
   self->timeout = timeout.value_or(self->timeout);
   self->connect_timeout = connect_timeout.value_or(self->connect_timeout);
 }
@@ -106,6 +108,7 @@ void BindStep(nb::module_& module) {
       .def_ro("resumed", &StepInfo::resumed)
       .def_ro("is_leader", &StepInfo::is_leader)
       .def_ro("read_only", &StepInfo::read_only)
+      .def_ro("keepable", &StepInfo::keepable)
       .def_ro("shard", &StepInfo::shard)
       .def_ro("shard_count", &StepInfo::shard_count);
 }
@@ -119,7 +122,7 @@ void BindManager(nb::module_& module) {
            "shard_count"_a, "min_replicas"_a, "max_replicas"_a, "init_sync"_a, "timeout"_a.none(),
            "connect_timeout"_a.none(), "audit_steps"_a, "checkpoint_dir"_a,
            "checkpoint_every"_a.none(), "checkpoint_steps"_a, "checkpoint_keep"_a,
-           "drain_on_sigterm"_a.none(), "watchdog"_a.none());
+           "drain_on_sigterm"_a.none(), "watchdog"_a.none(), "keep_steps"_a.none());
 
   nb::class_<Replica>(module, "Manager")
       .def_static("create", Create)
@@ -138,6 +141,20 @@ void BindManager(nb::module_& module) {
            [](const Replica& self, Operation& operation) {
              return Submit(operation, self.give_up(), [manager = self.get()](Operation taken) {
                return manager->Submit(std::move(taken));
+             });
+           })
+      .def("contribute",
+           [](const Replica& self, Operation& operation) {
+             Submit(operation, self.give_up(), [manager = self.get()](Operation taken) {
+               manager->Contribute(std::move(taken));
+               return Work();
+             });
+           })
+      .def("await_contributions",
+           [](const Replica& self) {
+             return Blocking(self.give_up(), [manager = self.get()] {
+               absl::StatusOr<StepInfo> step = manager->AwaitContributions();
+               return step.ok() ? std::optional(*std::move(step)) : std::nullopt;
              });
            })
       .def("veto",

@@ -16,7 +16,7 @@ _ALIGNMENT = 16  # Elements. Fused optimizers are slow on gradients that are not
 class Slot:
     """One parameter's part of a bucket. Of a DTensor it holds this shard's piece."""
 
-    __slots__ = ("arrived", "bucket", "direct", "parameter", "use", "view")
+    __slots__ = ("arrived", "bucket", "direct", "mean", "parameter", "use", "view")
 
     def __init__(self, parameter: Tensor, bucket: "Bucket", offset: int) -> None:
         self.parameter = parameter
@@ -24,6 +24,7 @@ class Slot:
         local = local_of(parameter)
         strides = torch.empty_like(local, device="meta").stride()
         self.view = bucket.flat.as_strided(local.shape, strides, offset)
+        self.mean = bucket.mean.as_strided(local.shape, strides, offset)
         self.direct = (self.view.dtype, self.view.device) == (local.dtype, local.device)
         self.use = UNUSED
         self.arrived = False
@@ -45,21 +46,26 @@ class Slot:
         self.use = max(self.use, SPARSE if gradient.is_sparse else DENSE)
 
     def publish(self, use: int) -> None:
-        """Makes what is here the parameter's gradient, and starts afresh."""
+        """Makes the average the parameter's gradient, and starts afresh."""
         self.use = UNUSED
         if use != UNUSED:
-            gradient = self.view.detach() if self.direct else self.view.to(local_of(self.parameter))
+            gradient = self.mean.detach() if self.direct else self.mean.to(local_of(self.parameter))
             gradient = gradient if use == DENSE else gradient.to_sparse(1)
             self.parameter.grad = like(self.parameter, gradient)
 
 
 class Bucket:
-    def __init__(self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device) -> None:
+    """`flat` is averaged into `mean`, which is the same tensor unless they are to be `apart`."""
+
+    def __init__(
+        self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device, apart: bool
+    ) -> None:
         offsets = [0]
         for parameter in parameters:
             size = local_of(parameter).numel()
             offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
         self.flat = torch.zeros(offsets.pop(), dtype=dtype, device=device)
+        self.mean = torch.zeros_like(self.flat) if apart else self.flat
         self.slots = [Slot(p, self, offset) for p, offset in zip(parameters, offsets, strict=True)]
         self.awaited = len(self.slots)
 
@@ -77,7 +83,7 @@ class Bucket:
             slot.arrived = False
 
 
-def plan(parameters: Sequence[Tensor], cap_bytes: int) -> list[Bucket]:
+def plan(parameters: Sequence[Tensor], cap_bytes: int, apart: bool = False) -> list[Bucket]:
     """Buckets in the order in which a backward pass is likely to fill them. The layout follows from
     the parameters alone, so a replica that has just started has the same as the others."""
     gpu = next((p.device for p in parameters if p.is_cuda), None)
@@ -95,4 +101,4 @@ def plan(parameters: Sequence[Tensor], cap_bytes: int) -> list[Bucket]:
         filling[dtype, device] = members, size + local_of(parameter).numel() * dtype.itemsize
     position = {id(parameter): i for i, parameter in enumerate(parameters)}
     groups.sort(key=lambda group: -position[id(group[0][-1])])
-    return [Bucket(*group) for group in groups]
+    return [Bucket(*group, apart) for group in groups]

@@ -45,7 +45,7 @@ class Gradients(Participant):
         self._scale = 1.0
         self._weight = 0
         self._averaged = self._gathering = self._in_backward = False
-        self._launched: list[_core.Work] = []
+        self._launched: list[_core.Work | None] = []
         for slot in self._slots:
             slot.use = _buckets.UNUSED
         for bucket in self._buckets:
@@ -136,7 +136,7 @@ class Gradients(Participant):
     def _rebuild(self) -> None:
         self.close()
         trained = [p for p in self.parameters if p.requires_grad]
-        self._buckets = _buckets.plan(trained, self._cap_bytes)
+        self._buckets = _buckets.plan(trained, self._cap_bytes, self._loop.info.keepable)
         self._slots = [slot for bucket in self._buckets for slot in bucket.slots]
         self._hooks = [
             slot.parameter.register_post_accumulate_grad_hook(partial(self._arrive, slot))
@@ -208,33 +208,50 @@ class Gradients(Participant):
         if self._weight:
             bucket.complete(self._factor)
         buffer = buffer_of(bucket.flat)
-        operation = _core.Operation(_core.Kind.all_reduce, buffer, buffer)
+        mean = buffer if bucket.mean is bucket.flat else buffer_of(bucket.mean)
+        operation = _core.Operation(_core.Kind.all_reduce, buffer, mean)
         operation.reduce_op = _core.ReduceOp.AVG
         operation.weight = self._weight
         operation.blocking = blocking and bucket.flat.is_cpu
-        self._launched.append(self._loop.submit(operation))
+        self._launched.append(self._submit(operation))
+
+    def _submit(self, operation: _core.Operation) -> _core.Work | None:
+        if not self._loop.info.keepable:
+            return self._loop.submit(operation)
+        self._loop.touched = True
+        self._loop.core.contribute(operation)
+        return None
+
+    def _succeeded(self, last: _core.Work | None) -> bool:
+        """Waits for the round. On a GPU it is enough that the current stream does, unless the step
+        may yet have to be kept."""
+        if last is None:
+            return self._loop.await_contributions()
+        errors = [last.wait()]
+        for bucket, work in zip(self._buckets, self._launched, strict=True):
+            flat = bucket.flat
+            stream = torch.cuda.current_stream(flat.device).cuda_stream if flat.is_cuda else None
+            errors.append(None if work is None else work.wait(stream=stream))
+        return not any(errors)
 
     def _average(self) -> None:
         for bucket in self._buckets[len(self._launched) :]:
             self._launch(bucket, blocking=True)
         # A parameter that no replica has used gets no gradient, so that the optimizer leaves it.
-        uses = bytearray(slot.use for slot in self._slots)
-        buffer = buffer_of(torch.frombuffer(uses, dtype=torch.uint8))
-        operation = _core.Operation(_core.Kind.all_reduce, buffer, buffer)
+        own = bytearray(slot.use for slot in self._slots)
+        uses = bytearray(len(own))
+        buffers = [buffer_of(torch.frombuffer(part, dtype=torch.uint8)) for part in (own, uses)]
+        operation = _core.Operation(_core.Kind.all_reduce, buffers[0], buffers[1])
         operation.reduce_op = _core.ReduceOp.MAX
         operation.blocking = True
-        errors = [self._loop.submit(operation).wait()]
-        for bucket, work in zip(self._buckets, self._launched, strict=True):
-            flat = bucket.flat
-            stream = torch.cuda.current_stream(flat.device).cuda_stream if flat.is_cuda else None
-            errors.append(work.wait(stream=stream))
-            bucket.await_all()
-        if any(errors):
+        if not self._succeeded(self._submit(operation)):
             # Clipping may come before the vote, and should not meet garbage. Among shards it is a
             # collective, for which all need the same gradients, though only some saw an error.
             uses = bytearray(_buckets.DENSE if self.shards else slot.use for slot in self._slots)
             for bucket in self._buckets:
-                bucket.flat.zero_()
+                bucket.mean.zero_()
+        for bucket in self._buckets:
+            bucket.await_all()
         for slot, use in zip(self._slots, uses, strict=True):
             slot.publish(use)
         self._launched = []

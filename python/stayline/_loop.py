@@ -30,7 +30,8 @@ class Loop:
     def __init__(self, core: _core.Manager, max_retries: int | None) -> None:
         self.core = core
         self.participants: list[Participant] = []
-        self.info = core.step()
+        # The step as it is now, and as it began. They differ once it has been kept through a loss.
+        self.info = self.dealt = core.step()
         self.number = 0
         self.batches = 0
         # Counts the steps that this process has begun, whatever came of them.
@@ -76,6 +77,7 @@ class Loop:
             self.info = self._between_steps(self.core.start_step)
         else:
             self.info = self._between_steps(lambda: self.core.start_read_only_step(read_only_label))
+        self.dealt = self.info
         self.number = self.info.number
         return self.info
 
@@ -111,6 +113,12 @@ class Loop:
             self.user_communicated = True
         self.touched = True
         return self.core.submit(operation)
+
+    def await_contributions(self) -> bool:
+        """Returns whether they are in."""
+        info = self.core.await_contributions()
+        self.info = info or self.info
+        return info is not None
 
     def veto(self, reason: str) -> None:
         self.require_open("a veto")
@@ -149,7 +157,7 @@ class Loop:
     def finish(self) -> None:
         self._between_steps(self.core.finish)
         self.armed, self.finished = False, True
-        self.info = self.core.step()
+        self.info = self.dealt = self.core.step()
         self.number = self.info.number
 
     def _between_steps(self, call: Callable[[], _T]) -> _T:

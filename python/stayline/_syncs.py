@@ -86,6 +86,11 @@ class Syncs:
         self._period_began = 0.0
         self._longest_period = 0.0
 
+        if self._loop.info.keepable:
+            raise BadArgumentError(
+                f"keep_steps is not for {type(self).__name__}, where a death costs the others "
+                "nothing; turn it off"
+            )
         flats = _stateful.describe(flat for fragment in fragments for flat in fragment.flats)
         signature = (
             f"{type(self).__name__} of {flats}, in {len(fragments)} fragments, with a sync every "

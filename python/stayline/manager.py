@@ -83,6 +83,7 @@ class Manager(TorchftMethods):
         checkpoint_keep: int = 2,
         drain_on_sigterm: bool | None = None,
         watchdog: Duration | None = None,
+        keep_steps: bool | None = None,
     ) -> None:
         if (load_state_dict is None) != (state_dict is None):
             raise BadArgumentError("give both load_state_dict and state_dict, or neither")
@@ -112,6 +113,7 @@ class Manager(TorchftMethods):
             checkpoint_keep=checkpoint_keep,
             drain_on_sigterm=drain_on_sigterm,
             watchdog=_seconds(watchdog),
+            keep_steps=keep_steps,
         )
         # torchtitan reads this.
         self._timeout = timedelta(seconds=min(_seconds(timeout, quorum_timeout) or 600, 2**31))

@@ -23,21 +23,16 @@ class Step:
     def __init__(self, manager: "Manager", info: _core.StepInfo) -> None:
         self._manager = manager
         self._loop = manager._loop
-        self._info = info
+        self._info = self._at_end = info
         self._committed: bool | None = None
         self.number = info.number
         """Training steps committed before this one. It jumps when the replica heals."""
         self.epoch = manager._epoch()
         """Whole epochs that the registered loader had done before this step."""
-        self.is_leader = info.is_leader
-        """True on one replica, on all its shards, which may log and save for the job."""
         self.contributes = info.contributes
         """False in a joiner's first step. It takes part, but what it brings is ignored."""
         self.healed = info.healed
         """The state was replaced just now, by the peers' or by a checkpoint."""
-        self.membership_changed = info.membership_changed
-        self.rank = info.rank
-        """This replica's position in `members`. It can change from one step to the next."""
         self.reason: StaylineError | None = None
         """Why the step did not commit."""
         self.ends_epoch = False
@@ -45,12 +40,28 @@ class Step:
 
     @property
     def members(self) -> list[str]:
-        return self._info.members
+        """With keep_steps, the backward pass may leave fewer. All that follows from them changes
+        then too."""
+        return self._now.members
+
+    @property
+    def membership_changed(self) -> bool:
+        return self._now.membership_changed
+
+    @property
+    def rank(self) -> int:
+        """This replica's position in `members`. It can change from one step to the next."""
+        return self._now.rank
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one replica, on all its shards, which may log and save for the job."""
+        return self._now.is_leader
 
     @property
     def contributors(self) -> list[int]:
         """The ranks that share the step's work."""
-        return self._info.contributors
+        return self._now.contributors
 
     @property
     def committed(self) -> bool:
@@ -99,7 +110,7 @@ class Step:
         return result
 
     def __enter__(self) -> "Step":
-        if self._loop.info is not self._info or self._loop.is_open or self._committed is not None:
+        if self._loop.dealt is not self._info or self._loop.is_open or self._committed is not None:
             raise BadArgumentError("a step can be entered once, and only before the next is taken")
         self._loop.begin()
         self._loop.scoped = True
@@ -120,10 +131,15 @@ class Step:
             self._committed = loop.vote()
         else:
             loop.abandon(repr(error))
+        self._at_end = loop.info
         self.reason = loop.reason
         self.ends_epoch = self._manager._epoch() > self.epoch
         return excused
 
+    @property
+    def _now(self) -> _core.StepInfo:
+        return self._loop.info if self._loop.dealt is self._info else self._at_end
+
     def _require_open(self, what: str) -> None:
-        if not self._loop.scoped or self._loop.info is not self._info:
+        if not self._loop.scoped or self._loop.dealt is not self._info:
             raise BadArgumentError(f"step.{what} belongs inside `with step:`")

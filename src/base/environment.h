@@ -19,6 +19,7 @@ inline constexpr const char* kDrainVariable = "STAYLINE_DRAIN_ON_SIGTERM";
 inline constexpr const char* kEventsVariable = "STAYLINE_EVENTS";
 inline constexpr const char* kInterfaceVariable = "STAYLINE_INTERFACE";
 inline constexpr const char* kJobVariable = "STAYLINE_JOB";
+inline constexpr const char* kKeepStepsVariable = "STAYLINE_KEEP_STEPS";
 inline constexpr const char* kLighthouseVariable = "STAYLINE_LIGHTHOUSE";
 inline constexpr const char* kLogVariable = "STAYLINE_LOG";
 inline constexpr const char* kMaxReplicasVariable = "STAYLINE_MAX_REPLICAS";

@@ -9,8 +9,8 @@
 
 namespace stayline {
 
-absl::StatusOr<Fd> SharedMemory::Allocate(size_t size) {
-  Fd memory(memfd_create("stayline", MFD_CLOEXEC));
+absl::StatusOr<Fd> SharedMemory::Allocate(size_t size, const char* name) {
+  Fd memory(memfd_create(name, MFD_CLOEXEC));
   if (!memory.valid() || ftruncate(memory.get(), static_cast<off_t>(size)) != 0) {
     return ErrnoError("cannot make shared memory", errno);
   }

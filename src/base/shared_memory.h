@@ -15,8 +15,8 @@ namespace stayline {
 // with the last process that maps it.
 class SharedMemory {
  public:
-  // New memory, all zeros, which can be passed to a peer.
-  static absl::StatusOr<Fd> Allocate(size_t size);
+  // New memory, all zeros, which can be passed to a peer. `name` shows in /proc.
+  static absl::StatusOr<Fd> Allocate(size_t size, const char* name = "stayline");
   // `offset` is a multiple of the page size.
   static absl::StatusOr<SharedMemory> Map(const Fd& memory, size_t size, size_t offset = 0);
 

@@ -52,17 +52,23 @@ protocol::Heartbeat Get(const wire::Heartbeat& in) {
 void Put(const protocol::Intent& in, wire::Intent* out) {
   out->set_kind(static_cast<wire::Intent::Kind>(in.kind));
   out->set_label(in.label);
+  if (in.dealt_by.has_value()) Encode(*in.dealt_by, out->mutable_dealt_by());
+  out->set_underway(in.underway);
 }
 protocol::Intent Get(const wire::Intent& in) {
-  return {static_cast<protocol::StepKind>(in.kind()), Text(in.label())};
+  return {static_cast<protocol::StepKind>(in.kind()), Text(in.label()),
+          DecodeIf(in.has_dealt_by(), in.dealt_by()), in.underway() && in.has_dealt_by()};
 }
 
 void Put(const protocol::Handles& in, wire::Handles* out) {
   out->set_group(in.group);
   out->set_vote(in.vote);
   out->set_heal(in.heal);
+  out->set_life(in.life);
 }
-protocol::Handles Get(const wire::Handles& in) { return {in.group(), in.vote(), in.heal()}; }
+protocol::Handles Get(const wire::Handles& in) {
+  return {in.group(), in.vote(), in.heal(), in.life()};
+}
 
 void Put(const protocol::Exit& in, wire::Exit* out) {
   if (in.settled.has_value()) Encode(*in.settled, out->mutable_settled());
@@ -71,12 +77,14 @@ void Put(const protocol::Exit& in, wire::Exit* out) {
   Encode(in.trouble->quorum, out->mutable_trouble()->mutable_quorum());
   Put(in.trouble->unreachable, out->mutable_trouble()->mutable_unreachable());
   Put(in.trouble->late, out->mutable_trouble()->mutable_late());
+  Put(in.trouble->dead, out->mutable_trouble()->mutable_dead());
 }
 protocol::Exit Get(const wire::Exit& in) {
   protocol::Exit out = {DecodeIf(in.has_settled(), in.settled()), Text(in.reason())};
   if (in.has_trouble()) {
     const wire::Trouble& trouble = in.trouble();
-    out.trouble = {Decode(trouble.quorum()), Get(trouble.unreachable()), Get(trouble.late())};
+    out.trouble = {Decode(trouble.quorum()), Get(trouble.unreachable()), Get(trouble.late()),
+                   Get(trouble.dead())};
   }
   return out;
 }
@@ -267,6 +275,10 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Drain&) { out.mutable_drain(); },
           [&](const protocol::Kill&) { out.mutable_kill(); },
           [&](const protocol::Mustered& in) { out.mutable_mustered()->set_handle(in.handle); },
+          [&](const protocol::Declined& in) {
+            out.mutable_declined()->set_sequence(in.sequence);
+            out.mutable_declined()->set_reason(Text(in.reason));
+          },
       },
       message);
   return out;
@@ -299,6 +311,8 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::Kill{};
     case wire::Downward::kMustered:
       return protocol::Mustered{message.mustered().handle()};
+    case wire::Downward::kDeclined:
+      return protocol::Declined{message.declined().sequence(), Text(message.declined().reason())};
     case wire::Downward::KIND_NOT_SET:
       break;
   }

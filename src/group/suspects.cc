@@ -1,5 +1,6 @@
 #include "group/suspects.h"
 
+#include <array>
 #include <string>
 
 #include "absl/strings/numbers.h"
@@ -10,7 +11,8 @@ namespace stayline {
 namespace {
 
 const char* PayloadOf(Charge charge) {
-  return charge == Charge::kLate ? "stayline/late" : "stayline/unreachable";
+  constexpr std::array kPayloads = {"stayline/unreachable", "stayline/late", "stayline/dead"};
+  return kPayloads[static_cast<size_t>(charge)];
 }
 
 }  // namespace

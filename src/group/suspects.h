@@ -17,6 +17,7 @@ namespace stayline {
 enum class Charge : uint8_t {
   kUnreachable,
   kLate,  // It had not begun the operation at the deadline.
+  kDead,
 };
 
 absl::Status Accuse(absl::Status error, Charge charge, const std::vector<Rank>& ranks);

@@ -1,11 +1,12 @@
 #include "heal/pull.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <optional>
 #include <thread>
 #include <utility>
+
+#include "absl/cleanup/cleanup.h"
 
 #include "base/mutex.h"
 #include "base/status.h"
@@ -20,7 +21,9 @@ namespace {
 // Requests in flight on one connection: enough to hide the round trip.
 constexpr size_t kWindow = 8;
 
-// Chunks that any number of threads may take, each once.
+constexpr absl::Duration kWatchInterval = absl::Milliseconds(20);
+
+// Chunks that any number of threads may take, each once unless it is put back.
 class ChunkQueue {
  public:
   ChunkQueue(const std::vector<StateBuffer>& buffers, StateKind kind) {
@@ -33,24 +36,37 @@ class ChunkQueue {
   }
 
   std::optional<Request> Take() {
-    const size_t index = next_++;
-    return index < chunks_.size() ? std::optional(chunks_[index]) : std::nullopt;
+    const MutexLock lock(mutex_);
+    if (chunks_.empty()) return std::nullopt;
+    const Request next = chunks_.front();
+    chunks_.pop_front();
+    return next;
+  }
+
+  void PutBack(const std::deque<Request>& chunks) {
+    const MutexLock lock(mutex_);
+    chunks_.insert(chunks_.end(), chunks.begin(), chunks.end());
+  }
+
+  bool empty() const {
+    const MutexLock lock(mutex_);
+    return chunks_.empty();
   }
 
  private:
-  std::vector<Request> chunks_;
-  std::atomic<size_t> next_ = 0;
+  mutable Mutex mutex_;
+  std::deque<Request> chunks_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
                    const std::vector<StateBuffer>& targets, net::Waiter& waiter,
                    const std::function<void()>& on_progress) {
   std::deque<Request> asked;
+  const absl::Cleanup put_back = [&] { queue.PutBack(asked); };
   Staging staging;
   for (;;) {
     for (std::optional<Request> next; asked.size() < kWindow && (next = queue.Take());) {
-      RETURN_IF_ERROR(source.Send(BytesOf(*next), waiter));
-      asked.push_back(*next);
+      RETURN_IF_ERROR(source.Send(BytesOf(asked.emplace_back(*next)), waiter));
     }
     if (asked.empty()) return absl::OkStatus();
     const Request& request = asked.front();
@@ -70,6 +86,97 @@ absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
     on_progress();
   }
 }
+
+// One filling of the targets, with a thread for each source.
+class Transfer {
+ public:
+  Transfer(const PullOptions& options, const std::vector<net::Socket>& sockets,
+           const std::vector<StateBuffer>& incoming, const std::vector<StateBuffer>& targets)
+      : options_(options),
+        sockets_(sockets),
+        targets_(targets),
+        copied_(incoming, StateKind::kCopied),
+        replicated_(incoming, StateKind::kReplicated),
+        lines_(sockets.size()) {}
+
+  absl::Status Run() {
+    // A source that is lost puts its chunks back, perhaps when the others have finished.
+    for (;;) {
+      RunThreads();
+      if (copied_.empty() && replicated_.empty()) return absl::OkStatus();
+      const MutexLock lock(mutex_);
+      RETURN_IF_ERROR(error_);
+    }
+  }
+
+ private:
+  struct Line {
+    std::stop_source cut;
+    absl::Time heard_at;  // In the future while it has nothing to deliver.
+  };
+
+  void RunThreads() {
+    std::vector<std::jthread> threads;
+    const MutexLock lock(mutex_);
+    for (size_t source = 0; source < lines_.size(); ++source) {
+      if (lines_[source].cut.stop_requested()) continue;
+      lines_[source].heard_at = SteadyNow();
+      ++running_;
+      threads.emplace_back([this, source, cut = lines_[source].cut.get_token()] {
+        End(source, PullFrom(source, cut));
+      });
+    }
+    if (threads.empty()) error_.Update(Error(kAborted, "no source is left"));
+    while (running_ > 0) {
+      if (options_.stop.stop_requested()) CutSilent(options_.grace());
+      ended_.Wait(mutex_, SteadyNow() + kWatchInterval);
+    }
+  }
+
+  absl::Status PullFrom(size_t source, const std::stop_token& cut) {
+    ASSIGN_OR_RETURN(net::Waiter waiter, net::Waiter::Create(options_.timeout, cut));
+    const auto on_progress = [this, source] {
+      options_.on_progress();
+      const MutexLock lock(mutex_);
+      lines_[source].heard_at = SteadyNow();
+    };
+    if (source == 0) RETURN_IF_ERROR(Drain(copied_, sockets_[0], targets_, waiter, on_progress));
+    return Drain(replicated_, sockets_[source], targets_, waiter, on_progress);
+  }
+
+  void End(size_t source, const absl::Status& status) {
+    const MutexLock lock(mutex_);
+    --running_;
+    ended_.NotifyAll();
+    lines_[source].heard_at = absl::InfiniteFuture();
+    if (status.ok()) return;
+    lines_[source].cut.request_stop();
+    const bool lost = status.code() == kPeerLost || status.code() == kAborted;
+    const bool others =
+        std::ranges::any_of(lines_, [](auto& l) { return !l.cut.stop_requested(); });
+    if (lost && others && (source > 0 || copied_.empty())) return;
+    error_.Update(Annotate(status, options_.sources[source].name.text));
+    CutSilent(absl::ZeroDuration());
+  }
+
+  void CutSilent(absl::Duration span) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (Line& line : lines_) {
+      if (SteadyNow() >= line.heard_at + span) line.cut.request_stop();
+    }
+  }
+
+  const PullOptions& options_;
+  const std::vector<net::Socket>& sockets_;
+  const std::vector<StateBuffer>& targets_;
+  ChunkQueue copied_;
+  ChunkQueue replicated_;
+
+  Mutex mutex_;
+  CondVar ended_;
+  std::vector<Line> lines_ ABSL_GUARDED_BY(mutex_);
+  int running_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status error_ ABSL_GUARDED_BY(mutex_);
+};
 
 // Connects `socket` to the source, and returns the source's manifest.
 absl::StatusOr<Snapshot> Greet(const PullOptions& options, const std::string& handle,
@@ -126,38 +233,7 @@ absl::StatusOr<Pull> Pull::Open(PullOptions options) {
 }
 
 absl::Status Pull::Into(const std::vector<StateBuffer>& targets) const {
-  const std::vector<StateBuffer> incoming = manifest_.Buffers();
-  ChunkQueue copied(incoming, StateKind::kCopied);
-  ChunkQueue replicated(incoming, StateKind::kReplicated);
-  std::stop_source give_up;
-  const std::stop_callback forward(options_.stop, [&give_up] { give_up.request_stop(); });
-
-  const auto pull_from = [&](size_t source) -> absl::Status {
-    ASSIGN_OR_RETURN(net::Waiter waiter,
-                     net::Waiter::Create(options_.timeout, give_up.get_token()));
-    if (source == 0)
-      RETURN_IF_ERROR(Drain(copied, sockets_[source], targets, waiter, options_.on_progress));
-    return Drain(replicated, sockets_[source], targets, waiter, options_.on_progress);
-  };
-
-  Mutex mutex;
-  absl::Status first_error;
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(sockets_.size());
-    for (size_t source = 0; source < sockets_.size(); ++source) {
-      threads.emplace_back([&, source] {
-        const absl::Status status = pull_from(source);
-        if (status.ok()) return;
-        {
-          const MutexLock lock(mutex);
-          first_error.Update(Annotate(status, options_.sources[source].name.text));
-        }
-        give_up.request_stop();
-      });
-    }
-  }
-  return first_error;
+  return Transfer(options_, sockets_, manifest_.Buffers(), targets).Run();
 }
 
 }  // namespace stayline::heal

@@ -29,6 +29,8 @@ struct PullOptions {
   absl::Duration timeout;  // Counts time without progress.
   std::stop_token stop;
   std::function<void()> on_progress = [] {};  // After each chunk, on several threads.
+  // Once `stop` is stopped, a transfer goes on from each source until that is silent for this long.
+  std::function<absl::Duration()> grace = absl::ZeroDuration;
 };
 
 // A joiner's connections to the sources of a version.
@@ -41,7 +43,8 @@ class Pull {
   const Snapshot& manifest() const { return manifest_; }
 
   // Fills `targets`, which are shaped like manifest().Buffers(), from all sources at once. Each
-  // takes the next chunk when it has delivered one, so a slow source holds up little.
+  // takes the next chunk when it has delivered one, so a slow source holds up little. If one is
+  // lost the others make up for it, except for the buffers that only the first has.
   absl::Status Into(const std::vector<StateBuffer>& targets) const;
 
  private:

@@ -37,18 +37,23 @@ std::string TopicOf(const Intent& intent) {
 }
 
 std::optional<protocol::Trouble> TroubleIn(const protocol::Quorum& quorum,
-                                           const absl::Status& error) {
-  if (error.code() != kPeerLost && error.code() != kDeadline && error.code() != kCorrupt) return {};
-  const auto names = [&](Charge charge) {
+                                           const absl::Status& error,
+                                           const absl::Status& interruption) {
+  const auto names = [&](const absl::Status& report, Charge charge) {
     std::vector<ReplicaName> accused;
-    for (const Rank rank : Accused(error, charge)) {
+    for (const Rank rank : Accused(report, charge)) {
       if (rank >= 0 && rank < std::ssize(quorum.members)) {
         accused.push_back(quorum.members[rank].name);
       }
     }
     return accused;
   };
-  return protocol::Trouble{quorum.id, names(Charge::kUnreachable), names(Charge::kLate)};
+  const protocol::Trouble trouble = {quorum.id, names(error, Charge::kUnreachable),
+                                     names(error, Charge::kLate),
+                                     names(interruption, Charge::kDead)};
+  const absl::StatusCode code = error.code();
+  if (code != kPeerLost && code != kDeadline && code != kCorrupt && trouble.dead.empty()) return {};
+  return trouble;
 }
 
 }  // namespace
@@ -61,6 +66,7 @@ Council::Council(const ManagerOptions& options, crew::Lines lines,
       heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * lines.heartbeat_interval),
       crew_({name_}, options.shard, std::move(lines), 2 * options.timeout),
       membership_(IdentityOf(options), options.max_vetoes, options.timeout, std::move(link)) {
+  With([&](MemberRules& rules) { rules.SetKeepSteps(*options.keep_steps); });
   crew_.Start(*this);
   membership_.Start(*this);
   on_cancel_.emplace(options.cancel, [this] { crew_.Lose(Error(kAborted, "it was cancelled")); });
@@ -166,7 +172,8 @@ absl::Status Council::AwaitChange(absl::Duration timeout) {
 void Council::Vacate(const absl::Status& reason) {
   const auto seat = With([](MemberRules& rules) { return rules.seat(); });
   if (!seat.has_value()) return;
-  membership_.Vacate(std::string(reason.message()), TroubleIn(*seat->quorum, reason));
+  membership_.Vacate(std::string(reason.message()),
+                     TroubleIn(*seat->quorum, reason, crew_.interruption(seat->quorum->id)));
 }
 
 absl::Status Council::Together(absl::string_view topic, std::optional<QuorumId> quorum,
@@ -189,6 +196,16 @@ absl::Status Council::Explain(QuorumId quorum, const absl::Status& error) const 
   if (cause.ok()) return error;
   return absl::StrContains(error.message(), cause.message()) ? Reword(cause, error.message())
                                                              : cause;
+}
+
+absl::Status Council::LossToMend(const absl::Status& own, bool keepable) {
+  const Note answer =
+      crew_.Settle("await contributions", {own, keepable ? "y" : ""}, [](Notes notes) {
+        if (std::ranges::count(notes, "", &Note::data) > 0) return Note();
+        return Note{crew::MostTelling(notes), "y"};
+      });
+  // Without data, the status may be the end of the replica.
+  return answer.data.empty() ? absl::OkStatus() : answer.status;
 }
 
 protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& own, uint32_t digest,

@@ -27,7 +27,7 @@
 namespace stayline {
 
 // The training threads of all shards make the same calls in the same order, except where it says
-// "any thread".
+// "any thread". While a step is open, a Mender may stand in for one.
 class Council final : crew::Crew::Observer, Membership::Observer {
  public:
   // `options` are resolved. Only shard 0 has a link.
@@ -53,6 +53,10 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   // interrupts `quorum`, so that no sibling waits for its peers in vain.
   absl::Status Together(absl::string_view topic, std::optional<QuorumId> quorum,
                         absl::FunctionRef<absl::Status()> stage);
+
+  // The failure of the step's contributions on some shard, if the step is `keepable` on all.
+  // Otherwise OK: there is nothing to mend.
+  absl::Status LossToMend(const absl::Status& own, bool keepable);
 
   // Shard 0 gives `exchange` one ballot for the whole replica, and gets all members' back. A vote
   // that fails is a verdict of no.

@@ -36,6 +36,7 @@ absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
   return Equipment{.group = std::move(group),
                    .votes = std::move(votes),
                    .heal_listener = std::move(heal_listener),
+                   .life = Life::Create(),
                    .events = std::move(events),
                    .folder = std::move(folder),
                    .timeout = options.timeout};

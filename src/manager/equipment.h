@@ -10,6 +10,7 @@
 #include "checkpoint/folder.h"
 #include "events/event_log.h"
 #include "heal/registry.h"
+#include "manager/life.h"
 #include "net/listener.h"
 #include "protocol/messages.h"
 #include "stayline/process_group.h"
@@ -22,6 +23,7 @@ struct Equipment {
   // Votes do not use `group`, where a swallowed error would read as yes.
   host::Switchboard votes;
   net::Listener heal_listener;
+  std::optional<Life> life;
   EventLog events;
   std::optional<checkpoint::Folder> folder;
   absl::Duration timeout;
@@ -32,7 +34,7 @@ struct Equipment {
   absl::Duration patience() const { return timeout + slack; }
 
   protocol::Handles handles() const {
-    return {group->handle(), votes.handle(), heal_listener.handle()};
+    return {group->handle(), votes.handle(), heal_listener.handle(), life ? life->handle() : ""};
   }
 };
 

@@ -72,6 +72,7 @@ absl::StatusOr<protocol::Seat> Membership::AwaitQuorum(const protocol::Intent& i
       Send(rules_.StopAsking());
       return Error(kLeft, "this replica is leaving");
     }
+    RETURN_IF_ERROR(rules_.declined());
     const bool standby = rules_.waiting().standby;
     const bool woken = changed_.Wait(mutex_, standby ? explain_at : std::min(deadline, explain_at));
     if (standby) deadline = SteadyNow() + timeout_;

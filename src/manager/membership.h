@@ -44,7 +44,8 @@ class Membership final : client::LinkObserver {
   absl::Status Describe(protocol::Layout layout, std::vector<protocol::Handles> shards);
 
   // Asks for a quorum and waits for it. Fails at `deadline`, which stays the timeout away while the
-  // replica is on standby; or if the replica is out of the job, or free to go and wants to.
+  // replica is on standby; or if the replica is out of the job, or free to go and wants to; or if
+  // it has a step underway that cannot be kept.
   absl::StatusOr<protocol::Seat> AwaitQuorum(const protocol::Intent& intent, absl::Time& deadline);
 
   absl::Status AwaitChange(absl::Duration timeout);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+
 #include "base/status.h"
 #include "group/promise.h"
 #include "group/shape.h"
@@ -11,11 +13,13 @@ namespace stayline {
 
 using protocol::Choice;
 
-OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout)
+OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved)
     : group_(group),
       contributes_(info.contributes),
       timeout_(timeout),
-      result_{.samples = info.contributes ? 1 : 0} {}
+      result_{.samples = info.contributes ? 1 : 0},
+      keepable_(info.keepable),
+      moved_(moved) {}
 
 void OpenStep::ReportSamples(int64_t samples) {
   const MutexLock lock(mutex_);
@@ -34,20 +38,106 @@ Work OpenStep::Submit(Operation operation, bool weigh_by_samples) {
   {
     const MutexLock lock(mutex_);
     if (closed_) return Work(Error(kBadArgument, Name(operation.kind), " came after Commit"));
+    if (moved_ || (keepable_ && gathering_)) {
+      Fail(Error(kAborted, "a member is lost, and the step cannot be kept, for its ",
+                 Name(operation.kind), " comes before the contributions are in"),
+           Choice::kFailed);
+    }
+    keepable_ = false;
+    touched_ |= !result_.error.ok();
     if (!result_.error.ok()) return Work(result_.error);
     Weigh(operation, weigh_by_samples);
+    operation.timeout = operation.timeout.value_or(timeout_);
     ++submitting_;
   }
-  if (!operation.timeout.has_value()) operation.timeout = timeout_;
+  return Launch(std::move(operation), false);
+}
+
+void OpenStep::Contribute(Operation operation, bool weigh_by_samples) {
+  {
+    const MutexLock lock(mutex_);
+    touched_ = true;
+    if (operation.kind != OpKind::kAllReduce) {
+      Fail(Error(kBadArgument, "a contribution is an all_reduce, and this is a ",
+                 Name(operation.kind)),
+           Choice::kVeto);
+    } else if (keepable_ && operation.input.count > 0 &&
+               operation.input.data == operation.output.data) {
+      Fail(Error(kBadArgument, "with keep_steps, a contribution's output must not be its input"),
+           Choice::kVeto);
+    }
+    Weigh(operation, weigh_by_samples);
+    contributions_.push_back(std::move(operation));
+  }
+  SendContributions();
+}
+
+void OpenStep::SendContributions() {
+  for (;;) {
+    Operation next;
+    {
+      const MutexLock lock(mutex_);
+      if (gathering_ || !result_.error.ok() || sent_ == contributions_.size()) return;
+      next = contributions_[sent_++];
+      next.timeout = next.timeout.value_or(timeout_);
+      ++submitting_;
+    }
+    Launch(std::move(next), true);
+  }
+}
+
+Work OpenStep::Launch(Operation operation, bool contribution) {
   const bool blocking = operation.blocking;
   Work work = group_.Submit(std::move(operation));
   // The caller of a blocking operation sees a refusal, and may have another way. Anybody else might
   // take the buffer for a result, so Commit has to say it.
-  const bool refusal_seen = blocking && work.done() && IsMisuse(work.Wait());
+  const bool refusal_seen = !contribution && blocking && work.done() && IsMisuse(work.Wait());
   const MutexLock lock(mutex_);
   if (!refusal_seen) works_.push_back(work);
+  if (contribution) round_.push_back(work);
+  touched_ |= !refusal_seen;
   if (--submitting_ == 0) submitted_.NotifyAll();
   return work;
+}
+
+absl::Status OpenStep::Gather() {
+  std::vector<Work> round;
+  {
+    const MutexLock lock(mutex_);
+    gathering_ = true;
+    while (submitting_ > 0) submitted_.Wait(mutex_);
+    FailIfRefused(round_);
+    round.swap(round_);
+  }
+  absl::Status failure;
+  for (const Work& work : round) failure.Update(work.Wait());
+  failure.Update(group_.status());
+  return failure;
+}
+
+bool OpenStep::keepable() const {
+  const MutexLock lock(mutex_);
+  return keepable_ && result_.error.ok();
+}
+
+void OpenStep::Move(absl::Duration timeout) {
+  const MutexLock lock(mutex_);
+  timeout_ = timeout;
+  works_.clear();
+  sent_ = 0;
+  gathering_ = false;
+  moved_ = true;
+  // The abort that went with this error may have come before the group was configured.
+  if (!result_.error.ok()) group_.Abort(std::string(result_.error.message()));
+}
+
+void OpenStep::Stay(const absl::Status& failure) {
+  std::vector<Operation> released;  // After the lock.
+  const MutexLock lock(mutex_);
+  Fail(failure, Choice::kFailed);
+  released.swap(contributions_);
+  sent_ = 0;
+  keepable_ = gathering_ = moved_ = false;
 }
 
 void OpenStep::Weigh(Operation& operation, bool by_samples) {
@@ -58,7 +148,9 @@ void OpenStep::Weigh(Operation& operation, bool by_samples) {
 }
 
 bool OpenStep::Veto(const absl::Status& error) {
+  const absl::Cleanup tell = [this] { vetoed_.request_stop(); };  // After the lock.
   const MutexLock lock(mutex_);
+  touched_ = true;
   Fail(Error(kAborted, "vetoed: ", error.ok() ? "no reason given" : error.message()),
        Choice::kVeto);
   return !closed_;
@@ -66,12 +158,12 @@ bool OpenStep::Veto(const absl::Status& error) {
 
 absl::Status OpenStep::status() const {
   const MutexLock lock(mutex_);
-  return result_.error.ok() ? group_.status() : result_.error;
+  return result_.error.ok() && !keepable_ ? group_.status() : result_.error;
 }
 
 bool OpenStep::touched() const {
   const MutexLock lock(mutex_);
-  return !works_.empty() || !result_.error.ok();
+  return touched_ || result_.choice == Choice::kVeto;
 }
 
 bool OpenStep::waiting() const {
@@ -88,10 +180,7 @@ OpenStep::Result OpenStep::Close() {
       closing_ = true;
       while (submitting_ > 0) submitted_.Wait(mutex_);
       works.swap(works_);
-      // Peers may be waiting for an operation that was refused here, so do not wait for them first.
-      for (const Work& work : works) {
-        if (work.done() && IsMisuse(work.Wait())) Fail(work.Wait(), Choice::kVeto);
-      }
+      FailIfRefused(works);
       if (works.empty()) {
         // A group that swallows errors shows them only here.
         Fail(group_.status(), Choice::kFailed);
@@ -104,6 +193,12 @@ OpenStep::Result OpenStep::Close() {
       const MutexLock lock(mutex_);
       Fail(result, Choice::kFailed);
     }
+  }
+}
+
+void OpenStep::FailIfRefused(const std::vector<Work>& works) {
+  for (const Work& work : works) {
+    if (work.done() && IsMisuse(work.Wait())) Fail(work.Wait(), Choice::kVeto);
   }
 }
 

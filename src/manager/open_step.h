@@ -4,6 +4,7 @@
 #define STAYLINE_MANAGER_OPEN_STEP_H_
 
 #include <cstdint>
+#include <stop_token>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -25,12 +26,17 @@ class OpenStep {
   };
 
   // `group` is configured for the step's quorum. `timeout` is for operations that have none.
-  OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout);
+  // `moved` says that this is not the quorum of `info`, for the step is a kept one.
+  OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved);
 
   void ReportSamples(int64_t samples);
   Work Submit(Operation operation, bool weigh_by_samples);
+  // For the training thread.
+  void Contribute(Operation operation, bool weigh_by_samples);
   // Returns false if that comes too late.
   bool Veto(const absl::Status& error);
+
+  std::stop_token vetoed() const { return vetoed_.get_token(); }
 
   absl::Status status() const;
   // Whether anything has happened that the other members will expect a vote on.
@@ -38,12 +44,26 @@ class OpenStep {
   // Whether an operation is pending, or the vote has begun.
   bool waiting() const;
 
+  // The contributions go in rounds, one for each quorum. SendContributions is for the training
+  // thread, and sends those that this round lacks. Gather waits for the round, and returns its
+  // failure. Then the step either moves to the quorum for which the group has been configured
+  // since, or stays and is no longer keepable.
+  void SendContributions();
+  absl::Status Gather();
+  bool keepable() const;
+  void Move(absl::Duration timeout);
+  void Stay(const absl::Status& failure);
+
   // Waits for all operations and their callbacks. Later ones are refused.
   Result Close();
 
  private:
   // Gives the reductions in `operation` this member's weight.
   void Weigh(Operation& operation, bool by_samples) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Submits, for a caller that has counted itself in `submitting_`.
+  Work Launch(Operation operation, bool contribution);
+  // Peers may be waiting for an operation that was refused here, so do not wait for them first.
+  void FailIfRefused(const std::vector<Work>& works) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Keeps the first error, and aborts the group so that no member waits for this one. Under the
   // lock, so that a late veto cannot abort the group of a later step.
   void Fail(const absl::Status& error, protocol::Choice choice)
@@ -51,16 +71,27 @@ class OpenStep {
 
   ProcessGroup& group_;
   const bool contributes_;
-  const absl::Duration timeout_;
+  std::stop_source vetoed_;
 
   mutable Mutex mutex_;
   CondVar submitted_;
+  absl::Duration timeout_ ABSL_GUARDED_BY(mutex_);
   Result result_ ABSL_GUARDED_BY(mutex_);
   std::vector<Work> works_ ABSL_GUARDED_BY(mutex_);
   int submitting_ ABSL_GUARDED_BY(mutex_) = 0;  // Threads inside the group's Submit.
   bool samples_final_ ABSL_GUARDED_BY(mutex_) = false;
+  bool touched_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+
+  std::vector<Operation> contributions_ ABSL_GUARDED_BY(mutex_);
+  size_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<Work> round_ ABSL_GUARDED_BY(mutex_);
+  // Until Stay, unless there is another operation first, whose result the program may have read.
+  bool keepable_ ABSL_GUARDED_BY(mutex_);
+  bool gathering_ ABSL_GUARDED_BY(mutex_) = false;
+  // The program's ranks are not the group's, and it has not been told yet.
+  bool moved_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace stayline

@@ -119,6 +119,7 @@ absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options) {
   RETURN_IF_ERROR(Default(options.max_replicas, kMaxReplicasVariable));
   RETURN_IF_ERROR(Default(options.audit_steps, kAuditVariable));
   RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable));
+  RETURN_IF_ERROR(Default(options.keep_steps, kKeepStepsVariable));
   RETURN_IF_ERROR(Default(options.watchdog, kWatchdogVariable, absl::InfiniteDuration()));
   RETURN_IF_ERROR(ResolveCheckpoints(options.checkpoints));
   RETURN_IF_ERROR(CheckRanges(options));
@@ -145,7 +146,7 @@ protocol::Hello IdentityOf(const ManagerOptions& options) {
 std::string SharedSettings(const ManagerOptions& options) {
   return absl::StrCat("initial_step ", options.initial_step.value(), ", audit_steps ",
                       options.audit_steps, " and ", options.checkpoints.folder.empty() ? "no " : "",
-                      "checkpoints");
+                      "checkpoints", *options.keep_steps ? ", with keep_steps" : "");
 }
 
 }  // namespace stayline

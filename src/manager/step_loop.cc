@@ -26,12 +26,12 @@ bool IsTransient(const absl::Status& error) {
   return code == kPeerLost || code == kAborted || code == kDeadline || code == kCorrupt;
 }
 
-absl::Status NoOpenStep(absl::string_view what) {
+}  // namespace
+
+absl::Status StepLoop::NoOpenStep(absl::string_view what) {
   return Error(kBadArgument, what, " needs an open step: call StartStep, or StartReadOnlyStep for ",
                "work that changes no state");
 }
-
-}  // namespace
 
 StepLoop::StepLoop(const ManagerOptions& options, Equipment equipment,
                    std::unique_ptr<Council> council)
@@ -44,9 +44,14 @@ StepLoop::StepLoop(const ManagerOptions& options, Equipment equipment,
       step_{.number = options.initial_step,
             .members = {name_},
             .shard = options.shard,
-            .shard_count = options.shard_count} {}
+            .shard_count = options.shard_count,
+            .keepable = *options.keep_steps} {}
 
 StepLoop::~StepLoop() {
+  if (mender_.has_value() && mender_->Disarm()) {
+    council_->crew().Lose(Error(kAborted, "its program ended"));
+  }
+  mender_.reset();
   term_.reset();  // Aborts the open step's operations, which CloseStep then waits for.
   CloseStep();
 }
@@ -92,16 +97,19 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   absl::Time deadline = SteadyNow() + equipment_.patience();
   RETURN_IF_ERROR(AwaitTerm(intent, deadline));
   intent_ = intent;
-  StepInfo step = council_->With([&](MemberRules& rules) { return rules.Plan(intent); });
+  auto [step, kept] = council_->With(
+      [&](MemberRules& rules) { return std::pair(rules.Plan(intent), rules.keeping()); });
   RETURN_IF_ERROR(checkpointer_.SaveIfDue(step));
   RETURN_IF_ERROR(TakeAudit(step));
   step.resumed = origin_ == Origin::kCheckpoint;
   step.healed = std::exchange(origin_, Origin::kNone) != Origin::kNone;
+  step.membership_changed = step.quorum != dealt_.quorum;
+  dealt_ = step;
 
-  const auto opened = std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout());
+  const auto opened = std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout(), kept);
   if (term_->healing()) term_->Oversee([opened] { return opened->waiting(); });
+  if (step.keepable) StartKeeping(opened);
   const MutexLock lock(mutex_);
-  step.membership_changed = step.quorum != step_.quorum;
   step_ = step;
   open_step_ = opened;
   return step;
@@ -241,23 +249,26 @@ StepInfo StepLoop::step() const {
 }
 
 absl::StatusOr<StepOutcome> StepLoop::Commit() {
+  if (mender_.has_value()) AwaitContributions().IgnoreError();  // The vote will say it.
   const std::optional<OpenStep::Result> own = CloseStep();
   if (!own.has_value()) return NoOpenStep("Commit");
-  const StepInfo info = step();
-  Verdict verdict = Vote(intent_, *own);
+  const QuorumId quorum = term_.has_value() ? term_->id() : dealt_.quorum;
+  Verdict verdict =
+      early_verdict_.has_value() ? *std::exchange(early_verdict_, {}) : Vote(intent_, *own);
   const StepOutcome& outcome = verdict.outcome;
-  Report(info, outcome);
+  Report(quorum, outcome);
   if (verdict.diverged) {
-    absl::Status error = Annotate(outcome.reason, "at step ", info.number.value());
+    absl::Status error = Annotate(outcome.reason, "at step ", dealt_.number.value());
     council_->With([&](MemberRules& rules) { rules.Resign(error); });
     council_->Depart(false).IgnoreError();
     return error;
   }
   if (!outcome.committed) {
+    council_->With(std::mem_fn(&MemberRules::DropStep));
     RETURN_IF_ERROR(council_->crew().loss());
     if (IsMisuse(outcome.reason)) return outcome.reason;
-  } else if (!info.read_only) {
-    for (const auto& hook : commit_hooks_) hook(info, outcome);
+  } else if (!dealt_.read_only) {
+    for (const auto& hook : commit_hooks_) hook(dealt_, outcome);
   }
   return std::move(verdict.outcome);
 }
@@ -269,7 +280,8 @@ Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
   return verdict;
 }
 
-void StepLoop::Report(const StepInfo& step, const StepOutcome& outcome) {
+void StepLoop::Report(QuorumId quorum, const StepOutcome& outcome) {
+  const StepInfo& step = dealt_;
   if (outcome.committed && step.read_only) return;
   if (!outcome.committed && shard_ == 0) {
     LogInfo(name_.text, " did not commit ", step.read_only ? "a read-only step at " : "", "step ",
@@ -277,7 +289,7 @@ void StepLoop::Report(const StepInfo& step, const StepOutcome& outcome) {
   }
   equipment_.events.Record({.kind = outcome.committed ? Event::Kind::kCommit : Event::Kind::kAbort,
                             .step = step.number,
-                            .quorum = step.quorum,
+                            .quorum = quorum,
                             .participants = static_cast<int>(outcome.contributors.size()),
                             .reason = std::string(outcome.reason.message())});
 }
@@ -296,8 +308,8 @@ void StepLoop::SetShrinkOnly(bool shrink_only) {
 }
 
 void StepLoop::SetSlack(absl::Duration slack) {
-  equipment_.slack = std::max(slack, absl::ZeroDuration());
-  council_->With([this](MemberRules& rules) { rules.SetSlack(equipment_.slack); });
+  next_slack_ = std::max(slack, absl::ZeroDuration());
+  council_->With([this](MemberRules& rules) { rules.SetSlack(next_slack_); });
 }
 
 absl::Status StepLoop::Finish() {
@@ -356,7 +368,10 @@ absl::Status StepLoop::DropUntouchedStep() {
     return Error(kBadArgument,
                  "a step is still open and has operations or an error; Commit it first");
   }
+  if (step != nullptr) StopKeeping(*step);
   CloseStep();
+  early_verdict_.reset();
+  equipment_.slack = next_slack_;
   return absl::OkStatus();
 }
 

@@ -10,6 +10,7 @@
 #include "base/mutex.h"
 #include "manager/checkpointer.h"
 #include "manager/council.h"
+#include "manager/mender.h"
 #include "manager/open_step.h"
 #include "manager/term.h"
 #include "stayline/manager.h"
@@ -33,6 +34,9 @@ class StepLoop final : public Manager {
   void ReportSamples(int64_t samples) override;
   Work AllReduce(Buffer buffer, Average average) override;
   Work Submit(Operation operation) override;
+  void Contribute(Buffer input, Buffer output, Average average) override;
+  void Contribute(Operation all_reduce) override;
+  absl::StatusOr<StepInfo> AwaitContributions() override;
   void ReportError(const absl::Status& error) override;
   absl::Status step_status() const override;
   std::string FlightRecord() const override { return equipment_.group->FlightRecord(); }
@@ -46,6 +50,8 @@ class StepLoop final : public Manager {
   absl::Status Finish() override;
 
  private:
+  static absl::Status NoOpenStep(absl::string_view what);
+
   absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
   Work SubmitToStep(Operation operation, bool weigh_by_samples);
   absl::Status CheckCanRegister(const std::string& name) const;
@@ -67,9 +73,18 @@ class StepLoop final : public Manager {
   absl::Status Retire();
   absl::Status TakeAudit(const StepInfo& step);
 
+  // In step_loop_keeping.cc.
+  void StartKeeping(const std::shared_ptr<OpenStep>& step);
+  void StopKeeping(OpenStep& step);
+  // Returns whether the step has moved to another quorum, which it does only if that is `wanted`.
+  bool SettleRound(OpenStep& step, bool wanted);
+  // Ends the term, and begins one in which the step goes on; or else sets `early_verdict_`.
+  absl::Status Mend(const absl::Status& loss);
+  absl::Status AwaitKeepers(std::unique_ptr<heal::Source>& source);
+
   // Votes, and ends the term if that is the verdict. A vote that fails is a verdict of no.
   protocol::Verdict Vote(const protocol::Intent& intent, const OpenStep::Result& own);
-  void Report(const StepInfo& step, const StepOutcome& outcome);
+  void Report(QuorumId quorum, const StepOutcome& outcome);
 
   std::shared_ptr<OpenStep> open_step() const;
   // Closes the open step, if there is one, and returns how it went on this replica.
@@ -81,6 +96,10 @@ class StepLoop final : public Manager {
   const int64_t audit_steps_;
 
   // The training thread's.
+  std::optional<Mender> mender_;
+  absl::Duration next_slack_;
+
+  // Likewise, but lent to `mender_` while there is one.
   Equipment equipment_;
   const std::unique_ptr<Council> council_;
   Checkpointer checkpointer_;
@@ -88,6 +107,9 @@ class StepLoop final : public Manager {
   std::vector<std::function<void(const StepInfo&, const StepOutcome&)>> commit_hooks_;
   protocol::Intent intent_;     // Of the open step.
   std::optional<Audit> audit_;  // Likewise.
+  StepInfo dealt_;              // Likewise, as the program first got it.
+  bool keeping_ = false;        // Its contributions have a round to settle.
+  std::optional<protocol::Verdict> early_verdict_;
   bool started_ = false;
   bool holds_final_state_ = false;
   // What has replaced the state most recently, since the last step was opened.

@@ -54,11 +54,30 @@ absl::Status Term::Begin() {
         Event::Kind::kRollback, absl::StrCat("the job had reached step ", quorum_.lost_step.value(),
                                              " on replicas that are gone")));
   }
+  WatchLives();
   RETURN_IF_ERROR(council_.Together("connect", quorum_.id, [this] { return Connect(); }));
-  equipment_.events.Record(EventOf(Event::Kind::kQuorum));
+  const std::optional<QuorumId>& dealt_by = quorum_.intent.dealt_by;
+  equipment_.events.Record(
+      EventOf(Event::Kind::kQuorum,
+              dealt_by.has_value() ? "keeps the step of " + ToString(*dealt_by) : ""));
   if (healed()) return Annotate(Heal(), "healing in quorum ", ToString(quorum_.id));
   if (!healing()) return absl::OkStatus();
   return council_.Together("serve joiners", quorum_.id, [this] { return Serve(); });
+}
+
+// The members on one host form a ring, in which each watches the next.
+void Term::WatchLives() {
+  const int size = static_cast<int>(quorum_.members.size());
+  for (int i = 1; i < size && equipment_.life.has_value(); ++i) {
+    const Rank peer((seat_.rank + i) % size);
+    std::optional<Life> life = Life::Find(quorum_.members[peer].shards[shard_].life);
+    if (!life.has_value()) continue;
+    life_watch_.emplace(*equipment_.life, *std::move(life), [this, peer] {
+      const absl::Status error = Error(kPeerLost, quorum_.members[peer].name.text, " has died");
+      council_.crew().Interrupt(quorum_.id, Accuse(error, Charge::kDead, {peer}));
+    });
+    return;
+  }
 }
 
 absl::Status Term::Connect() {
@@ -93,22 +112,29 @@ absl::Status Term::Connect() {
 absl::Status Term::Serve() {
   ASSIGN_OR_RETURN(heal::Snapshot snapshot,
                    equipment_.registry.Capture(quorum_.version, equipment_.timeout, interrupted_));
-  source_.emplace(
+  source_ = std::make_unique<heal::Source>(
       equipment_.heal_listener, quorum_.id, std::move(snapshot),
-      [this](const absl::Status& error) { council_.crew().Interrupt(quorum_.id, error); });
+      [&crew = council_.crew(), id = id()](const auto& error) { crew.Interrupt(id, error); });
   return absl::OkStatus();
 }
 
 absl::Status Term::Heal() {
   const std::optional<Version> old_version =
       council_.With([](MemberRules& rules) { return rules.version(); });
+  // The holders serve until they vote, whatever becomes of the quorum, so the rest may do.
+  const auto grace = [this] {
+    const absl::StatusCode cause = council_.crew().interruption(quorum_.id).code();
+    const bool hope = council_.crew().loss().ok() && (cause == kAborted || cause == kPeerLost);
+    return hope ? council_.heartbeat_timeout() : absl::ZeroDuration();
+  };
   const heal::PullOptions from = {.sources = SourcesFor(seat_.rank, shard_, quorum_.members),
                                   .quorum = quorum_.id,
                                   .version = quorum_.version,
                                   .transport = equipment_.heal_listener.transport(),
                                   .timeout = equipment_.timeout,
                                   .stop = interrupted_,
-                                  .on_progress = [this] { council_.crew().NoteProgress(); }};
+                                  .on_progress = [this] { council_.crew().NoteProgress(); },
+                                  .grace = grace};
   const heal::RestoreOptions how = {
       .stage = council_.Whether("heal", std::mem_fn(&MemberRules::MustStage)),
       .before_overwrite = [this] { council_.With(std::mem_fn(&MemberRules::BeginOverwrite)); },

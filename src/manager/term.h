@@ -18,6 +18,7 @@
 #include "manager/audit.h"
 #include "manager/council.h"
 #include "manager/equipment.h"
+#include "manager/life.h"
 #include "manager/link_watch.h"
 #include "manager/patience.h"
 
@@ -45,9 +46,15 @@ class Term {
   protocol::Verdict Vote(const protocol::Intent& intent, OpenStep::Result own,
                          const std::optional<Audit>& audit);
 
+  // What serves joiners, if anything does, so that it can outlast the term.
+  std::unique_ptr<heal::Source> TakeSource() { return std::move(source_); }
+
+  QuorumId id() const { return quorum_.id; }
+  const std::stop_token& interrupted() const { return interrupted_; }
   bool healed() const { return !seat_.self().holds; }
 
  private:
+  void WatchLives();
   absl::Status Connect();
   absl::Status Heal();
   absl::Status Serve();
@@ -67,8 +74,9 @@ class Term {
   // Every shard has these connections, for the audit and the watch. Shard 0 votes on them.
   std::unique_ptr<Communicator> votes_;
   LinkWatch link_watch_;
+  std::optional<LifeWatch> life_watch_;
   std::optional<std::stop_callback<std::function<void()>>> abort_on_interruption_;
-  std::optional<heal::Source> source_;
+  std::unique_ptr<heal::Source> source_;
   std::optional<Patience> patience_;
 };
 

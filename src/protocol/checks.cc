@@ -51,8 +51,8 @@ absl::Status CheckReady(const Ready& ready, const Hello& hello) {
     return Error(kBadArgument, "it has ", hello.shard_count, " shards, and sent the handles of ",
                  ready.shards.size());
   }
-  for (const auto& [group, vote, heal] : ready.shards) {
-    if (std::max({group.size(), vote.size(), heal.size()}) > kMaxHandleBytes) {
+  for (const auto& [group, vote, heal, life] : ready.shards) {
+    if (std::max({group.size(), vote.size(), heal.size(), life.size()}) > kMaxHandleBytes) {
       return Error(kBadArgument, "a handle exceeds the limit of ", kMaxHandleBytes, " bytes");
     }
   }

@@ -84,6 +84,11 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Drain&) { replies.emplace_back(RequestLeave()); },
                  [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
                  [](const Mustered&) {},
+                 [&](const Declined& declined) {
+                   if (!asking_.has_value() || declined.sequence != sequence_) return;
+                   declined_ = Error(kAborted, declined.reason);
+                   asking_.reset();
+                 },
              },
              message);
   return replies;
@@ -91,15 +96,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
 
 std::vector<Upward> MemberRules::OnOffer(const Offer& offer) {
   if (!asking_.has_value() || offer.sequence != sequence_) return {};
-  const Quorum& quorum = *offer.quorum;
-  const auto self = std::ranges::find(quorum.members, identity_.replica, &Member::name);
-  // A sound lighthouse never fails these checks, but G1 and G4 do not rest on that.
-  if (self == quorum.members.end() || self->holds != (version_ == quorum.version) ||
-      std::ranges::none_of(quorum.members, &Member::holds) ||
-      std::ranges::any_of(
-          quorum.members,
-          [&](const Member& m) { return std::ssize(m.shards) != identity_.shard_count; }) ||
-      (version_.has_value() && version_->step > quorum.version.step)) {
+  if (!Fits(*offer.quorum)) {
     exit_ = {.reason = "it was offered a quorum that does not fit its version"};
     return {Ask(Intent(*asking_))};
   }
@@ -108,15 +105,31 @@ std::vector<Upward> MemberRules::OnOffer(const Offer& offer) {
   return {};
 }
 
+// A sound lighthouse never fails these checks, but G1, G4 and G7 do not rest on that.
+bool MemberRules::Fits(const Quorum& quorum) const {
+  const auto self = std::ranges::find(quorum.members, identity_.replica, &Member::name);
+  if (self == quorum.members.end() || self->holds != (version_ == quorum.version) ||
+      std::ranges::none_of(quorum.members, &Member::holds) ||
+      std::ranges::any_of(
+          quorum.members,
+          [&](const Member& m) { return std::ssize(m.shards) != identity_.shard_count; }) ||
+      (version_.has_value() && version_->step > quorum.version.step)) {
+    return false;
+  }
+  const std::optional<QuorumId>& dealt_by = quorum.intent.dealt_by;
+  return !dealt_by.has_value() ||
+         (deal_.has_value() && deal_->quorum->id == dealt_by && deal_->Covers(quorum));
+}
+
 void MemberRules::Follow(std::shared_ptr<const Quorum> quorum) {
   Sit(std::move(quorum));
   if (seat_->self().holds) version_ = seat_->quorum->version;
 }
 
 void MemberRules::Sit(std::shared_ptr<const Quorum> quorum) {
-  const std::vector<Member>& members = quorum->members;
-  const auto rank = std::ranges::find(members, identity_.replica, &Member::name) - members.begin();
-  seat_ = {.quorum = std::move(quorum), .rank = Rank(static_cast<int>(rank))};
+  if (!quorum->intent.dealt_by.has_value()) deal_ = {quorum};
+  const Rank rank = *RankIn(*quorum, identity_.replica);
+  seat_ = {std::move(quorum), rank};
   term_ = {};
   state_is_safe_ = false;
 }
@@ -128,10 +141,15 @@ Layout MemberRules::Describe(Layout layout, std::vector<Handles> shards) {
 
 Ready MemberRules::Ask(const Intent& intent) {
   asking_ = intent;
+  // A replica that has yet to begin the step can still take it with those that have.
+  if (keeps_steps_ && intent.kind == StepKind::kTrain && !intent.underway && deal_.has_value()) {
+    asking_->dealt_by = deal_->quorum->id;
+  }
   waiting_ = {};
+  declined_ = absl::OkStatus();
   return {.sequence = ++sequence_,
           .version = version_,
-          .intent = intent,
+          .intent = *asking_,
           .shards = shards_,
           .exit = exit_,
           .shrink_only = shrink_only_,
@@ -156,23 +174,33 @@ absl::Status MemberRules::CheckSeat(const Intent& intent) const {
   if (!term_.in_lockstep && !intent.GoesWith(seat_->quorum->intent)) {
     return Error(kAborted, "the quorum was formed for another kind of step");
   }
-  return absl::OkStatus();
+  return keeping() ? CheckCanKeep(deal_->quorum->id) : absl::OkStatus();
+}
+
+absl::Status MemberRules::CheckCanKeep(QuorumId dealt_by) const {
+  if (seat_->quorum->intent.dealt_by != dealt_by) {
+    return Error(kAborted, "the lighthouse is too old to keep a step");
+  }
+  if (deal_->LeavesEnoughIn(*seat_->quorum)) return absl::OkStatus();
+  return Error(kAborted, "fewer than min_replicas of the step's contributors are left");
 }
 
 StepInfo MemberRules::Plan(const Intent& intent) const {
-  const std::vector<Member>& members = seat_->quorum->members;
   StepInfo step = {.number = version_->step,
-                   .quorum = seat_->quorum->id,
-                   .rank = seat_->rank,
-                   .contributes = term_.in_lockstep || seat_->self().contributes,
-                   .is_leader = &*std::ranges::find_if(members, &Member::holds) == &seat_->self(),
                    .read_only = intent.read_only(),
                    .shard = identity_.shard,
-                   .shard_count = identity_.shard_count};
-  for (int rank = 0; rank < std::ssize(members); ++rank) {
-    step.members.push_back(members[rank].name);
-    if (term_.in_lockstep || members[rank].contributes) step.contributors.emplace_back(rank);
-  }
+                   .shard_count = identity_.shard_count,
+                   .keepable = keeps_steps_ && intent.kind == StepKind::kTrain};
+  const Deal deal = keeping() && intent.kind == StepKind::kTrain
+                        ? *deal_
+                        : Deal{seat_->quorum, term_.in_lockstep};
+  deal.Describe(*deal.quorum, identity_.replica, step);
+  return step;
+}
+
+StepInfo MemberRules::Regroup(StepInfo step) const {
+  deal_->Describe(*seat_->quorum, identity_.replica, step);
+  step.membership_changed = true;
   return step;
 }
 
@@ -186,8 +214,9 @@ void MemberRules::CountVeto(const absl::Status& error) {
 Ballot MemberRules::Vote(const Intent& intent, Choice choice, int64_t samples) const {
   const bool own_wish = intent.kind == StepKind::kFinish ? term_.joiner_coming : leaving_;
   const Course way_out = identity_.keeps_checkpoints ? Course::kLeavesAndCanSave : Course::kLeaves;
+  const bool kept = keeping() && intent.kind == StepKind::kTrain;
   return {.version = *version_,
-          .label = Hash(BytesOf(intent.label)),
+          .label = kept ? deal_->Digest() : Hash(BytesOf(intent.label)),
           .samples = samples,
           .kind = intent.kind,
           .choice = choice,
@@ -199,6 +228,12 @@ Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
   Verdict verdict = Count(seat_->quorum->members, ballots);
   term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
   if (verdict.outcome.committed) {
+    if (keeping()) {
+      for (Contribution& part : verdict.outcome.contributors) {
+        part.rank = *RankIn(*deal_->quorum, seat_->quorum->members[part.rank].name);
+      }
+    }
+    deal_ = {seat_->quorum, true};
     term_.in_lockstep = true;
     vetoes_in_a_row_ = 0;
     state_is_safe_ = ballots[seat_->rank].course != Course::kStays &&

@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 
+#include "protocol/deal.h"
 #include "protocol/messages.h"
 #include "protocol/vote.h"
 #include "stayline/step.h"
@@ -48,6 +49,8 @@ class MemberRules {
   bool change_is_due() const;
   // Why the lighthouse has not answered the latest request.
   const Waiting& waiting() const { return waiting_; }
+  // Not OK if that request was to keep a step, and the answer is no.
+  const absl::Status& declined() const { return declined_; }
 
   // The link to the lighthouse.
   std::vector<Upward> OnConnected();
@@ -61,6 +64,7 @@ class MemberRules {
   Withdraw StopAsking();
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
+  void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
   // For a shard other than 0, which has no link: takes the seat that shard 0 has got.
   void Follow(std::shared_ptr<const Quorum> quorum);
 
@@ -76,7 +80,16 @@ class MemberRules {
 
   // A step. CheckSeat says whether the seat is good for one; if not, Vacate and ask again.
   absl::Status CheckSeat(const Intent& intent) const;
+  // The same for a step that is underway. All members get the same answer.
+  absl::Status CheckCanKeep(QuorumId dealt_by) const;
+  // For a step that is kept, this and the verdict are in the terms of the quorum that dealt it.
   StepInfo Plan(const Intent& intent) const;
+  // Whether a training step in this seat is one that is kept; and if so, that step as it is among
+  // the present members.
+  bool keeping() const { return !term_.in_lockstep && seat_->quorum->intent.dealt_by.has_value(); }
+  StepInfo Regroup(StepInfo step) const;
+  // The step has failed for good, so its deal is void.
+  void DropStep() { deal_.reset(); }
   // The step cannot commit, for a reason that lies with this replica.
   void CountVeto(const absl::Status& error);
   Ballot Vote(const Intent& intent, Choice choice, int64_t samples) const;
@@ -104,6 +117,7 @@ class MemberRules {
   };
 
   std::vector<Upward> OnOffer(const Offer& offer);
+  bool Fits(const Quorum& quorum) const;
   void Sit(std::shared_ptr<const Quorum> quorum);
   bool SitsIn(QuorumId id) const { return seat_.has_value() && seat_->quorum->id == id; }
   void Dismiss(const absl::Status& reason);
@@ -117,6 +131,8 @@ class MemberRules {
   uint64_t sequence_ = 0;
   std::optional<Intent> asking_;
   Waiting waiting_;
+  absl::Status declined_;
+  bool keeps_steps_ = false;
   bool shrink_only_ = false;
   absl::Duration slack_;
   uint64_t progress_ = 0;
@@ -124,6 +140,7 @@ class MemberRules {
   std::optional<Seat> seat_;
   Term term_;
   Exit exit_;
+  std::optional<Deal> deal_;  // Of the next training step. It outlasts the seat.
 
   int vetoes_in_a_row_ = 0;
   bool leaving_ = false;

@@ -34,6 +34,8 @@ enum class StepKind : uint8_t { kTrain = 0, kReadOnly = 1, kFinish = 2 };
 struct Intent {
   StepKind kind = StepKind::kTrain;
   std::string label;
+  std::optional<QuorumId> dealt_by;
+  bool underway = false;
 
   // Whether two replicas can enter a quorum together. A replica that asks to train may find, once
   // it has healed, that it is time to finish; so those two go together.
@@ -47,12 +49,14 @@ struct Handles {
   std::string group;
   std::string vote;
   std::string heal;
+  std::string life;
 };
 
 struct Trouble {
   QuorumId quorum;
   std::vector<ReplicaName> unreachable;
   std::vector<ReplicaName> late;
+  std::vector<ReplicaName> dead;
 };
 
 struct Exit {
@@ -163,6 +167,11 @@ struct Refused {
   absl::Status reason;
 };
 
+struct Declined {
+  uint64_t sequence = 0;
+  std::string reason;
+};
+
 struct Progress {};
 
 struct Drain {};
@@ -174,7 +183,7 @@ struct Mustered {
 };
 
 using Downward = std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused,
-                              Progress, Drain, Kill, Mustered>;
+                              Progress, Drain, Kill, Mustered, Declined>;
 
 struct DismissRequest {
   std::string job;

@@ -33,7 +33,9 @@ absl::Status CheckSameStep(const std::vector<Member>& members, std::span<const B
                    Describe(ballots[rank].kind));
     }
     if (ballots[rank].label != ballots[0].label) {
-      return Error(kRanksDisagree, first, " and ", other, " take different read-only steps");
+      return Error(kRanksDisagree, first, " and ", other,
+                   ballots[0].kind == StepKind::kTrain ? " have shares of different deals"
+                                                       : " take different read-only steps");
     }
   }
   return absl::OkStatus();
@@ -50,6 +52,7 @@ Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballot
   }
 
   Verdict verdict = {
+      .counted = true,
       .vetoed = !vetoers.empty(),
       .somebody_trains = std::ranges::count(ballots, StepKind::kTrain, &Ballot::kind) > 0};
   StepOutcome& outcome = verdict.outcome;

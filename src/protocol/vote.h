@@ -31,7 +31,7 @@ enum class Course : uint8_t {
 // Sent as it is.
 struct Ballot {
   Version version;     // What the member computed its step from.
-  uint64_t label = 0;  // A hash of the step's label.
+  uint64_t label = 0;  // A hash of the step's label, or of the deal of a step that is kept.
   int64_t samples = 0;
   StepKind kind = StepKind::kTrain;
   Choice choice = Choice::kFailed;
@@ -44,6 +44,7 @@ static_assert(std::has_unique_object_representations_v<Ballot>);
 
 struct Verdict {
   StepOutcome outcome;
+  bool counted = false;  // All ballots came.
   bool vetoed = false;
   bool diverged = false;  // All audited the step, and only their digests kept it from committing.
   bool quorum_ends = true;

@@ -21,19 +21,22 @@ def read(folder):
     return events, [line.split() for line in (folder / "ledger").read_text().splitlines()]
 
 
-def check_states(ledger):
-    """The worker's state after a step depends on nothing but the samples of the steps so far."""
-    states = {}
+def states_of(ledger, one_history):
+    """Returns (word, parent, cubes) by (quorum, step). Unless steps are kept, every history has the
+    same batches, and so the same states."""
+    states, by_step = {}, {}
     for kind, quorum, step, *rest in ledger:
         if kind == "state":
             require(
-                states.setdefault(step, rest) == rest,
+                states.setdefault((quorum, int(step)), rest) == rest
+                and (by_step.setdefault(step, rest) == rest or not one_history),
                 f"G1: two states after step {step}, one of them in quorum {quorum}",
             )
+    return states
 
 
 def committed_batches(events, ledger):
-    """Returns each step's (epoch, samples), which must be the same in every history."""
+    """Returns (epoch, samples) by (quorum, step)."""
     shares = collections.defaultdict(list)
     for kind, quorum, step, *rest in ledger:
         if kind == "share" and len(rest) > 1:
@@ -48,22 +51,37 @@ def committed_batches(events, ledger):
             f"G2: step {step} committed with {event['participants']} of {len(parts)} shares",
         )
         epochs = {epoch for epoch, _ in parts}
-        batch = (min(epochs), sorted(sample for _, share in parts for sample in share))
-        require(
-            len(epochs) == 1 and batches.setdefault(step, batch) == batch,
-            f"G3: a member dealt step {step} from a position that was not the job's",
-        )
+        require(len(epochs) <= 1, f"G3: members dealt step {step} from different epochs")
+        samples = [sample for _, share in parts for sample in share]
+        batches[event["quorum"], step] = (min(epochs, default=None), samples)
     return batches
 
 
-def check_samples(batches, steps):
+def surviving_history(states, steps):
+    """Follows the last state back to the first, and returns the (quorum, step) of each."""
+    origins = {(step, word): (quorum, step) for (quorum, step), (word, *_) in states.items()}
+    word = next(word for step, word in reversed(origins) if step == steps - 1)
+    history = []
+    for step in reversed(range(steps)):
+        require((step, word) in origins, f"G1: no replica committed what step {step + 1} began at")
+        history.append(origins[step, word])
+        word = states[history[-1]][1]
+    return history
+
+
+def check_samples(batches, states, history):
     epochs = collections.defaultdict(list)
-    for step in range(steps):
-        require(step in batches, f"G7: no replica committed step {step}")
-        epochs[batches[step][0]] += batches[step][1]
+    for epoch, samples in map(batches.get, history):
+        epochs[epoch] += samples
+    epochs.pop(None, None)  # All that were left of a step had no share in it.
     for epoch, samples in epochs.items():
         require(len(samples) == len(set(samples)), f"G7: epoch {epoch} repeats a sample")
         require(len(samples) == SAMPLES or epoch == max(epochs), f"G7: epoch {epoch} misses one")
+    for key, (_, _, cubes) in states.items():
+        require(
+            int(cubes) == sum((sample + 1) ** 3 for sample in batches[key][1]),
+            f"G3: what step {key[1]} reduced is not the sum over its members' shares",
+        )
     return len(epochs)
 
 
@@ -80,30 +98,34 @@ def check_no_going_back(events, births):
             reached[life] = event["step"] + (event["event"] == "commit")
 
 
-def check(events, ledger, births, steps):
+def check(events, ledger, births, steps, keep_steps):
     """Returns the number of epochs."""
-    check_states(ledger)
+    states = states_of(ledger, one_history=not keep_steps)
     check_no_going_back(events, births)
-    return check_samples(committed_batches(events, ledger), steps)
+    batches = committed_batches(events, ledger)
+    # A shard may have noted a commit of which its replica did not live to tell.
+    states = {key: state for key, state in states.items() if key in batches}
+    return check_samples(batches, states, surviving_history(states, steps))
 
 
-def check_the_checker(events, ledger, births, steps):
+def check_the_checker(events, ledger, births, steps, keep_steps):
     """Spoils the logs of a good run in one way after another. Each must be caught."""
     last = next(e for e in reversed(events) if e["event"] == "commit" and e["step"] < steps)
     here = [last["quorum"], str(last["step"])]
 
-    def with_shares(change):
-        return [change(row) if row[:3] == ["share", *here] else row for row in ledger]
+    def changed(kind, change):
+        return [change(row) if row[:3] == [kind, *here] else row for row in ledger]
 
     spoilt = {
-        "G1": (events, [*ledger, ["state", *here, "0"]]),
+        "G1": (events, [*ledger, ["state", *here, "0", "0", "0"]]),
         "G2": (events, [*ledger, ["share", *here, "0", "1"]]),
+        "G3": (events, changed("state", lambda row: [*row[:-1], "0"])),
         "G4": ([*events, {**last, "event": "heal", "step": 0}], ledger),
-        "G7": (events, with_shares(lambda row: row + row[4:])),
+        "G7": (events, changed("share", lambda row: row + row[4:])),
     }
     for guarantee, logs in spoilt.items():
         try:
-            check(*logs, births, steps)
+            check(*logs, births, steps, keep_steps)
         except Violation as violation:
             require(str(violation).startswith(guarantee), f"{violation}, in place of {guarantee}")
         else:

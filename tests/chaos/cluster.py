@@ -33,8 +33,9 @@ def footprint(process):
 
 
 class Cluster:
-    def __init__(self, programs, folder, network, shards):
+    def __init__(self, programs, folder, network, shards, keep_steps):
         self.programs, self.folder, self.network, self.shards = programs, folder, network, shards
+        self.keep_steps = keep_steps
         self.names = network.hosts
         self.replicas = {name: [] for name in self.names}
         self.lighthouse = None
@@ -82,6 +83,7 @@ class Cluster:
             "STAYLINE_CHECKPOINT_DIR": str(self.folder / "checkpoints"),
             "STAYLINE_CHECKPOINT_EVERY": "3s",
             "STAYLINE_DRAIN_ON_SIGTERM": "1",
+            "STAYLINE_KEEP_STEPS": str(self.keep_steps),
             "WORKER_LEDGER": str(self.folder / "ledger"),
             "WORKER_STEP": "5ms",
         }

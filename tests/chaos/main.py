@@ -80,14 +80,22 @@ def finish(cluster):
     return saved + 200
 
 
-def check_weights(cluster, steps):
+def undisturbed_result(cluster, steps):
     command = [cluster.programs / "stayline", "run", "--replicas", "1", "--"]
     command += [cluster.programs / "recovery_worker", str(WORDS), str(steps)]
     variables = {"WORKER_STEP": "1ns", "STAYLINE_INTERFACE": "lo"}
     undisturbed = subprocess.run(
         command, env=variables, capture_output=True, text=True, timeout=600
     )
-    expected = re.findall(r"result .*", undisturbed.stdout)
+    return undisturbed.stdout
+
+
+def check_weights(cluster, steps):
+    # A kept step has fewer samples, so the replicas can only be held against each other.
+    one = (cluster.folder / f"{ELDER}.0.log").read_text()
+    expected = re.findall(
+        r"result .*", one if cluster.keep_steps else undisturbed_result(cluster, steps)
+    )
     for log in cluster.folder.glob("?.*.log"):
         found = re.findall(r"result .*", log.read_text())
         checker.require(found == expected != [], f"G1: {log.stem} ends at {found}, not {expected}")
@@ -110,7 +118,9 @@ def run(options, folder):
     begun = time.monotonic()
     with (
         Network("abcd") as network,
-        Cluster(options.programs.resolve(), folder, network, options.shards) as cluster,
+        Cluster(
+            options.programs.resolve(), folder, network, options.shards, options.keep_steps
+        ) as cluster,
     ):
         cluster.start_lighthouse()
         for name in cluster.names:
@@ -119,11 +129,16 @@ def run(options, folder):
         tally, footprints = inject(cluster, random.Random(options.seed), options.faults)
         steps = finish(cluster)
     events, ledger = checker.read(folder)
-    epochs = checker.check(events, ledger, cluster.births, steps)
-    checker.check_the_checker(events, ledger, cluster.births, steps)
+    epochs = checker.check(events, ledger, cluster.births, steps, options.keep_steps)
+    checker.check_the_checker(events, ledger, cluster.births, steps, options.keep_steps)
     check_weights(cluster, steps)
     for kind, count in sorted(tally.items()):
         print(f"{count:6}  {kind}")
+    if options.keep_steps:
+        keepers = {e["quorum"] for e in events if e.get("reason", "").startswith("keeps the step")}
+        kept = keepers & {e["quorum"] for e in events if e["event"] == "commit"}
+        checker.require(kept, "no step was kept")
+        print(f"{len(kept)} steps were kept.")
     check_flat(footprints)
     quorums = len({event["quorum"] for event in events if event["event"] == "quorum"})
     print(
@@ -137,6 +152,7 @@ def main():
     parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--faults", type=int, default=80)
     parser.add_argument("--shards", type=int, default=2)
+    parser.add_argument("--keep_steps", action="store_true")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     if options.faults < 50:

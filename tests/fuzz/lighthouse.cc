@@ -41,7 +41,7 @@ class Dice {
   }
   protocol::Exit Exit() {
     protocol::Exit exit = {MaybeId()};
-    if (Below(2) == 1) exit.trouble = {Id(), Names(), Names()};
+    if (Below(2) == 1) exit.trouble = {Id(), Names(), Names(), Names()};
     return exit;
   }
 
@@ -74,11 +74,12 @@ class Dice {
       case 5:
         return protocol::Leave{Exit(), Below(4) == 3 ? MaybeVersion() : std::nullopt};
       default:
-        return protocol::Ready{++sequence_,
-                               MaybeVersion(),
-                               {static_cast<protocol::StepKind>(Below(4))},
-                               std::vector<protocol::Handles>(1 + (Below(4) / 3)),
-                               Exit()};
+        return protocol::Ready{
+            ++sequence_,
+            MaybeVersion(),
+            {static_cast<protocol::StepKind>(Below(4)), "", MaybeId(), Below(3) == 2},
+            std::vector<protocol::Handles>(1 + (Below(4) / 3)),
+            Exit()};
     }
   }
 

@@ -1,7 +1,7 @@
 """A DDP job that knows only torchft. It trains until the step in the file argv[1].
 
-SIGUSR1 parks it between two steps. torchft 0.2.0's DDP hook fails an assertion if a peer dies in the
-middle of an all-reduce, so that is where it has to be killed.
+SIGUSR1 parks it between two steps. torchft 0.2.0's DDP hook fails an assertion if a peer dies in
+the middle of an all-reduce, so that is where it has to be killed.
 """
 
 import signal

@@ -47,9 +47,12 @@ class Shard:
         manager = stayline.Manager(stayline.ProcessGroupGloo(), **self.options | place | options)
         if not self.life:
             # The first quorum waits for all that are connected.
-            self.gate.with_name(f"connected-{self.index}").touch()
-            eventually(self.gate.with_name(f"connected-{1 - self.index}").exists)
+            self.meet("connected")
         return manager
+
+    def meet(self, place):
+        self.gate.with_name(f"{place}-{self.index}").touch()
+        eventually(self.gate.with_name(f"{place}-{1 - self.index}").exists)
 
     def may_die(self, number):
         if (self.index, self.life, dist.get_rank(), number) == (1, 0, 1, DIE_AT):
@@ -114,8 +117,8 @@ def plain_pytorch(batches):
     return model
 
 
-def with_a_loader(rank, shard, micro_batch):
-    with shard.manager() as manager:
+def with_a_loader(rank, shard, micro_batch, keep_steps=False):
+    with shard.manager(keep_steps=keep_steps) as manager:
         model = network(shard.life)
         stayline.hybrid_shard(manager, model, [model[0]], device=DEVICE.type)
         optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -126,6 +129,8 @@ def with_a_loader(rank, shard, micro_batch):
             with step:
                 for batch in loader:
                     loss = loss_of(model, batch)
+                    if keep_steps and step.number == DIE_AT:
+                        shard.meet("opened")
                     shard.may_die(step.number)
                     loss.backward()
             if step.committed:
@@ -145,6 +150,15 @@ def test_a_shard_dies_and_the_result_is_that_of_plain_pytorch(run, micro_batch):
     model = plain_pytorch(([slice(11), slice(11, 22), slice(22, 23)] * 4)[:STEPS])
     assert_near(found[0], flat(model))
     assert totals == pytest.approx([loss_of(model, DATA[:]).item() * len(DATA)] * 4, abs=1e-11)
+
+
+def test_the_shards_of_the_survivor_keep_their_step(run):
+    found, _, _ = zip(*run(with_a_loader, 2, True), strict=True)
+    assert_identical(found)
+    epoch = [slice(11), slice(11, 22), slice(22, 23)]
+    # The victim's share is the first six samples, which come again in the next step.
+    disturbed = [slice(6, 11), [*range(6), *range(11, 16)], slice(16, 23)]
+    assert_near(found[0], flat(plain_pytorch((epoch + disturbed + epoch * 2)[:STEPS])))
 
 
 def with_weights_and_callbacks(rank, shard):

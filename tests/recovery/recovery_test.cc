@@ -1,10 +1,14 @@
 // Quorum recovery with real processes. Each test ends by comparing every survivor's state with that
 // of an undisturbed run.
 
+#include <sys/syscall.h>
+
+#include <filesystem>
 #include <set>
 
 #include "nlohmann/json.hpp"
 
+#include "base/fd.h"
 #include "tests/recovery/cluster.h"
 #include "tests/recovery/worker.h"
 #include "tests/support/census.h"
@@ -47,6 +51,19 @@ class Recovery : public Cluster, public testing::WithParamInterface<const char*>
     Replica(source).Signal(kTrapSignal);
     Replica(source).AwaitOutput("trap set");
   }
+
+  // Starts `joiner`, and returns the one of a and b that stalls in serving it, and the other.
+  std::pair<char, char> StallASourceOf(char joiner) {
+    // Either may be asked for the middle of the state.
+    SetTrap('a');
+    SetTrap('b');
+    Start({joiner});
+    const auto stalled = [this](char source) {
+      return testing::Value(Replica(source).output(), HasSubstr("stalled"));
+    };
+    Eventually("a stalled source", [&] { return stalled('a') || stalled('b'); });
+    return stalled('a') ? std::pair('a', 'b') : std::pair('b', 'a');
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(, Recovery, testing::Values("auto", "tcp"),
@@ -65,8 +82,38 @@ TEST_P(Recovery, Kill) {
   }
   FinishAndCheck("abc");
   EXPECT_LE(StepsRetried(), 3);
-  EXPECT_THAT(lighthouse_->output(), HasSubstr("a lost its connection"));
+  EXPECT_THAT(lighthouse_->output(), testing::ContainsRegex("a (lost its connection|has died)"));
   EXPECT_THAT(lighthouse_->output(), Not(HasSubstr("no heartbeat")));
+}
+
+// The victim's sockets stay open here, as they do while the kernel frees a large process.
+TEST_P(Recovery, ANeighbourReportsADeathBeforeAnySocketCloses) {
+  Begin("abc");
+  const pid_t victim = Replica('b').pid();
+  const Fd process(static_cast<int>(syscall(SYS_pidfd_open, victim, 0)));
+  std::vector<Fd> held;
+  for (const auto& fd :
+       std::filesystem::directory_iterator(absl::StrCat("/proc/", victim, "/fd"))) {
+    held.emplace_back(syscall(SYS_pidfd_getfd, process.get(), std::stoi(fd.path().filename()), 0));
+    ASSERT_TRUE(held.back().valid());
+  }
+  Replica('b').Signal(SIGKILL);
+  lighthouse_->AwaitOutput("b has died, as a saw");
+  FinishAndCheck("ac");
+}
+
+TEST_P(Recovery, AKeptStepLetsAJoinerHealFromTheSourceThatIsLeft) {
+  words_ = kManyWords;
+  variables_["STAYLINE_KEEP_STEPS"] = "1";
+  Begin("ab");
+  const auto [victim, survivor] = StallASourceOf('c');
+  const Step step = events_.All(Kind::kQuorum).back().step;
+  Replica(survivor).Signal(kReleaseSignal);
+  Kill(victim);
+  AwaitTraining({survivor, 'c'});
+  EXPECT_EQ(events_.All(Kind::kHeal).back().step, step);
+  EXPECT_THAT(Replica('c').output(), Not(HasSubstr("asks for another quorum")));
+  EXPECT_EQ(StepsRetried(), 0);
 }
 
 TEST_P(Recovery, FreezeAndThaw) {
@@ -144,20 +191,10 @@ TEST_P(Recovery, JoinerKilledWhileHealing) {
 TEST_P(Recovery, SourceKilledWhileHealing) {
   words_ = kManyWords;
   Begin("ab");
-  // Either may be asked for the middle of the state.
-  SetTrap('a');
-  SetTrap('b');
-  Start("c");
-  const auto stalled = [this](char source) {
-    return testing::Value(Replica(source).output(), HasSubstr("stalled"));
-  };
-  Eventually("a stalled source", [&] { return stalled('a') || stalled('b'); });
-  const char victim = stalled('a') ? 'a' : 'b';
-  const char survivor = victim == 'a' ? 'b' : 'a';
+  const auto [victim, survivor] = StallASourceOf('c');
   Replica(survivor).Signal(kReleaseSignal);
   Kill(victim);
   FinishAndCheck({survivor, 'c'});
-  EXPECT_THAT(Replica('c').output(), HasSubstr("asks for another quorum: healing"));
   EXPECT_EQ(Heals('c'), 1);
 }
 

@@ -6,7 +6,8 @@
 // With WORKER_GROUP=Baby it uses a Baby group. With WORKER_GPU=nccl or =host its state and its
 // gradient are on a GPU, and that is the backend. WORKER_TIMEOUT is the Manager's timeout, and
 // WORKER_STEP the time that a step takes. To the file WORKER_LEDGER it appends a line "share QUORUM
-// STEP EPOCH SAMPLE..." before each vote, and "state QUORUM STEP WORD" after each commit.
+// STEP EPOCH SAMPLE..." before each vote, and after each commit "state QUORUM STEP WORD PARENT
+// CUBES": the state's first word after and before it, and the reduced sum of (sample + 1)^3.
 
 #include "tests/recovery/worker.h"
 
@@ -140,9 +141,11 @@ class Shown {
 absl::Status Train(size_t words, int64_t steps) {
   Model model(words);
   uint64_t stopping = 0;
-  std::array<uint64_t, 2> sums = {};
+  std::array<uint64_t, 3> own = {};
+  std::array<uint64_t, 3> sums = {};
   const Shown state(Buffer::Of(model.state));
-  const Shown gradient(Buffer::Of(sums));
+  const Shown gradient(Buffer::Of(own));
+  const Shown total(Buffer::Of(sums));
   ASSIGN_OR_RETURN(const auto group, OpenGroup());
   ASSIGN_OR_RETURN(const auto manager,
                    Manager::Create(group, {.timeout = Span("WORKER_TIMEOUT", kDefaultTimeout)}));
@@ -173,19 +176,22 @@ absl::Status Train(size_t words, int64_t steps) {
 
     if (step.healed) state.Get();
     const std::vector<int64_t> share = sampler->Share(step).indices;
-    if (shard == 0) note("share", step, sampler->epoch(), " ", absl::StrJoin(share, " "));
-    sums = {Model::Gradient(share), signalled[kStopSignal]};
+    own = {Model::Gradient(share), signalled[kStopSignal]};
+    for (const int64_t sample : share) own[2] += (sample + 1) * (sample + 1) * (sample + 1);
     gradient.Put();
     absl::SleepFor(step_time);
     ObeyInStep(*manager, *group);
-    manager->AllReduce(gradient.buffer(), Average::kNone);
+    manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
+    const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
+    if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());
     if (outcome.committed) {
-      gradient.Get();
+      total.Get();
+      const uint64_t parent = model.state[0];
       model.Apply(step.number, sums[0]);
       if (signalled[kCorruptSignal].exchange(false)) ++model.state[0];
       state.Put(step.number == 0 ? words : 1);
-      note("state", step, model.state[0]);
+      note("state", voted, model.state[0], " ", parent, " ", sums[2]);
       stopping = sums[1];
       ++done;
     }

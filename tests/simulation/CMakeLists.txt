@@ -27,7 +27,7 @@ function(mutant name)
   target_link_libraries(simulate_without_${name} PRIVATE simulation)
   add_test(NAME Simulation.CatchesTheLossOf/${name} COMMAND simulate_without_${name})
   set_tests_properties(Simulation.CatchesTheLossOf/${name}
-    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G[134]")
+    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G[1347]")
 endfunction()
 
 mutant(nonce
@@ -35,6 +35,8 @@ mutant(nonce
 mutant(version_check
   src/protocol/member_rules.cc "self->holds != (version_ == quorum.version)" "false"
   src/protocol/vote.cc "ballots[rank].version != ballots[0].version" "false")
+mutant(dealt_ranks
+  src/protocol/member_rules.cc "if (keeping()) {" "if (false) {")
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")

@@ -15,7 +15,7 @@ namespace stayline::simulation {
 namespace {
 
 // The lighthouse's rare branches show in its log.
-constexpr std::array<std::pair<const char*, const char*>, 12> kLoggedBranches = {{
+constexpr std::array<std::pair<const char*, const char*>, 16> kLoggedBranches = {{
     {"took over quorum", "a lighthouse takes over a quorum"},
     {"did not reconnect", "a member never reaches the new lighthouse"},
     {"is in a newer quorum", "two quorums meet"},
@@ -28,6 +28,10 @@ constexpr std::array<std::pair<const char*, const char*>, 12> kLoggedBranches = 
     {"cannot reach", "a broken link leaves one out"},
     {"tries doing without it", "a member is left out on suspicion"},
     {"is connected twice", "a restart meets its predecessor"},
+    {"has died, as", "a neighbour reports a death"},
+    {"its step: the step is over on", "a step is over on one member, and so on all"},
+    {"its step: this replica is no longer", "an evicted replica asks to keep its step"},
+    {"its step: fewer than", "too few are left to keep a step"},
 }};
 
 void NoteStep(Stream& stream, const protocol::Upward& message) {

@@ -28,12 +28,17 @@ constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a checkpoint is loaded",
                                   "a copy of an old ready arrives",
                                   "a drained replica saves first",
+                                  "a gradient is reduced again",
                                   "a heal is staged",
                                   "a heal leaves no version",
+                                  "a heal outlasts its quorum",
+                                  "a kept step commits",
+                                  "a replica begins a step that others keep",
                                   "a replica gives up after its vetoes",
                                   "an offer is turned down",
                                   "some sit out a read-only step",
-                                  "the job finishes"};
+                                  "the job finishes",
+                                  "too few contributors are left to keep a step"};
 
 // Whether all replicas that have a place train together, and none of them is about to stop.
 bool IsSteady(World& world) {

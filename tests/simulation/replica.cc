@@ -21,7 +21,13 @@ void Replica::Run() {
       &Replica::StartStep, &Replica::AwaitQuorum, &Replica::Connect, &Replica::Heal,
       &Replica::Compute,   &Replica::Reduce,      &Replica::Vote};
   for (Phase before = Phase::kEnded; alive() && before != phase_;) {
-    if (scheduler_.now() < std::max(hung_until_, busy_until_)) return;
+    // Another thread keeps the step, while the training thread computes or hangs.
+    if (keeping_ && phase_ == Phase::kComputing && !rules_.revocation().ok()) {
+      EndTerm(std::string(rules_.revocation().message()));
+      continue;
+    }
+    const bool mending = keeping_ && phase_ < Phase::kComputing;
+    if (scheduler_.now() < std::max(mending ? 0 : hung_until_, busy_until_)) return;
     before = phase_;
     (this->*kPhases[static_cast<size_t>(phase_)])();
   }
@@ -46,7 +52,7 @@ protocol::Intent Replica::NextIntent() const {
 }
 
 void Replica::StartStep() {
-  intent_ = NextIntent();
+  intent_ = keeping_ ? protocol::Intent{.dealt_by = step_.quorum, .underway = true} : NextIntent();
   if (rules_.seat().has_value()) {
     const absl::Status fit = rules_.CheckSeat(intent_);
     return fit.ok() ? OpenStep() : EndTerm(std::string(fit.message()));
@@ -59,12 +65,22 @@ void Replica::StartStep() {
 void Replica::AwaitQuorum() {
   if (!rules_.seat().has_value()) {
     if (rules_.leaving() || !rules_.dismissal().ok()) return Depart(false);
+    if (!rules_.declined().ok()) return GiveUpKeeping();
     if (rules_.waiting().standby) deadline_ = scheduler_.now() + world_.scenario.timeout;
     if (scheduler_.now() < deadline_) return;
     Tell(rules_.StopAsking());
-    return Enter(Phase::kBetween, 1);
+    return keeping_ ? GiveUpKeeping() : Enter(Phase::kBetween, 1);
   }
-  if (world_.checkpoint.has_value() && world_.checkpoint->first > quorum().version.step) {
+  if (keeping_ && !rules_.CheckCanKeep(step_.quorum).ok()) {
+    world_.Reach("too few contributors are left to keep a step");
+    EndTerm("it cannot keep its step there");
+    Tell(rules_.StopAsking());
+    if (alive()) GiveUpKeeping();
+    return;
+  }
+  if (keeping_) serving_.reset();
+  if (!keeping_ && world_.checkpoint.has_value() &&
+      world_.checkpoint->first > quorum().version.step) {
     world_.Reach("a checkpoint is loaded");
     EndTerm("it has a newer checkpoint");
     Tell(rules_.StopAsking());
@@ -80,7 +96,9 @@ void Replica::AwaitQuorum() {
 
 void Replica::Connect() {
   if (!Await([](const Inbox& inbox) { return inbox.connected; }, &Inbox::votes_closed)) return;
-  serving_ = rules_.seat()->self().holds;
+  if (keeping_)
+    return Enter(Phase::kComputing, std::max<Millis>(computed_at_ - scheduler_.now(), 0));
+  if (rules_.seat()->self().holds) serving_ = quorum().id;
   first_half_.reset();
   healing_from_ = rules_.version();
   Enter(serving_ ? Phase::kBetween : Phase::kHealing, serving_ ? 0 : scheduler_.Between(1, 30));
@@ -94,9 +112,8 @@ void Replica::Heal() {
   }
   const Member& holder = *holders[scheduler_.Nonce() % holders.size()];
   const Replica& source = *world_.replicas[holder.name.text[0] - 'a'];
-  const bool serves = source.serving_ && source.quorum().id == quorum().id &&
-                      scheduler_.now() >= source.frozen_until_;
-  if (!Await([&](const Inbox&) { return serves; }, &Inbox::votes_closed)) {
+  if (source.serving_ != quorum().id || scheduler_.now() < source.frozen_until_) {
+    Await([](const Inbox&) { return false; }, &Inbox::votes_closed);
     if (phase_ != Phase::kHealing && !rules_.version()) world_.Reach("a heal leaves no version");
     return;
   }
@@ -113,6 +130,7 @@ void Replica::Heal() {
   model_ = source.model_;
   model_.weights = first_half_->weights;
   rules_.Healed();
+  if (!rules_.revocation().ok()) world_.Reach("a heal outlasts its quorum");
   Checker::OnHeal(healing_from_, *rules_.version());
   world_.checker.OnVersion(*rules_.version(), model_);
   Enter(Phase::kBetween);
@@ -120,19 +138,35 @@ void Replica::Heal() {
 
 void Replica::OpenStep() {
   step_ = rules_.Plan(intent_);
+  keeping_ = step_.keepable;
+  gradient_.reset();
+  if (keeping_ && rules_.keeping()) world_.Reach("a replica begins a step that others keep");
   if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7) Save();
   const int stretch = scheduler_.Chance(world_.odds.long_step) ? 20 : 1;
   const Millis span = stretch * scheduler_.Between(10, world_.scenario.longest_step);
   Enter(Phase::kComputing, stretch > 1 ? world_.Lasting(span) : span);
+  computed_at_ = busy_until_;
+}
+
+void Replica::GiveUpKeeping() {
+  keeping_ = false;
+  serving_.reset();
+  rules_.DropStep();
+  Enter(Phase::kBetween, std::max<Millis>(computed_at_ - scheduler_.now(), 1));
 }
 
 void Replica::Compute() {
-  Gradient gradient = {.from_weights = model_.weights};
-  if (intent_.kind == StepKind::kTrain && !scheduler_.Chance(world_.odds.hand_back)) {
-    for (const int64_t sample : model_.dealer.Deal(step_).indices) {
-      gradient.samples |= uint64_t{1} << sample;
+  if (gradient_.has_value()) {
+    world_.Reach("a gradient is reduced again");
+  } else {
+    gradient_ = {.from_weights = model_.weights};
+    if (intent_.kind == StepKind::kTrain && !scheduler_.Chance(world_.odds.hand_back)) {
+      for (const int64_t sample : model_.dealer.Deal(step_).indices) {
+        gradient_->samples |= uint64_t{1} << sample;
+      }
     }
   }
+  const Gradient gradient = *gradient_;
   samples_ = std::popcount(gradient.samples);
   if (intent_.kind == StepKind::kFinish) return CastBallot(Choice::kYes);
   if (scheduler_.Chance(world_.odds.veto)) {
@@ -155,6 +189,7 @@ void Replica::Reduce() {
 }
 
 void Replica::CastBallot(Choice choice) {
+  keeping_ &= choice == Choice::kFailed;
   if (choice == Choice::kYes) world_.checker.OnFinishedWork(round(), name_);
   if (choice != Choice::kYes || intent_.kind == StepKind::kFinish) {
     PostToAll([](Inbox& inbox) { inbox.group_closed = true; });
@@ -176,11 +211,14 @@ void Replica::Vote() {
              &Inbox::votes_closed)) {
     return;
   }
-  serving_ = false;
+  serving_.reset();
+  keeping_ = false;
+  const bool kept = rules_.keeping();
   std::vector<protocol::Ballot> ballots;
   for (const Member& member : quorum().members) ballots.push_back(From(member).ballots[round_]);
   const protocol::Verdict verdict = rules_.OnBallots(ballots);
   if (verdict.outcome.committed) Apply(verdict.outcome);
+  if (verdict.outcome.committed && kept) world_.Reach("a kept step commits");
   ++round_;
   if (intent_.kind == StepKind::kFinish && (verdict.somebody_trains || !verdict.quorum_ends)) {
     ResetConnections();
@@ -225,6 +263,7 @@ bool Replica::Await(const std::function<bool(const Inbox&)>& what, bool Inbox::*
   for (const Member& member : quorum().members) {
     const Inbox& inbox = From(member);
     if (inbox.unreachable) trouble.unreachable.push_back(member.name);
+    if (inbox.dead) trouble.dead.push_back(member.name);
     if (what(inbox)) continue;
     done = false;
     lost |= inbox.*closed;
@@ -238,6 +277,7 @@ bool Replica::Await(const std::function<bool(const Inbox&)>& what, bool Inbox::*
   }
   if (done) return true;
   if (lost || scheduler_.now() >= deadline_ || !trouble.unreachable.empty()) {
+    keeping_ &= trouble.late.empty();
     EndTerm("a peer was lost or late", std::move(trouble));
   }
   return false;
@@ -246,7 +286,8 @@ bool Replica::Await(const std::function<bool(const Inbox&)>& what, bool Inbox::*
 void Replica::EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble) {
   scheduler_.Trace(name_.text, " is out of quorum ", ToString(quorum().id), ": ", reason);
   ResetConnections();
-  serving_ = false;
+  if (!keeping_) serving_.reset();
+  if (!keeping_ && phase_ >= Phase::kComputing) rules_.DropStep();
   rules_.Vacate(reason, std::move(trouble));
   const int back_off = ++failures_in_a_row_ > 3 ? 1 << std::min(failures_in_a_row_ - 3, 7) : 0;
   Enter(Phase::kBetween, 1 + back_off);

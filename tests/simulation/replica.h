@@ -58,6 +58,7 @@ class Replica {
     bool group_closed = false;
     bool votes_closed = false;
     bool unreachable = false;
+    bool dead = false;
     // The way back.
     Millis free_at = 0;
     bool cut = false;
@@ -81,6 +82,7 @@ class Replica {
   void Compute();
   void Reduce();
   void Vote();
+  void GiveUpKeeping();
   void CastBallot(protocol::Choice choice);
   void Apply(const StepOutcome& outcome);
 
@@ -119,7 +121,10 @@ class Replica {
   StepInfo step_;
   int round_ = 0;
   int64_t samples_ = 0;
-  bool serving_ = false;
+  Millis computed_at_ = 0;
+  std::optional<Gradient> gradient_;
+  bool keeping_ = false;  // The step is open, and can go on in another quorum.
+  std::optional<QuorumId> serving_;
   std::optional<Version> healing_from_;
   std::optional<Model> first_half_;
 };

@@ -35,6 +35,7 @@ Replica::Replica(World& world, int index)
       model_{rules_.version()->committed_by.nonce, Dealer(world.scenario.sampler)} {
   scheduler_.Trace(name_.text, " starts");
   world.checker.OnVersion(*rules_.version(), model_);
+  rules_.SetKeepSteps(world.scenario.keep_steps);
   rules_.Describe({}, {protocol::Handles()});
   Enter(Phase::kBetween, scheduler_.Between(0, 200));
   Beat();
@@ -97,12 +98,16 @@ void Replica::OnDisconnected(Stream& stream) {
 
 void Replica::Crash(bool vanish) {
   if (!alive()) return;
+  // The neighbours of a large process hear of its death before the lighthouse does.
+  const bool large = !vanish && rules_.seat().has_value() && scheduler_.Chance(30);
+  if (large) PostToAll([](Inbox& inbox) { inbox.dead = true; });
   if (!vanish) ResetConnections();
   if (stream_ != nullptr) {
-    stream_->lighthouse.Break(*stream_, vanish ? 10 * kHeartbeatTimeout : world_.Hop(index_), 0);
+    const Millis closing = world_.Hop(index_) + (large ? kHeartbeatTimeout / 2 : 0);
+    stream_->lighthouse.Break(*stream_, vanish ? 10 * kHeartbeatTimeout : closing, 0);
   }
   phase_ = Phase::kEnded;
-  serving_ = false;
+  serving_.reset();
 }
 
 void Replica::Freeze(Millis span) {

@@ -13,6 +13,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   }
   scenario.init_sync = scheduler.Chance(80);
   scenario.checkpoints = scheduler.Chance(30);
+  scenario.keep_steps = scheduler.Chance(50);
   if (scheduler.Chance(30)) scenario.validate_every = scheduler.Between(2, 6);
   if (scheduler.Chance(20)) scenario.last_step = scheduler.Between(5, 40);
   scenario.sampler = {.size = kSamples};

@@ -38,6 +38,7 @@ struct Scenario {
   int max_replicas = 0;
   bool init_sync = false;
   bool checkpoints = false;
+  bool keep_steps = false;
   int validate_every = 0;  // 0 for never.
   int last_step = 0;       // 0 for a job without end.
   SamplerOptions sampler;

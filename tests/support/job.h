@@ -1,6 +1,7 @@
 #ifndef STAYLINE_TESTS_SUPPORT_JOB_H_
 #define STAYLINE_TESTS_SUPPORT_JOB_H_
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <memory>
@@ -18,7 +19,9 @@ namespace stayline::test {
 // number.
 class Job {
  public:
-  explicit Job(int count, const ManagerOptions& options = {}) : lighthouse_(count) {
+  // The first quorum waits for `expected` replicas, if more than `count` are to be added.
+  explicit Job(int count, const ManagerOptions& options = {}, int expected = 0)
+      : lighthouse_(std::max(count, expected)) {
     for (int i = 0; i < count; ++i) Add(options);
   }
 

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <future>
+#include <mutex>
 #include <numeric>
 
 #include "device/memory.h"
@@ -17,7 +19,7 @@ using testing::Each;
 
 constexpr QuorumId kQuorum = {3, 4};
 constexpr Version kVersion = {Step(7), {2, 9}};
-constexpr size_t kCount = (5 * kChunkBytes / sizeof(int)) + 3;
+constexpr size_t kCount = (10 * kChunkBytes / sizeof(int)) + 3;
 
 struct Replica {
   explicit Replica(int fill) : weights(kCount, fill), statistics(kCount, fill) {
@@ -46,6 +48,15 @@ struct Replica {
   net::Listener listener = Must(net::Listener::Open({}));
   std::optional<Source> source;
 };
+
+// Sends the manifest, and leaves the rest to the test.
+net::Socket AnswerAs(Replica& source, const net::Waiter& waiter) {
+  net::Socket socket = Must(source.listener.Accept(SessionOf(kQuorum), waiter)).socket;
+  const std::string manifest = EncodeManifest(Must(source.registry.Capture(kVersion)));
+  EXPECT_OK(socket.Send(BytesOf(Seal::Of(BytesOf(manifest))), waiter));
+  EXPECT_OK(socket.Send(BytesOf(manifest), waiter));
+  return socket;
+}
 
 TEST(Heal, TakesReplicatedStateFromAllAndCopiedStateFromOne) {
   Replica a(1);
@@ -110,6 +121,44 @@ TEST(Heal, FailsIfTheSourceClosesItsStepMidway) {
   EXPECT_THAT(joiner.HealFrom({&a}, false, [&] { a.source.reset(); }), Fails(kPeerLost, "peer"));
 }
 
+TEST(Heal, GoesOnFromTheRestIfASourceIsLostOrFallsSilent) {
+  Replica a(1);
+  Replica lost(1);
+  Replica silent(1);
+  a.Serve();
+  lost.Serve();
+  const Replica joiner(0);
+  std::stop_source revocation;
+  std::promise<void> asked;
+  std::once_flag once;
+  const PullOptions options = {
+      .sources = {{{"a"}, a.listener.handle()},
+                  {{"lost"}, lost.listener.handle()},
+                  {{"silent"}, silent.listener.handle()}},
+      .quorum = kQuorum,
+      .version = kVersion,
+      .timeout = test::kPatience,
+      .stop = revocation.get_token(),
+      // So that chunks are left for the silent one.
+      .on_progress = [&] { std::call_once(once, [&] { asked.get_future().wait(); }); },
+      .grace = [] { return absl::Seconds(2); }};
+  test::InParallel(2, [&](int role) {
+    if (role == 0) {
+      EXPECT_OK(Restore(joiner.registry, options, {false, [&] { lost.source.reset(); }}).status());
+      return;
+    }
+    const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
+    const net::Socket socket = AnswerAs(silent, waiter);
+    Request request;
+    EXPECT_OK(socket.Receive(MutableBytesOf(request), waiter));
+    asked.set_value();
+    revocation.request_stop();
+    while (socket.Receive(MutableBytesOf(request), waiter).ok()) {
+    }
+  });
+  EXPECT_THAT(joiner.weights, Each(1));
+}
+
 TEST(Heal, RefusesAnotherVersionOrShapeBeforeTouchingAnything) {
   const auto untouched = [] { ADD_FAILURE() << "the old state was given up"; };
   Replica a(1);
@@ -140,10 +189,7 @@ TEST(Heal, AFlippedBitFailsAndAStagedReplicaKeepsItsState) {
       return;
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
-    const net::Socket socket = Must(a.listener.Accept(SessionOf(kQuorum), waiter)).socket;
-    const std::string manifest = EncodeManifest(Must(a.registry.Capture(kVersion)));
-    ASSERT_OK(socket.Send(BytesOf(Seal::Of(BytesOf(manifest))), waiter));
-    ASSERT_OK(socket.Send(BytesOf(manifest), waiter));
+    const net::Socket socket = AnswerAs(a, waiter);
     Request request;
     ASSERT_OK(socket.Receive(MutableBytesOf(request), waiter));
     const MutableBytes bytes = MemoryOf(Buffer::Of(a.statistics)).first(request.size);

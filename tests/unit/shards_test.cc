@@ -67,6 +67,40 @@ TEST_F(Shards, EachHealsFromAndReducesWithItsOwnNumber) {
   });
 }
 
+TEST_F(Shards, AllRedoTheirContributionsThoughOnlyOneHasFailed) {
+  Begin({.keep_steps = true});
+  std::array<std::array<int, kShards>, 2> own = {{{1, 2, 3}, {10, 20, 30}}};
+  std::array<std::array<int, kShards>, 2> sums = {};
+  Run([&](Manager& manager, int replica, int shard) {
+    ASSERT_OK(manager.StartStep());
+    if (replica == 1 && shard == 2) return;
+    Operation sum = Operation::AllReduce(Buffer::Of(&own[replica][shard], 1),
+                                         Buffer::Of(&sums[replica][shard], 1));
+    sum.blocking = shard < 2;
+    manager.Contribute(sum);
+  });
+  ASSERT_EQ(sums[0][1], 22);
+  managers_[1] = {};
+  Run([](Manager& manager, int, int) {
+    EXPECT_EQ(Must(manager.AwaitContributions()).members.size(), 1);
+    EXPECT_OK(Must(manager.Commit()).reason);
+  });
+  EXPECT_EQ(sums[0], own[0]);
+}
+
+TEST_F(Shards, NoneAwaitsContributionsForASiblingThatHasVetoed) {
+  Begin({.keep_steps = true});
+  Run([](Manager& manager, int, int shard) {
+    ASSERT_OK(manager.StartStep());
+    if (shard == 1) return manager.ReportError(absl::InternalError("bad batch"));
+    EXPECT_OK(manager.AwaitContributions());
+  });
+  Run([](Manager& manager, int, int) {
+    EXPECT_THAT(Must(manager.Commit()).reason, Fails(kAborted, "bad batch"));
+    Pass(manager);
+  });
+}
+
 TEST_F(Shards, OneShardVetoesWhileItsSiblingsVoteYes) {
   Begin();
   Run([](Manager& manager, int replica, int shard) {

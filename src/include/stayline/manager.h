@@ -98,6 +98,12 @@ struct ManagerOptions {
   // Ends the replica at once, as if it had died. Create, and every call that is waiting or comes
   // later, fails with kAborted; an open step does not commit here.
   std::stop_token cancel = {};
+
+  // When a member is lost in the middle of a training step, the others finish it with the shares
+  // that they have, and the lost share goes back to the sampler. This holds for the time up to
+  // AwaitContributions, if the step has no operation but Contribute till then. Give all replicas
+  // the same. Default: $STAYLINE_KEEP_STEPS, else no.
+  std::optional<bool> keep_steps = {};
 };
 
 // What Manager::AllReduce divides the contributors' sum by.
@@ -108,8 +114,8 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Commit, AwaitChange, SetSlack and Finish. The other methods may be called from
-// any thread. Subclassing outside Stayline is not supported.
+// StartReadOnlyStep, Contribute, AwaitContributions, Commit, AwaitChange, SetSlack and Finish. The
+// other methods may be called from any thread. Subclassing outside Stayline is not supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
 // same answers; operations run among the shards of one number. Once a shard is lost, the replica is
@@ -170,6 +176,17 @@ class Manager {
   // An operation that is refused (kBadArgument, kUnsupported) does not hinder later ones. Unless it
   // was a blocking one, whose caller has seen the refusal, Commit returns that too.
   virtual Work Submit(Operation operation) = 0;
+
+  // As AllReduce, and as Submit of an all-reduce, but with keep_steps these are done again if a
+  // member is lost. Then the output must be apart from the input. Leave both alone until
+  // AwaitContributions or Commit has returned.
+  virtual void Contribute(Buffer input, Buffer output, Average average = Average::kOverSamples) = 0;
+  virtual void Contribute(Operation all_reduce) = 0;
+
+  // For a program that reads those outputs before it commits. Returns the step as it is now: if it
+  // was kept it has fewer members, whose new ranks hold for all later operations. After an error
+  // the outputs are undefined; go on to Commit.
+  virtual absl::StatusOr<StepInfo> AwaitContributions() = 0;
 
   // Vetoes the open step: it commits nowhere. The step's other operations may then be skipped.
   virtual void ReportError(const absl::Status& error) = 0;

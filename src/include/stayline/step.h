@@ -39,6 +39,8 @@ struct StepInfo {
   int shard_count = 1;
   // `healed`, and by a checkpoint that this replica has read itself.
   bool resumed = false;
+  // ManagerOptions::keep_steps is on, and this is no read-only step.
+  bool keepable = false;
 };
 
 struct Contribution {
@@ -53,7 +55,8 @@ struct StepOutcome {
   bool committed = false;
   // Why not, otherwise.
   absl::Status reason = {};
-  // The members whose samples are in a committed step, and how many those are in all.
+  // The members whose samples are in a committed step, and how many those are in all. The ranks
+  // are those that StartStep gave.
   std::vector<Contribution> contributors = {};
   int64_t samples = 0;
 };

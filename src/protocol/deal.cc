@@ -1,0 +1,48 @@
+#include "protocol/deal.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace stayline::protocol {
+namespace {
+
+bool HasShare(const Deal& deal, const Member& member) {
+  return deal.to_all || deal.quorum->members[*RankIn(*deal.quorum, member.name)].contributes;
+}
+
+}  // namespace
+
+std::optional<Rank> RankIn(const Quorum& quorum, const ReplicaName& name) {
+  const auto found = std::ranges::find(quorum.members, name, &Member::name);
+  if (found == quorum.members.end()) return std::nullopt;
+  return Rank(static_cast<int>(found - quorum.members.begin()));
+}
+
+void Deal::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const {
+  step.quorum = among.id;
+  step.rank = *RankIn(among, self);
+  step.is_leader = std::ranges::find_if(among.members, &Member::holds)->name == self;
+  step.members.clear();
+  step.contributors.clear();
+  for (const Member& member : among.members) {
+    if (HasShare(*this, member)) step.contributors.emplace_back(step.members.size());
+    step.members.push_back(member.name);
+  }
+  step.contributes = std::ranges::binary_search(step.contributors, step.rank);
+}
+
+bool Deal::Covers(const Quorum& later) const {
+  return std::ranges::all_of(later.members, [this](const Member& member) {
+    return member.holds && RankIn(*quorum, member.name).has_value();
+  });
+}
+
+bool Deal::LeavesEnoughIn(const Quorum& later) const {
+  const auto has_share = [this](const Member& member) { return HasShare(*this, member); };
+  return std::ranges::count_if(later.members, has_share) >= later.min_replicas;
+}
+
+uint64_t Deal::Digest() const { return Hash(BytesOf(quorum->id), to_all ? 1 : 0); }
+
+}  // namespace stayline::protocol
