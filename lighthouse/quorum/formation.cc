@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <iterator>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -56,11 +57,7 @@ class Formation {
   }
 
   Decision Decide() const {
-    Decision decision;
-    for (const Replica* replica : Select(askers_, std::mem_fn(&Replica::underway))) {
-      std::string reason = WhyNotKeep(*replica);
-      if (!reason.empty()) decision.declined.emplace_back(replica, std::move(reason));
-    }
+    Decision decision = Decline();
     if (ready_.empty() || !decision.declined.empty()) return decision;
     for (const auto rule :
          {&Formation::AwaitReconnection, &Formation::AwaitMembers, &Formation::AwaitEnough,
@@ -71,12 +68,21 @@ class Formation {
   }
 
  private:
-  // A step is kept by all of the quorum's holders that are left, or by none.
-  std::string WhyNotKeep(const Replica& replica) const {
-    if (!replica.member) return "this replica is no longer in the quorum";
-    if (std::ranges::find(holders_, &replica) == holders_.end()) {
-      return "the others go on without this replica";
+  Decision Decline() const {
+    Decision decision;
+    const std::string common = deal_.has_value() ? WhyNoneKeeps() : "";
+    const std::set<const Replica*> holders(holders_.begin(), holders_.end());
+    for (const Replica* replica : Select(askers_, std::mem_fn(&Replica::underway))) {
+      std::string reason = common;
+      if (!holders.contains(replica)) reason = "the others go on without this replica";
+      if (!replica->member) reason = "this replica is no longer in the quorum";
+      if (!reason.empty()) decision.declined.emplace_back(replica, std::move(reason));
     }
+    return decision;
+  }
+
+  // A step is kept by all of the quorum's holders that are left, or by none.
+  std::string WhyNoneKeeps() const {
     const Replicas others = Select(holders_, [this](auto* r) { return r->member && !Keeps(r); });
     if (!others.empty()) return absl::StrCat("the step is over on ", Names(others));
     auto left = std::ranges::count_if(holders_, [this](auto* r) { return Keeps(r); });

@@ -105,8 +105,11 @@ void Job::OnHeartbeat(const Context& context, Replica& replica, const protocol::
     return;
   }
   quorum_->progress_told_at = context.now;
-  for (const auto& [session, other] : replicas_) {
-    if (other.member) context.effects.deliveries.push_back({session, protocol::Progress{}});
+  for (auto& [session, other] : replicas_) {
+    if (!other.member) continue;
+    context.effects.deliveries.push_back({session, protocol::Progress{}});
+    // Those that keep their step go on serving, so the join timeout is not to cut the heal short.
+    if (other.underway()) other.ready_at = context.now;
   }
 }
 

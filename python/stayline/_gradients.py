@@ -232,14 +232,15 @@ class Gradients(Participant):
             flat = bucket.flat
             stream = torch.cuda.current_stream(flat.device).cuda_stream if flat.is_cuda else None
             errors.append(None if work is None else work.wait(stream=stream))
-        return not any(errors)
+        # A group that swallows errors shows them only in its status.
+        return not any(errors) and self._loop.core.error() is None
 
     def _average(self) -> None:
         for bucket in self._buckets[len(self._launched) :]:
             self._launch(bucket, blocking=True)
         # A parameter that no replica has used gets no gradient, so that the optimizer leaves it.
         own = bytearray(slot.use for slot in self._slots)
-        uses = bytearray(len(own))
+        uses = bytearray(own)
         buffers = [buffer_of(torch.frombuffer(part, dtype=torch.uint8)) for part in (own, uses)]
         operation = _core.Operation(_core.Kind.all_reduce, buffers[0], buffers[1])
         operation.reduce_op = _core.ReduceOp.MAX

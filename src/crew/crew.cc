@@ -91,9 +91,8 @@ absl::StatusOr<std::vector<Note>> Crew::Receive(absl::string_view topic) {
     // A decision that came before the loss stands, for other shards may have acted on it.
     while (notes_[line].empty() || (leads() && !end_.ok())) {
       RETURN_IF_ERROR(end_);
-      if (received_.Wait(mutex_, std::max({begun, last_progress_, last_excuse_}) + patience_)) {
-        continue;
-      }
+      const absl::Time since = std::max({begun, last_progress_, last_excuse_});
+      if (received_.Wait(mutex_, computing_ ? absl::InfiniteFuture() : since + patience_)) continue;
       return Error(kPeerLost, "shard ", shard_, " is about to ", topic, ", and shard ",
                    ShardAt(line), " has kept it waiting for ", absl::FormatDuration(patience_));
     }
@@ -115,6 +114,13 @@ void Crew::Send(absl::string_view topic, const Note& note) {
   message.mutable_note()->set_data(note.data);
   message.mutable_note()->set_last(note.last);
   hub_.SendToAll(message.SerializeAsString());
+}
+
+void Crew::SetComputing(bool computes) {
+  const MutexLock lock(mutex_);
+  if (!std::exchange(computing_, computes)) return;
+  last_excuse_ = SteadyNow();
+  received_.NotifyAll();
 }
 
 void Crew::Forward(Request request) {

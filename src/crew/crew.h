@@ -87,6 +87,9 @@ class Crew final : Hub::Observer {
 
   // The rest is for any thread.
   //
+  // Settle has no deadline while the training thread `computes`, and so is not kept waiting by it.
+  void SetComputing(bool computes);
+
   // From a sibling to shard 0, or from shard 0 to all siblings.
   void Forward(Request request);
 
@@ -130,6 +133,7 @@ class Crew final : Hub::Observer {
   std::vector<std::deque<Received>> notes_ ABSL_GUARDED_BY(mutex_);  // By line.
   absl::Status loss_ ABSL_GUARDED_BY(mutex_);
   absl::Status end_ ABSL_GUARDED_BY(mutex_);  // The loss, or the status of the last decision.
+  bool computing_ ABSL_GUARDED_BY(mutex_) = false;
   bool deciding_ ABSL_GUARDED_BY(mutex_) = false;
   bool progress_to_tell_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

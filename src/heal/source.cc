@@ -30,7 +30,7 @@ Source::Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot,
       }) {}
 
 void Source::Report(const absl::Status& ending) const {
-  if (ending.code() != kPeerLost && ending.code() != kAborted) {
+  if (!muted_ && ending.code() != kPeerLost && ending.code() != kAborted) {
     on_error_(Annotate(ending, "cannot serve a joiner"));
   }
 }

@@ -1,6 +1,7 @@
 #ifndef STAYLINE_HEAL_SOURCE_H_
 #define STAYLINE_HEAL_SOURCE_H_
 
+#include <atomic>
 #include <functional>
 #include <stop_token>
 #include <string>
@@ -24,6 +25,9 @@ class Source {
   Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot,
          std::function<void(const absl::Status&)> on_error);
 
+  // Goes on serving, and tells of no more errors.
+  void Mute() { muted_ = true; }
+
  private:
   absl::Status AcceptJoiners(net::Listener& listener, QuorumId quorum,
                              const std::stop_token& stop) const;
@@ -31,6 +35,7 @@ class Source {
   void Report(const absl::Status& ending) const;
 
   const std::function<void(const absl::Status&)> on_error_;
+  std::atomic<bool> muted_ = false;
   const Snapshot snapshot_;
   const std::vector<StateBuffer> buffers_;
   const std::string manifest_;

@@ -254,7 +254,12 @@ Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
   // would only wait for the same peer again.
   if (error.code() == kDeadline) return {error};
   const absl::StatusOr<std::vector<Ballot>> ballots = exchange(ballot);
-  if (!ballots.ok()) return {error.ok() ? ballots.status() : error};
+  if (!ballots.ok()) {
+    // A timeout names the late, and says that this is no loss which another quorum would mend.
+    const bool telling =
+        error.ok() || (ballots.status().code() == kDeadline && !own_fault && !IsMisuse(error));
+    return {telling ? ballots.status() : error};
+  }
   // This replica's own error says the most, unless all it saw was the effect of another's veto.
   const bool vetoed = std::ranges::count(*ballots, Choice::kVeto, &Ballot::choice) > 0;
   return {vetoed && !own_fault && !IsMisuse(error) ? absl::OkStatus() : error,

@@ -76,6 +76,7 @@ absl::StatusOr<protocol::Seat> Membership::AwaitQuorum(const protocol::Intent& i
     const bool standby = rules_.waiting().standby;
     const bool woken = changed_.Wait(mutex_, standby ? explain_at : std::min(deadline, explain_at));
     if (standby) deadline = SteadyNow() + timeout_;
+    deadline = std::max(deadline, progress_heard_at_ + timeout_);
     if (woken) continue;
     if (SteadyNow() >= deadline) {
       const std::string reason = WaitReason();
@@ -160,6 +161,7 @@ void Membership::OnMessage(const protocol::Downward& message) {
       welcome_ = *welcome;
       outage_ = absl::OkStatus();
     }
+    if (std::holds_alternative<protocol::Progress>(message)) progress_heard_at_ = SteadyNow();
     if (std::holds_alternative<protocol::Drain>(message)) {
       LogInfo(name_, " is being drained, and leaves at the next step boundary");
     }

@@ -44,8 +44,8 @@ class Membership final : client::LinkObserver {
   absl::Status Describe(protocol::Layout layout, std::vector<protocol::Handles> shards);
 
   // Asks for a quorum and waits for it. Fails at `deadline`, which stays the timeout away while the
-  // replica is on standby; or if the replica is out of the job, or free to go and wants to; or if
-  // it has a step underway that cannot be kept.
+  // replica is on standby or a member heals; or if the replica is out of the job, or free to go and
+  // wants to; or if it has a step underway that cannot be kept.
   absl::StatusOr<protocol::Seat> AwaitQuorum(const protocol::Intent& intent, absl::Time& deadline);
 
   absl::Status AwaitChange(absl::Duration timeout);
@@ -89,6 +89,7 @@ class Membership final : client::LinkObserver {
   CondVar changed_;
   protocol::MemberRules rules_ ABSL_GUARDED_BY(mutex_);
   bool streaming_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Time progress_heard_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::optional<protocol::Welcome> welcome_ ABSL_GUARDED_BY(mutex_);  // The latest.
   // Why there is no lighthouse, from the end of one stream to the welcome on another.
   absl::Status outage_ ABSL_GUARDED_BY(mutex_);

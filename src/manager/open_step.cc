@@ -168,7 +168,7 @@ bool OpenStep::touched() const {
 
 bool OpenStep::waiting() const {
   const MutexLock lock(mutex_);
-  return closing_ || submitting_ > 0 || !std::ranges::all_of(works_, &Work::done);
+  return closing_ || gathering_ || submitting_ > 0 || !std::ranges::all_of(works_, &Work::done);
 }
 
 OpenStep::Result OpenStep::Close() {

@@ -268,6 +268,7 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
     RETURN_IF_ERROR(council_->crew().loss());
     if (IsMisuse(outcome.reason)) return outcome.reason;
   } else if (!dealt_.read_only) {
+    if (quorum != dealt_.quorum) dealt_.is_leader = step().is_leader;
     for (const auto& hook : commit_hooks_) hook(dealt_, outcome);
   }
   return std::move(verdict.outcome);

@@ -75,6 +75,7 @@ class StepLoop final : public Manager {
 
   // In step_loop_keeping.cc.
   void StartKeeping(const std::shared_ptr<OpenStep>& step);
+  void JoinMender();
   void StopKeeping(OpenStep& step);
   // Returns whether the step has moved to another quorum, which it does only if that is `wanted`.
   bool SettleRound(OpenStep& step, bool wanted);

@@ -35,6 +35,7 @@ void StepLoop::Contribute(Operation all_reduce) {
 
 void StepLoop::StartKeeping(const std::shared_ptr<OpenStep>& step) {
   keeping_ = true;
+  council_->crew().SetComputing(true);
   mender_.emplace(term_->interrupted(), step->vetoed(),
                   [this, step]() -> std::optional<std::stop_token> {
                     if (!SettleRound(*step, true)) return std::nullopt;
@@ -42,15 +43,20 @@ void StepLoop::StartKeeping(const std::shared_ptr<OpenStep>& step) {
                   });
 }
 
-void StepLoop::StopKeeping(OpenStep& step) {
+void StepLoop::JoinMender() {
+  council_->crew().SetComputing(false);
   mender_.reset();
+}
+
+void StepLoop::StopKeeping(OpenStep& step) {
+  JoinMender();
   if (keeping_) SettleRound(step, false);
 }
 
 absl::StatusOr<StepInfo> StepLoop::AwaitContributions() {
   const std::shared_ptr<OpenStep> open = open_step();
   if (open == nullptr) return NoOpenStep("AwaitContributions");
-  mender_.reset();
+  JoinMender();
   if (!keeping_) open->Stay(open->Gather());
   while (keeping_) {
     open->SendContributions();

@@ -123,8 +123,9 @@ absl::Status Term::Heal() {
       council_.With([](MemberRules& rules) { return rules.version(); });
   // The holders serve until they vote, whatever becomes of the quorum, so the rest may do.
   const auto grace = [this] {
-    const absl::StatusCode cause = council_.crew().interruption(quorum_.id).code();
-    const bool hope = council_.crew().loss().ok() && (cause == kAborted || cause == kPeerLost);
+    const absl::Status cause = council_.crew().interruption(quorum_.id);
+    const bool hope = council_.crew().loss().ok() &&
+                      (cause.code() == kAborted || !Accused(cause, Charge::kDead).empty());
     return hope ? council_.heartbeat_timeout() : absl::ZeroDuration();
   };
   const heal::PullOptions from = {.sources = SourcesFor(seat_.rank, shard_, quorum_.members),
@@ -159,6 +160,12 @@ absl::Status Term::Heal() {
       absl::StrFormat("healed to step %d from %s: %.3f MB in %.1f ms, %.0f MB/s", step.value(),
                       JoinNames(names), megabytes, seconds * 1e3, megabytes / seconds)));
   return absl::OkStatus();
+}
+
+std::unique_ptr<heal::Source> Term::TakeSource() {
+  // An interruption of this quorum must not come after one of the next.
+  if (source_ != nullptr) source_->Mute();
+  return std::move(source_);
 }
 
 absl::Duration Term::timeout() const {

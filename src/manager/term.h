@@ -47,7 +47,7 @@ class Term {
                          const std::optional<Audit>& audit);
 
   // What serves joiners, if anything does, so that it can outlast the term.
-  std::unique_ptr<heal::Source> TakeSource() { return std::move(source_); }
+  std::unique_ptr<heal::Source> TakeSource();
 
   QuorumId id() const { return quorum_.id; }
   const std::stop_token& interrupted() const { return interrupted_; }

@@ -159,6 +159,14 @@ TEST_F(Keeping, AVetoStillFailsTheStepAndIsNamed) {
   ExpectRetry({0, 1, 2, 3}, "vetoed by 3|bad batch");
 }
 
+TEST_F(Keeping, AMemberThatVetoesAndHangsIsTimedOutAlsoWhileOthersHeal) {
+  Job job(2, {.timeout = absl::Seconds(1), .keep_steps = true});
+  job.Run([](Manager& manager, int) { ASSERT_OK(manager.StartStep()); });
+  job[1].ReportError(absl::InternalError("bad batch"));
+  job[0].Contribute(Buffer::Of(sums_[0]), Buffer::Of(means_[0]));
+  EXPECT_THAT(Must(job[0].Commit()).reason.ToString(), testing::HasSubstr("timed out"));
+}
+
 TEST_F(Keeping, AVetoAfterTheLossFailsTheStep) {
   Begin();
   job_.Kill(0);

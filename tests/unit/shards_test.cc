@@ -88,6 +88,17 @@ TEST_F(Shards, AllRedoTheirContributionsThoughOnlyOneHasFailed) {
   EXPECT_EQ(sums[0], own[0]);
 }
 
+TEST_F(Shards, AnEarlyVetoDoesNotStartTheClockForSiblingsThatCompute) {
+  constexpr absl::Duration kTimeout = absl::Milliseconds(500);
+  Begin({.timeout = kTimeout, .keep_steps = true});
+  Run([&](Manager& manager, int, int shard) {
+    ASSERT_OK(manager.StartStep());
+    if (shard == 0) manager.ReportError(absl::InternalError("bad batch"));
+    absl::SleepFor(3 * kTimeout);
+    EXPECT_THAT(Must(manager.Commit()).reason, Fails(kAborted, "bad batch"));
+  });
+}
+
 TEST_F(Shards, NoneAwaitsContributionsForASiblingThatHasVetoed) {
   Begin({.keep_steps = true});
   Run([](Manager& manager, int, int shard) {
