@@ -43,8 +43,9 @@ class Fleet:
             return [*launcher, *options, trainers.__file__, str(self.folder)]
         command = ["torchft_lighthouse", "--bind", LIGHTHOUSE, "--min_replicas", "1"]
         if tuned := self.system.tuned_ms:
-            command += [f"--heartbeat_timeout_ms={tuned}", f"--join_timeout_ms={tuned}"]
-            command += ["--quorum_tick_ms=5"]
+            command += [f"--heartbeat_timeout_ms={tuned}", "--quorum_tick_ms=5"]
+            # With less than a step, joiners and members never meet.
+            command += [f"--join_timeout_ms={round(1000 * (self.work.compute + 1))}"]
         return command
 
     def start(self, replica: int, work: Work | None = None) -> None:

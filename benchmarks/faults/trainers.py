@@ -36,7 +36,7 @@ class System:
     keep_steps: bool = False
     logs_events: bool = False
     transport: str = "auto"
-    # For torchft: the lighthouse's two timeouts, in place of its defaults.
+    # For torchft: a heartbeat timeout, and other timeouts to match, in place of its defaults.
     tuned_ms: int = 0
 
 

@@ -200,7 +200,7 @@ class GrpcServer final : public Server {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   health::Health::AsyncService health_;
   Sessions sessions_ ABSL_GUARDED_BY(mutex_);
-  const std::shared_ptr<Desk> adapter_ ABSL_PT_GUARDED_BY(mutex_);
+  const std::shared_ptr<Desk> adapter_ ABSL_GUARDED_BY(mutex_);
   std::vector<Desk*> desks_ ABSL_GUARDED_BY(mutex_) = {&sessions_};
   std::optional<Calls> calls_ ABSL_GUARDED_BY(mutex_);
 
