@@ -1,5 +1,6 @@
 #include "codec/lighthouse.h"
 
+#include <algorithm>
 #include <memory>
 #include <string>
 
@@ -16,6 +17,13 @@ std::string Text(absl::string_view text) { return Printable(text, kMaxReasonByte
 template <typename Message>
 auto DecodeIf(bool present, const Message& message) {
   return present ? std::optional(Decode(message)) : std::nullopt;
+}
+
+// The rules add to steps and subtract them, which must not overflow whatever a caller sends.
+std::optional<Version> VersionIf(bool present, const wire::Version& in) {
+  std::optional<Version> version = DecodeIf(present, in);
+  if (present) version->step = Step(std::clamp<int64_t>(version->step, 0, int64_t{1} << 62));
+  return version;
 }
 
 using WireNames = google::protobuf::RepeatedPtrField<std::string>;
@@ -45,7 +53,7 @@ void Put(const protocol::Heartbeat& in, wire::Heartbeat* out) {
   out->set_shrink_only(in.shrink_only);
 }
 protocol::Heartbeat Get(const wire::Heartbeat& in) {
-  return {DecodeIf(in.has_version(), in.version()), DecodeIf(in.has_quorum(), in.quorum()),
+  return {VersionIf(in.has_version(), in.version()), DecodeIf(in.has_quorum(), in.quorum()),
           in.progress(), in.shrink_only()};
 }
 
@@ -134,7 +142,7 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
 }
 protocol::Ready Get(const wire::Ready& in) {
   protocol::Ready out = {.sequence = in.sequence(),
-                         .version = DecodeIf(in.has_version(), in.version()),
+                         .version = VersionIf(in.has_version(), in.version()),
                          .intent = Get(in.intent()),
                          .shards = {Get(in.handles())},
                          .exit = Get(in.exit()),
@@ -150,7 +158,7 @@ void Put(const protocol::Leave& in, wire::Leave* out) {
   out->set_reason(Text(in.reason));
 }
 protocol::Leave Get(const wire::Leave& in) {
-  return {Get(in.exit()), DecodeIf(in.has_finished(), in.finished()), Text(in.reason())};
+  return {Get(in.exit()), VersionIf(in.has_finished(), in.finished()), Text(in.reason())};
 }
 
 void Put(const protocol::Quorum& in, wire::Quorum* out) {
