@@ -71,7 +71,7 @@ set_source_files_properties(protocol/member_rules.cc protocol/vote.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 stayline_layer(codec
-  SOURCES codec/lighthouse.cc
+  SOURCES codec/lighthouse.cc codec/operator.cc
   USES stayline_protocol stayline_lighthouse_proto)
 
 stayline_layer(client

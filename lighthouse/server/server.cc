@@ -15,7 +15,7 @@
 #include "base/clock.h"
 #include "base/mutex.h"
 #include "base/status.h"
-#include "codec/lighthouse.h"
+#include "codec/operator.h"
 #include "lighthouse/server/sessions.h"
 #include "net/socket.h"
 #include "stayline/wire/health.grpc.pb.h"

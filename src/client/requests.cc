@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "client/channel.h"
-#include "codec/lighthouse.h"
+#include "codec/operator.h"
 #include "stayline/wire/lighthouse.grpc.pb.h"
 
 namespace stayline::client {

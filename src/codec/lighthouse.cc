@@ -5,45 +5,18 @@
 #include <string>
 
 #include "base/overloaded.h"
-#include "base/text.h"
+#include "codec/fields.h"
 #include "codec/version.h"
 #include "stayline/errors.h"
 
 namespace stayline::codec {
 namespace {
 
-std::string Text(absl::string_view text) { return Printable(text, kMaxReasonBytes); }
-
-template <typename Message>
-auto DecodeIf(bool present, const Message& message) {
-  return present ? std::optional(Decode(message)) : std::nullopt;
-}
-
 // The rules add to steps and subtract them, which must not overflow whatever a caller sends.
 std::optional<Version> VersionIf(bool present, const wire::Version& in) {
   std::optional<Version> version = DecodeIf(present, in);
   if (present) version->step = Step(std::clamp<int64_t>(version->step, 0, int64_t{1} << 62));
   return version;
-}
-
-using WireNames = google::protobuf::RepeatedPtrField<std::string>;
-
-void Put(const std::vector<ReplicaName>& in, WireNames* out) {
-  for (const ReplicaName& name : in) out->Add(Text(name.text));
-}
-std::vector<ReplicaName> Get(const WireNames& in) {
-  std::vector<ReplicaName> out;
-  for (const std::string& name : in) out.push_back({Text(name)});
-  return out;
-}
-
-void Put(const absl::Status& in, wire::Refused* out) {
-  out->set_code(in.raw_code());
-  out->set_reason(Text(in.message()));
-}
-absl::Status Get(const wire::Refused& in) {
-  const auto code = static_cast<absl::StatusCode>(in.code());
-  return {code == absl::StatusCode::kOk ? kAborted : code, Text(in.reason())};
 }
 
 void Put(const protocol::Heartbeat& in, wire::Heartbeat* out) {
@@ -83,16 +56,16 @@ void Put(const protocol::Exit& in, wire::Exit* out) {
   out->set_reason(Text(in.reason));
   if (!in.trouble.has_value()) return;
   Encode(in.trouble->quorum, out->mutable_trouble()->mutable_quorum());
-  Put(in.trouble->unreachable, out->mutable_trouble()->mutable_unreachable());
-  Put(in.trouble->late, out->mutable_trouble()->mutable_late());
-  Put(in.trouble->dead, out->mutable_trouble()->mutable_dead());
+  Encode(in.trouble->unreachable, out->mutable_trouble()->mutable_unreachable());
+  Encode(in.trouble->late, out->mutable_trouble()->mutable_late());
+  Encode(in.trouble->dead, out->mutable_trouble()->mutable_dead());
 }
 protocol::Exit Get(const wire::Exit& in) {
   protocol::Exit out = {DecodeIf(in.has_settled(), in.settled()), Text(in.reason())};
   if (in.has_trouble()) {
     const wire::Trouble& trouble = in.trouble();
-    out.trouble = {Decode(trouble.quorum()), Get(trouble.unreachable()), Get(trouble.late()),
-                   Get(trouble.dead())};
+    out.trouble = {Decode(trouble.quorum()), Decode(trouble.unreachable()), Decode(trouble.late()),
+                   Decode(trouble.dead())};
   }
   return out;
 }
@@ -106,7 +79,7 @@ void Put(const protocol::Hello& in, wire::Hello* out) {
   out->set_run_id(in.run_id);
   out->set_min_replicas(in.min_replicas);
   Put(in.standing, out->mutable_standing());
-  Put(in.members, out->mutable_members());
+  Encode(in.members, out->mutable_members());
   out->set_sequence(in.sequence);
   out->set_max_replicas(in.max_replicas);
   out->set_keeps_checkpoints(in.keeps_checkpoints);
@@ -121,7 +94,7 @@ protocol::Hello Get(const wire::Hello& in) {
                          .run_id = in.run_id(),
                          .min_replicas = in.min_replicas(),
                          .standing = Get(in.standing()),
-                         .members = Get(in.members()),
+                         .members = Decode(in.members()),
                          .sequence = in.sequence(),
                          .max_replicas = in.max_replicas(),
                          .keeps_checkpoints = in.keeps_checkpoints()};
@@ -191,18 +164,6 @@ protocol::Quorum Get(const wire::Quorum& in) {
     }
   }
   return out;
-}
-
-void Put(const protocol::Figures& in, wire::Figures* out) {
-  out->set_steps_per_second(in.steps_per_second);
-  out->set_useful_seconds(absl::ToDoubleSeconds(in.useful));
-  out->set_lost_seconds(absl::ToDoubleSeconds(in.lost));
-  out->set_quorums(in.quorums);
-  out->set_failures(in.failures);
-}
-protocol::Figures Get(const wire::Figures& in) {
-  return {in.steps_per_second(), absl::Seconds(in.useful_seconds()),
-          absl::Seconds(in.lost_seconds()), in.quorums(), in.failures()};
 }
 
 }  // namespace
@@ -278,7 +239,7 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Finished& in) {
             Encode(in.version, out.mutable_finished()->mutable_version());
           },
-          [&](const protocol::Refused& in) { Put(in.reason, out.mutable_refused()); },
+          [&](const protocol::Refused& in) { Encode(in.reason, out.mutable_refused()); },
           [&](const protocol::Progress&) { out.mutable_progress(); },
           [&](const protocol::Drain&) { out.mutable_drain(); },
           [&](const protocol::Kill&) { out.mutable_kill(); },
@@ -310,7 +271,7 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
     case wire::Downward::kFinished:
       return protocol::Finished{Decode(message.finished().version())};
     case wire::Downward::kRefused:
-      return protocol::Refused{Get(message.refused())};
+      return protocol::Refused{Decode(message.refused())};
     case wire::Downward::kProgress:
       return protocol::Progress{};
     case wire::Downward::kDrain:
@@ -325,74 +286,6 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       break;
   }
   return std::nullopt;
-}
-
-wire::DismissRequest Encode(const protocol::DismissRequest& request) {
-  wire::DismissRequest out;
-  out.set_job(Text(request.job));
-  Put(request.replicas, out.mutable_replicas());
-  out.set_kill(request.kill);
-  out.set_force(request.force);
-  return out;
-}
-
-protocol::DismissRequest Decode(const wire::DismissRequest& request) {
-  return {Text(request.job()), Get(request.replicas()), request.kill(), request.force()};
-}
-
-wire::DismissReply Encode(const absl::StatusOr<std::vector<ReplicaName>>& told) {
-  wire::DismissReply reply;
-  if (told.ok()) Put(*told, reply.mutable_replicas());
-  if (!told.ok()) Put(told.status(), reply.mutable_refused());
-  return reply;
-}
-
-absl::StatusOr<std::vector<ReplicaName>> Decode(const wire::DismissReply& reply) {
-  if (reply.has_refused()) return Get(reply.refused());
-  return Get(reply.replicas());
-}
-
-wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
-  wire::StatusReply reply;
-  for (const protocol::JobStatus& job : jobs) {
-    wire::JobStatus* out = reply.add_jobs();
-    out->set_name(job.name);
-    out->set_state(job.state);
-    out->set_step(job.step);
-    if (job.quorum.has_value()) Encode(*job.quorum, out->mutable_quorum());
-    out->set_waiting(Text(job.waiting));
-    Put(job.figures, out->mutable_figures());
-    for (const protocol::ReplicaStatus& replica : job.replicas) {
-      wire::ReplicaStatus* added = out->add_replicas();
-      added->set_name(replica.name.text);
-      added->set_state(replica.state);
-      if (replica.step.has_value()) added->set_step(*replica.step);
-      added->set_silent_ms(absl::ToInt64Milliseconds(replica.silent));
-      added->set_healing(replica.healing);
-    }
-  }
-  return reply;
-}
-
-std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply) {
-  std::vector<protocol::JobStatus> jobs;
-  for (const wire::JobStatus& in : reply.jobs()) {
-    jobs.push_back({.name = Text(in.name()),
-                    .state = Text(in.state()),
-                    .step = Step(in.step()),
-                    .quorum = DecodeIf(in.has_quorum(), in.quorum()),
-                    .waiting = Text(in.waiting()),
-                    .figures = Get(in.figures())});
-    for (const wire::ReplicaStatus& replica : in.replicas()) {
-      jobs.back().replicas.push_back(
-          {.name = {Text(replica.name())},
-           .state = Text(replica.state()),
-           .step = replica.has_step() ? std::optional(Step(replica.step())) : std::nullopt,
-           .silent = absl::Milliseconds(replica.silent_ms()),
-           .healing = replica.healing()});
-    }
-  }
-  return jobs;
 }
 
 std::string Pack(const std::shared_ptr<const protocol::Quorum>& quorum) {

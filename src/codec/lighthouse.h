@@ -8,7 +8,6 @@
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -19,16 +18,10 @@ namespace stayline::codec {
 
 wire::Upward Encode(const protocol::Upward& message);
 wire::Downward Encode(const protocol::Downward& message);
-wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs);
-wire::DismissRequest Encode(const protocol::DismissRequest& request);
-wire::DismissReply Encode(const absl::StatusOr<std::vector<ReplicaName>>& told);
 
 // Empty for a kind of message that this build does not know.
 std::optional<protocol::Upward> Decode(const wire::Upward& message);
 std::optional<protocol::Downward> Decode(const wire::Downward& message);
-std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply);
-protocol::DismissRequest Decode(const wire::DismissRequest& request);
-absl::StatusOr<std::vector<ReplicaName>> Decode(const wire::DismissReply& reply);
 
 // As bytes, for the shards of a replica to pass on to each other.
 std::string Pack(const std::shared_ptr<const protocol::Quorum>& quorum);

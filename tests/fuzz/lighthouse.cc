@@ -6,6 +6,7 @@
 #include <limits>
 #include <set>
 
+#include "codec/operator.h"
 #include "lighthouse/quorum/rules.h"
 #include "tests/fuzz/input.h"
 
