@@ -14,7 +14,7 @@ namespace {
 // Unless `allowed`, an address other than loopback is refused with `otherwise`.
 absl::StatusOr<net::HostPort> ParseBind(const std::string& text, bool allowed,
                                         absl::string_view otherwise) {
-  ASSIGN_OR_RETURN(const net::HostPort address, net::HostPort::Parse(text));
+  ASSIGN_OR_RETURN(net::HostPort address, net::HostPort::Parse(text));
   // gRPC listens on all addresses of a name.
   ASSIGN_OR_RETURN(const auto all, net::SocketAddress::ResolveAll(address));
   if (allowed || std::ranges::all_of(all, &net::SocketAddress::is_loopback)) return address;

@@ -54,7 +54,8 @@ class Run:
     def lives(self) -> list[tuple[int, float, float]]:
         """Each replica's spans from its first contributing step to its death. A process that was
         not killed, and has a successor, died at the first kill after it was last heard of."""
-        first, last = {}, {}
+        first: dict[int, Entry] = {}
+        last: dict[int, float] = {}
         for entry in self.entries:
             if entry.kind == "share":
                 first.setdefault(entry.pid, entry)

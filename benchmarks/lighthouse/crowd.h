@@ -20,7 +20,7 @@ class Crowd {
   // It sends heartbeats once it is welcomed, unless it only musters.
   class Session {
    public:
-    Session(Crowd& crowd, protocol::Hello hello);
+    Session(Crowd& crowd, protocol::Hello identity);
     void Send(const protocol::Upward& message);
     // Offers are not parsed as they come: real replicas do that each on a machine of its own.
     protocol::Offer ParseOffer();

@@ -8,8 +8,11 @@
 
 namespace stayline::lighthouse {
 
-Rules::Rules(const Settings& settings, std::function<uint64_t()> draw_nonce, absl::Time now)
-    : settings_(settings), draw_nonce_(std::move(draw_nonce)), started_at_(now), ticked_at_(now) {}
+Rules::Rules(Settings settings, std::function<uint64_t()> draw_nonce, absl::Time now)
+    : settings_(std::move(settings)),
+      draw_nonce_(std::move(draw_nonce)),
+      started_at_(now),
+      ticked_at_(now) {}
 
 void Rules::OnConnect(SessionId session, absl::Time now) {
   sessions_[session] = {.connected_at = now};

@@ -28,7 +28,7 @@ class Rules {
   // How often to call OnTick.
   static constexpr absl::Duration kTick = absl::Milliseconds(20);
 
-  Rules(const Settings& settings, std::function<uint64_t()> draw_nonce, absl::Time now);
+  Rules(Settings settings, std::function<uint64_t()> draw_nonce, absl::Time now);
 
   // Events of a session that is not connected, or that the rules have closed, are ignored.
   void OnConnect(SessionId session, absl::Time now);

@@ -48,9 +48,8 @@ std::optional<protocol::Trouble> TroubleIn(const protocol::Quorum& quorum,
     }
     return accused;
   };
-  const protocol::Trouble trouble = {quorum.id, names(error, Charge::kUnreachable),
-                                     names(error, Charge::kLate),
-                                     names(interruption, Charge::kDead)};
+  protocol::Trouble trouble = {quorum.id, names(error, Charge::kUnreachable),
+                               names(error, Charge::kLate), names(interruption, Charge::kDead)};
   const absl::StatusCode code = error.code();
   if (code != kPeerLost && code != kDeadline && code != kCorrupt && trouble.dead.empty()) return {};
   return trouble;

@@ -47,7 +47,7 @@ class Job:
         self._managers.append(stayline.Manager(pg, **self.options | options))
         return self._managers[-1]
 
-    def run(self, script, count=3, die_at=None, rejoin_at=None, **options):
+    def run(self, script, count=3, die_at=None, rejoin_at=None, group=lambda: None, **options):
         """Runs script(replica) on each, and returns the results of those that end. The last replica
         dies inside step `die_at`, and has a second life once the others reach `rejoin_at`."""
         plan = Plan(die_at, rejoin_at, count - 1)
@@ -55,7 +55,7 @@ class Job:
         together = threading.Barrier(count, timeout=PATIENCE)
 
         def live(index, life):
-            manager = self.manager(replica_id=f"replica-{index}", **options)
+            manager = self.manager(group(), replica_id=f"replica-{index}", **options)
             try:
                 if life == 0:
                     together.wait()

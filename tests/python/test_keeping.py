@@ -58,7 +58,8 @@ def test_survivors_keep_their_gradients_and_the_lost_samples_come_back(job, micr
     assert sorted(samples[:36]) == sorted(samples[36:]) == list(range(36))
 
 
-def test_buffers_and_a_stream_follow_the_members_that_are_left(job):
+@pytest.mark.parametrize("group", [stayline.ProcessGroupGloo, stayline.ProcessGroupBabyGloo])
+def test_buffers_and_a_stream_follow_the_members_that_are_left(job, group):
     seen = []
     opened = threading.Barrier(3, timeout=PATIENCE)
 
@@ -81,7 +82,7 @@ def test_buffers_and_a_stream_follow_the_members_that_are_left(job):
             assert optimizer.committed
         return weights(model)
 
-    assert_identical(job.run(script, die_at=1, keep_steps=True))
+    assert_identical(job.run(script, die_at=1, group=group, keep_steps=True))
     assert sorted(seen) == list(range(36))
 
 

@@ -95,6 +95,10 @@ TEST(Vote, OneDissenterStopsTheStepAndIsNamed) {
   EXPECT_THAT(reason({.kind = StepKind::kFinish, .choice = Choice::kYes}),
               Fails(kRanksDisagree, "a trains while c finishes"));
   EXPECT_THAT(reason({.label = 1, .choice = Choice::kYes}),
+              Fails(kRanksDisagree, "a and c have shares of different deals"));
+  const std::vector<Ballot> readers = {{.kind = StepKind::kReadOnly},
+                                       {.kind = StepKind::kReadOnly, .label = 1}};
+  EXPECT_THAT(Count({{.name = {"a"}}, {.name = {"b"}}}, readers).outcome.reason,
               Fails(kRanksDisagree, "different read-only"));
 }
 

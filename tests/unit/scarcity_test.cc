@@ -66,8 +66,8 @@ TEST(Scarcity, OfDescriptorsGivesAnErrorThatSaysSoAtEveryPointOfAFirstStep) {
 TEST(Scarcity, OfSharedMemoryFallsBackToSockets) {
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   const absl::Cleanup restore_handler = [handler] { std::signal(SIGXFSZ, handler); };
+  const auto restore = Lower(RLIMIT_FSIZE, 1);
   Job job(2);
-  const auto restore = Lower(RLIMIT_FSIZE, 4096);
   job.Run([](Manager& manager, int i) { EXPECT_OK(TryStep(manager, i)); });
   EXPECT_EQ(job[0].step().members.size(), 2);
   EXPECT_EQ(Census::Take().shared_mappings, 0);
