@@ -97,7 +97,7 @@ TEST(Vote, OneDissenterStopsTheStepAndIsNamed) {
   EXPECT_THAT(reason({.label = 1, .choice = Choice::kYes}),
               Fails(kRanksDisagree, "a and c have shares of different deals"));
   const std::vector<Ballot> readers = {{.kind = StepKind::kReadOnly},
-                                       {.kind = StepKind::kReadOnly, .label = 1}};
+                                       {.label = 1, .kind = StepKind::kReadOnly}};
   EXPECT_THAT(Count({{.name = {"a"}}, {.name = {"b"}}}, readers).outcome.reason,
               Fails(kRanksDisagree, "different read-only"));
 }
