@@ -41,7 +41,9 @@ class Fleet:
             launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
             options = [f"--nproc-per-node={self.size}", "--max-restarts=1000"]
             return [*launcher, *options, trainers.__file__, str(self.folder)]
-        command = ["torchft_lighthouse", "--bind", LIGHTHOUSE, "--min_replicas", "1"]
+        # With no collective to hold it back, a source moves on before a joiner can heal from it.
+        least = 1 if self.work.width else self.size
+        command = ["torchft_lighthouse", "--bind", LIGHTHOUSE, f"--min_replicas={least}"]
         if tuned := self.system.tuned_ms:
             command += [f"--heartbeat_timeout_ms={tuned}", "--quorum_tick_ms=5"]
             # With less than a step, joiners and members never meet.

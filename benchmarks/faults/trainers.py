@@ -122,6 +122,7 @@ def on_torchft(trainee: Trainee, system: System) -> None:
         store_port=store.port,
         lighthouse_addr=f"http://{LIGHTHOUSE}",
         replica_id=str(trainee.replica),
+        init_sync=bool(trainee.work.width),
         **tuning,
     )
 
