@@ -88,8 +88,8 @@ class Run:
         return [0, *times, self.end - self.start], [*samples, samples[-1]]
 
 
-def measure(system: System, seconds: float, plan: list[tuple[float, int]]) -> Run:
-    with launch(system, WORK, REPLICAS) as fleet:
+def measure(system: System, seconds: float, plan: list[tuple[float, int]], forked: bool) -> Run:
+    with launch(system, WORK, REPLICAS, forked) as fleet:
         ends = []
         for _ in range(CALM_STEPS + 1):
             commits = fleet.await_commits(REPLICAS, time.monotonic())
@@ -104,7 +104,8 @@ def measure(system: System, seconds: float, plan: list[tuple[float, int]]) -> Ru
         start, kills = time.monotonic(), []
         for offset, victim in plan:
             wait_until(start + offset)
-            kills.append((time.monotonic(), victim))
+            ended = range(REPLICAS) if system.library == "torchrun" else [victim]
+            kills += [(time.monotonic(), replica) for replica in ended]
             fleet.signal(victim)
         wait_until(start + seconds + 2 * step_time)
         return Run(fleet.journal.read(), kills, start, start + seconds, step_time)
@@ -115,6 +116,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120, help="of kills, for each row")
     parser.add_argument("--every", type=float, nargs="+", default=[6.7, 1.7], help="steps a kill")
     parser.add_argument("--only", type=int, nargs="+", help="these of the systems, from 0")
+    parser.add_argument("--forked", action="store_true", help="restart with PyTorch imported")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, default=Path("build/goodput.png"))
     options = parser.parse_args()
@@ -126,7 +128,7 @@ def main() -> None:
     for every, panel in zip(options.every, panels, strict=True):
         plan = schedule(options.seed, options.seconds, every)
         for system in [SYSTEMS[i] for i in options.only or range(len(SYSTEMS))]:
-            run = measure(system, options.seconds, plan)
+            run = measure(system, options.seconds, plan, options.forked)
             print(f"| {every} steps | {system.name} | {run.row()} |", flush=True)
             panel.step(*run.curve(), where="post", label=system.name)
         panel.plot([at for at, _ in plan], [0] * len(plan), "k|", label="kill")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fleet import PROGRAMS, Fleet, launch
+from fleet import PATIENCE, PROGRAMS, Fleet, launch
 from trainers import System, Work
 
 STAYLINE = System("Stayline", "stayline")
@@ -75,6 +75,14 @@ def strike(fleet: Fleet, count: int, fault: int, victim: Work | None = None) -> 
     return found
 
 
+def to_commit(system: System, count: int, fault: int) -> str:
+    with launch(system, LIGHT, 8, forked=True) as fleet:
+        try:
+            return spread([outage.commit for outage in strike(fleet, count, fault)])
+        except TimeoutError as error:
+            return f"after {PATIENCE} s, {error}"
+
+
 def deaths() -> None:
     for size in 3, 8:
         with launch(KEEPING, COMPUTING, size, forked=True) as fleet:
@@ -83,16 +91,20 @@ def deaths() -> None:
                 what = f"SIGKILL to the next group, {size} replicas{', 4 GB' if victim else ''}"
                 row(what, KEEPING, spread(found))
     for system, count in (STAYLINE, 20), (TUNED, 10), (TORCHFT, 3):
-        with launch(system, LIGHT, 8, forked=True) as fleet:
-            found = [outage.commit for outage in strike(fleet, count, signal.SIGKILL)]
-        row("SIGKILL to the next commit, 8 replicas", system, spread(found))
+        row(
+            "SIGKILL to the next commit, 8 replicas",
+            system,
+            to_commit(system, count, signal.SIGKILL),
+        )
 
 
 def freezes() -> None:
     for system, count in (STAYLINE, 10), (TUNED, 3), (TORCHFT, 1):
-        with launch(system, LIGHT, 8, forked=True) as fleet:
-            found = [outage.commit for outage in strike(fleet, count, signal.SIGSTOP)]
-        row("a freeze to the next commit, 8 replicas", system, spread(found))
+        row(
+            "a freeze to the next commit, 8 replicas",
+            system,
+            to_commit(system, count, signal.SIGSTOP),
+        )
 
 
 def planned_changes() -> None:
