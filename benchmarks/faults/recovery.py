@@ -75,12 +75,14 @@ def strike(fleet: Fleet, count: int, fault: int, victim: Work | None = None) -> 
     return found
 
 
-def to_commit(system: System, count: int, fault: int) -> str:
-    with launch(system, LIGHT, 8, forked=True) as fleet:
-        try:
-            return spread([outage.commit for outage in strike(fleet, count, fault)])
-        except TimeoutError as error:
-            return f"after {PATIENCE} s, {error}"
+def to_commit(what: str, fault: int, counts: dict[System, int]) -> None:
+    for system, count in counts.items():
+        with launch(system, LIGHT, 8, forked=True) as fleet:
+            try:
+                result = spread([outage.commit for outage in strike(fleet, count, fault)])
+            except TimeoutError as error:
+                result = f"after {PATIENCE} s, {error}"
+        row(f"{what} to the next commit, 8 replicas", system, result)
 
 
 def deaths() -> None:
@@ -90,21 +92,11 @@ def deaths() -> None:
                 found = [outage.group for outage in strike(fleet, count, signal.SIGKILL, victim)]
                 what = f"SIGKILL to the next group, {size} replicas{', 4 GB' if victim else ''}"
                 row(what, KEEPING, spread(found))
-    for system, count in (STAYLINE, 20), (TUNED, 10), (TORCHFT, 3):
-        row(
-            "SIGKILL to the next commit, 8 replicas",
-            system,
-            to_commit(system, count, signal.SIGKILL),
-        )
+    to_commit("SIGKILL", signal.SIGKILL, {STAYLINE: 20, TUNED: 10, TORCHFT: 3})
 
 
 def freezes() -> None:
-    for system, count in (STAYLINE, 10), (TUNED, 3), (TORCHFT, 1):
-        row(
-            "a freeze to the next commit, 8 replicas",
-            system,
-            to_commit(system, count, signal.SIGSTOP),
-        )
+    to_commit("a freeze", signal.SIGSTOP, {STAYLINE: 10, TUNED: 3, TORCHFT: 1})
 
 
 def planned_changes() -> None:
