@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 # Tests are long and run briefly, so build time matters more than their speed.
-add_compile_options($<$<NOT:$<BOOL:${STAYLINE_SANITIZE}>>:-O1>)
+add_compile_options($<$<NOT:$<BOOL:${STAYLINE_SANITIZE}>>:-O0>)
 
 stayline_layer(test_support
   SOURCES conformance/scenario.cc recovery/cluster.cc support/census.cc support/local_lighthouse.cc
@@ -25,9 +25,9 @@ endfunction()
 
 stayline_suite(unit
   SOURCES admission_test.cc checkpoint_test.cc embedding_test.cc heal_test.cc keeping_test.cc
-          launcher_test.cc manager_test.cc member_rules_test.cc net_test.cc reduce_test.cc
-          safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc sequencer_test.cc
-          shards_test.cc stories_test.cc
+          launcher_test.cc manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc
+          reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc
+          sequencer_test.cc shards_test.cc stories_test.cc
   USES hwy::hwy)
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")

@@ -101,11 +101,14 @@ absl::Status Mesh::AwaitParts(size_t size) {
 absl::Status Mesh::Await(Goal goal) {
   const auto holds_up = [&](Rank peer) { return HoldsUp(goal, peer); };
   for (Spinner spinner;;) {
-    if (shut_down_.load(std::memory_order_relaxed)) return Error(kAborted, "aborted");
+    const bool shut_down = shut_down_.load(std::memory_order_relaxed);
+    if (shut_down && descriptors_[roster_.rank()].shape().bytes() > chunk_bytes_) break;
     const bool moved = Advance();
     if (std::ranges::none_of(roster_.peers(), holds_up)) return absl::OkStatus();
+    if (shut_down && !moved) break;
     if (!spinner.Spin(moved)) RETURN_IF_ERROR(Sleep(goal));
   }
+  return Error(kAborted, "aborted");
 }
 
 bool Mesh::Advance() {

@@ -59,6 +59,9 @@ class Mesh {
   absl::Status Flush();
 
   // Closes all channels, and makes any wait fail. May be called from any thread.
+  //
+  // An operation of at most a chunk still takes what has come, and succeeds if that is all. A
+  // member that dropped a vote which the others complete would have to heal.
   void Shutdown();
 
  private:
