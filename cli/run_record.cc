@@ -36,6 +36,7 @@ void RunRecord::OnEvent(const Event& event) {
       OnCommit(event);
       break;
     case Event::Kind::kAbort:
+      lives_[event.replica].committing_in.reset();
       CountOnce(event.quorum, latest_aborted_, retried_);
       break;
     case Event::Kind::kRollback:
@@ -52,7 +53,9 @@ void RunRecord::OnEvent(const Event& event) {
 }
 
 void RunRecord::OnCommit(const Event& event) {
-  lives_[event.replica].last_commit = event;
+  Life& life = lives_[event.replica];
+  life.last_commit = event.step;
+  life.committing_in = event.quorum;
   if (const auto death = died_at_.extract(event.replica)) {
     rejoins_.push_back(event.time - death.mapped());
   }
@@ -65,7 +68,9 @@ void RunRecord::OnCommit(const Event& event) {
   if (latest_commit_.has_value()) {
     const Event& latest = *latest_commit_;
     if (std::tie(event.quorum, event.step) <= std::tie(latest.quorum, latest.step)) return;
-    if (event.quorum == latest.quorum) step_times_.push_back(event.time - latest.time);
+    if (event.quorum == latest.quorum) {
+      step_times_.push_back((event.time - latest.time) / (event.step - latest.step));
+    }
   }
   latest_commit_ = event;
   steps_ = event.step + 1;
@@ -95,16 +100,13 @@ void RunRecord::BeginOutage(const ReplicaName& replica, absl::Time time) {
 
 std::optional<Step> RunRecord::LastCommit(const ReplicaName& replica) const {
   const auto life = lives_.find(replica);
-  if (life == lives_.end() || !life->second.last_commit.has_value()) return std::nullopt;
-  return life->second.last_commit->step;
+  return life == lives_.end() ? std::nullopt : life->second.last_commit;
 }
 
 bool RunRecord::CanSpare(const ReplicaName& replica) const {
-  return std::ranges::any_of(lives_, [&](const auto& entry) {
-    const std::optional<Event>& commit = entry.second.last_commit;
-    return entry.first != replica && commit.has_value() &&
-           commit->quorum == latest_commit_->quorum && commit->step == latest_commit_->step;
-  });
+  return latest_commit_.has_value() && std::ranges::any_of(lives_, [&](const auto& entry) {
+           return entry.first != replica && entry.second.committing_in == latest_commit_->quorum;
+         });
 }
 
 std::string RunRecord::Summary(absl::Duration elapsed) const {

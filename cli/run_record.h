@@ -1,4 +1,5 @@
-// What the launcher learns from its replicas' events: who holds the state, and the summary.
+// What the launcher learns from its replicas' events: who holds the state, and the summary. Of
+// steps that take less than a millisecond it hears only some.
 
 #ifndef STAYLINE_CLI_RUN_RECORD_H_
 #define STAYLINE_CLI_RUN_RECORD_H_
@@ -36,7 +37,8 @@ class RunRecord {
   // A replica since its last start.
   struct Life {
     QuorumId quorum;
-    std::optional<Event> last_commit;
+    std::optional<Step> last_commit;
+    std::optional<QuorumId> committing_in;  // The quorum of that, unless a step has failed since.
   };
 
   // A death from which the survivors have not yet recovered.

@@ -8,6 +8,7 @@
 
 #include "absl/time/clock.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
 
@@ -35,9 +36,8 @@ void EventLog::Record(Event event) {
   if (!file_.valid() && !launcher_.valid()) return;
   event.time = absl::Now();
   event.replica = replica_;
-  const std::string line = event.ToLine();
-  if (event.kind != Event::Kind::kFinish) Append(file_, line);
-  Append(launcher_, line);
+  if (file_.valid() && event.kind != Event::Kind::kFinish) Append(file_, event.ToLine());
+  if (launcher_.valid()) Report(std::move(event));
 }
 
 void EventLog::Tell(const Event& event) {
@@ -45,6 +45,20 @@ void EventLog::Tell(const Event& event) {
   LogLine(event.kind == Event::Kind::kRollback ? LogLevel::kWarning : LogLevel::kInfo,
           absl::StrCat(replica_.text, ": ", event.reason));
   Record(event);
+}
+
+void EventLog::Report(Event event) {
+  const bool commit = event.kind == Event::Kind::kCommit;
+  const absl::Time now = SteadyNow();
+  if (!commit) ReportHeld();
+  held_ = std::move(event);
+  if (commit && now < hold_until_) return;
+  hold_until_ = commit ? now + absl::Milliseconds(1) : absl::InfinitePast();
+  ReportHeld();
+}
+
+void EventLog::ReportHeld() {
+  if (held_.has_value()) Append(launcher_, std::exchange(held_, std::nullopt)->ToLine());
 }
 
 void EventLog::Append(const Fd& fd, const std::string& line) {

@@ -1,6 +1,7 @@
 #ifndef STAYLINE_EVENTS_EVENT_LOG_H_
 #define STAYLINE_EVENTS_EVENT_LOG_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -16,6 +17,10 @@ class EventLog {
  public:
   // One that records and logs nothing.
   EventLog() = default;
+  EventLog(EventLog&&) = default;
+  EventLog& operator=(EventLog&&) = default;
+  ~EventLog() { ReportHeld(); }
+
   // Either path may be empty.
   static absl::StatusOr<EventLog> Open(const ReplicaName& replica, const std::string& path,
                                        const std::string& launcher_pipe);
@@ -26,11 +31,17 @@ class EventLog {
   void Tell(const Event& event);
 
  private:
+  // The launcher hears of a commit at most once a millisecond, so that it does not slow down short
+  // steps. The latest of the rest goes before any other event.
+  void Report(Event event);
+  void ReportHeld();
   void Append(const Fd& fd, const std::string& line);
 
   ReplicaName replica_;
   Fd file_;
   Fd launcher_;
+  std::optional<Event> held_;
+  absl::Time hold_until_ = absl::InfinitePast();
   bool warned_ = false;
 };
 

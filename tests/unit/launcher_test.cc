@@ -2,10 +2,13 @@
 
 #include <unistd.h>
 
+#include "absl/strings/str_cat.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
 #include "cli/run_record.h"
 
+#include "base/clock.h"
+#include "events/event_log.h"
 #include "tests/support/matchers.h"
 
 namespace stayline::cli {
@@ -48,6 +51,42 @@ TEST(RunRecord, SparesTheLastHolder) {
   EXPECT_TRUE(record.CanSpare({"b"}));
   Tell(record, Kind::kCommit, "ab", 30, 1, 2);
   EXPECT_TRUE(record.CanSpare({"a"}));
+}
+
+TEST(RunRecord, GoesOnFromAFewOfTheCommits) {
+  RunRecord record;
+  Tell(record, Kind::kCommit, "ab", 0, 0, 1);
+  Tell(record, Kind::kCommit, "a", 2, 10, 1);
+  EXPECT_TRUE(record.CanSpare({"a"}));
+  EXPECT_THAT(record.Summary({}), HasSubstr("step time      median 0.2 ms"));
+  Tell(record, Kind::kAbort, "b", 2, 10, 1);
+  EXPECT_FALSE(record.CanSpare({"a"})) << "the last vote reached only a";
+}
+
+TEST(EventLog, TellsTheLauncherSomeCommitsAndAlwaysTheFirstAndLastOfAQuorum) {
+  const Pipe pipe = test::Must(Pipe::Open());
+  std::vector<std::pair<Kind, int64_t>> heard;
+  LineReader reader(pipe.reader.get(), [&](absl::string_view line) {
+    const Event event = *Event::FromLine(line);
+    heard.emplace_back(event.kind, event.step);
+  });
+  const absl::Time begun = SteadyNow();
+  {
+    EventLog log =
+        test::Must(EventLog::Open({"a"}, "", absl::StrCat("/proc/self/fd/", pipe.writer.get())));
+    for (int step = 0; step < 200; ++step) {
+      if (step % 100 == 0) log.Record({.kind = Kind::kQuorum, .step = Step(step)});
+      log.Record({.kind = Kind::kCommit, .step = Step(step)});
+    }
+  }
+  const int64_t milliseconds = absl::ToInt64Milliseconds(SteadyNow() - begun);
+  reader.Read();
+  EXPECT_LE(std::ssize(heard), 6 + milliseconds);
+  std::erase_if(heard, [](auto& one) { return one.second % 100 != 0 && one.second % 100 != 99; });
+  using testing::Pair;
+  EXPECT_THAT(heard, testing::ElementsAre(Pair(Kind::kQuorum, 0), Pair(Kind::kCommit, 0),
+                                          Pair(Kind::kCommit, 99), Pair(Kind::kQuorum, 100),
+                                          Pair(Kind::kCommit, 100), Pair(Kind::kCommit, 199)));
 }
 
 TEST(RunRecord, TimesRecoveryToTheFirstCommitOfALaterQuorum) {
