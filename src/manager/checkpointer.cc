@@ -39,13 +39,24 @@ absl::Status Checkpointer::SaveIfDue(const StepInfo& step) {
   const bool retry = step.is_leader && std::exchange(last_led_, step.number) == step.number;
   const bool due = std::exchange(period_, period) != period ||
                    (options_.steps > 0 && step.number % options_.steps == 0 && !retry);
-  if (!step.is_leader ||
-      !council_.Whether("see if a checkpoint is due", [due](MemberRules&) { return due; })) {
+  // The leader of the step before may have died while it saved.
+  const std::optional<Step> left = std::exchange(left_to_leader_, std::nullopt);
+  if (!step.is_leader) {
+    if (due) left_to_leader_ = step.number;
+    return absl::OkStatus();
+  }
+  const bool wanted = due || (left.has_value() && !HasFrom(*left));
+  if (!council_.Whether("see if a checkpoint is due", [wanted](MemberRules&) { return wanted; })) {
     return absl::OkStatus();
   }
   absl::Status status = SaveOrWarn();
   period_ = PeriodNow(*options_.every);  // So that a slow disk leaves some time for training.
   return status;
+}
+
+bool Checkpointer::HasFrom(Step step) const {
+  const std::vector<Version> versions = equipment_.folder->List().value_or(std::vector<Version>());
+  return !versions.empty() && versions.front().step >= step;
 }
 
 absl::Status Checkpointer::SaveAtFinish(const StepInfo& step) {

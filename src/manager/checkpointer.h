@@ -40,6 +40,8 @@ class Checkpointer {
   // `failure` tells of the disk, and the result of the hooks.
   absl::Status Save(absl::Status& failure);
   absl::Status SaveOrWarn();
+  // Whether this shard has a file of that step, or of a later one.
+  bool HasFrom(Step step) const;
 
   // The newest version past `step` that shard 0 has a file of, and has not found wanting.
   absl::StatusOr<std::optional<Version>> Candidate(Step step);
@@ -53,6 +55,7 @@ class Checkpointer {
 
   int64_t period_;  // Of options_.every since the Unix epoch, so that all leaders keep one rhythm.
   std::optional<Step> last_led_;
+  std::optional<Step> left_to_leader_;  // The last step, if another replica was to save it.
   std::optional<Version> saved_;
   std::set<Version> rejected_;
 };

@@ -83,6 +83,25 @@ TEST_F(Checkpoints, TheLeaderSavesAndKeepsTheNewestAndAllResume) {
   EXPECT_EQ(Must(Resume(3)), 9);
 }
 
+TEST_F(Checkpoints, ANewLeaderMakesUpOnlyForASaveThatIsMissing) {
+  options_.keep_steps = true;
+  Job job(3, options_);
+  for (int i = 0; i < 3; ++i) job.Run(Pass);
+  job.Run([](Manager& manager, int) { ASSERT_OK(manager.StartStep()); });
+  job.Kill(0);  // It has saved step 3.
+  InParallel(2, [&](int i) {
+    EXPECT_OK(Must(job[i + 1].Commit()).reason);
+    Pass(job[i + 1]);
+    Pass(job[i + 1]);
+  });
+  ASSERT_EQ(Must(job[2].StartStep()).number, 6);
+  job.Kill(1);  // It has not saved step 6.
+  EXPECT_OK(Must(job[2].Commit()).reason);
+  Pass(job[2]);
+  EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000003-"),
+                                   testing::HasSubstr("step-0000000007-")));
+}
+
 TEST_F(Checkpoints, AreSavedByTheClockToo) {
   options_.checkpoints = {.folder = folder_, .every = absl::Nanoseconds(1)};
   Train(2);
