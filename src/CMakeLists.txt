@@ -105,7 +105,7 @@ stayline_layer(manager
           manager/life.cc manager/link_watch.cc manager/managed_process_group.cc
           manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
           manager/settings.cc manager/sigterm.cc manager/step_loop.cc manager/step_loop_keeping.cc
-          manager/term.cc
+          manager/step_loop_terms.cc manager/term.cc
   USES stayline_checkpoint stayline_client stayline_crew stayline_events stayline_host
   PRIVATE stayline_codec)
 

@@ -55,7 +55,10 @@ class StepLoop final : public Manager {
   absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
   Work SubmitToStep(Operation operation, bool weigh_by_samples);
   absl::Status CheckCanRegister(const std::string& name) const;
+  absl::Status TakeAudit(const StepInfo& step);
 
+  // In step_loop_terms.cc.
+  //
   // Describes this replica's state and handles, the first time that it is called.
   absl::Status Introduce();
   // Returns once `term_` is fit for a step: connected, healed and not revoked.
@@ -71,7 +74,6 @@ class StepLoop final : public Manager {
   void BackOff() const;
   // For a replica that is out of the job, or is to go now. Returns why.
   absl::Status Retire();
-  absl::Status TakeAudit(const StepInfo& step);
 
   // In step_loop_keeping.cc.
   void StartKeeping(const std::shared_ptr<OpenStep>& step);
