@@ -1,5 +1,9 @@
-// Replicas with their state and gradients on the GPU, which are killed and frozen. Each test ends
+// Replicas with their state and gradients on the GPU, which are killed and frozen. Most tests end
 // by comparing every survivor's state with that of an undisturbed run.
+
+#include <fstream>
+
+#include "absl/strings/str_split.h"
 
 #include "tests/gpu/ranks.h"
 #include "tests/recovery/cluster.h"
@@ -27,6 +31,39 @@ TEST_P(GpuRecovery, Kill) {
   AwaitTraining("bc");
   Start("a");
   FinishAndCheck("abc");
+}
+
+// The victim freezes before it contributes, so the loss finds the others in their all-reduce.
+TEST_P(GpuRecovery, KeepsTheStep) {
+  const TempFolder folder;
+  variables_["STAYLINE_KEEP_STEPS"] = "1";
+  variables_["WORKER_LEDGER"] = folder / "ledger";
+  Start("abc");
+  AwaitTraining("abc");
+  Replica('b').Signal(kHangSignal);
+  Replica('b').AwaitOutput("hanging");
+  const size_t aborts = events_.All(Event::Kind::kAbort).size();
+  Replica('b').Signal(SIGSTOP);
+  AwaitTraining("ac");
+  Replica('a').Signal(kStopSignal);
+  EXPECT_EQ(Replica('a').AwaitOutput("result "), Replica('c').AwaitOutput("result "));
+  EXPECT_EQ(events_.All(Event::Kind::kAbort).size(), aborts);
+
+  const Event kept = events_.All(Event::Kind::kQuorum).back();
+  ASSERT_THAT(kept.reason, testing::HasSubstr("keeps the step"));
+  uint64_t dealt = 0;
+  std::vector<uint64_t> reduced;
+  std::ifstream ledger(folder / "ledger");
+  for (std::string line; std::getline(ledger, line);) {
+    const std::vector<std::string> words = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    if (words[1] != ToString(kept.quorum) || std::stoll(words[2]) != kept.step) continue;
+    if (words[0] == "state") reduced.push_back(std::stoull(words.back()));
+    for (size_t i = 4; words[0] == "share" && i < words.size(); ++i) {
+      const uint64_t sample = std::stoull(words[i]) + 1;
+      dealt += sample * sample * sample;
+    }
+  }
+  EXPECT_THAT(reduced, testing::ElementsAre(dealt, dealt));
 }
 
 TEST_P(GpuRecovery, FreezeAndThaw) {

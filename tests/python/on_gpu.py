@@ -22,6 +22,6 @@ if __name__ == "__main__":
     import pytest
 
     os.environ["STAYLINE_TEST_DEVICE"] = "cuda"
-    names = "backend", "frameworks", "training", "state"
+    names = "backend", "frameworks", "keeping", "training", "state"
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "not lightning", *files]))
