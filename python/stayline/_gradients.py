@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from stayline import _buckets, _core
 from stayline._buckets import Bucket, Slot
 from stayline._loop import Loop, Participant
-from stayline._operands import buffer_of
+from stayline._operands import all_reduce_of
 from stayline._shards import Shards
 from stayline.errors import BadArgumentError
 
@@ -207,10 +207,7 @@ class Gradients(Participant):
     def _launch(self, bucket: Bucket, blocking: bool) -> None:
         if self._weight:
             bucket.complete(self._factor)
-        buffer = buffer_of(bucket.flat)
-        mean = buffer if bucket.mean is bucket.flat else buffer_of(bucket.mean)
-        operation = _core.Operation(_core.Kind.all_reduce, buffer, mean)
-        operation.reduce_op = _core.ReduceOp.AVG
+        operation = all_reduce_of(bucket.flat, _core.ReduceOp.AVG, bucket.mean)
         operation.weight = self._weight
         operation.blocking = blocking and bucket.flat.is_cpu
         self._launched.append(self._submit(operation))
@@ -241,9 +238,8 @@ class Gradients(Participant):
         # A parameter that no replica has used gets no gradient, so that the optimizer leaves it.
         own = bytearray(slot.use for slot in self._slots)
         uses = bytearray(own)
-        buffers = [buffer_of(torch.frombuffer(part, dtype=torch.uint8)) for part in (own, uses)]
-        operation = _core.Operation(_core.Kind.all_reduce, buffers[0], buffers[1])
-        operation.reduce_op = _core.ReduceOp.MAX
+        sent, received = (torch.frombuffer(part, dtype=torch.uint8) for part in (own, uses))
+        operation = all_reduce_of(sent, _core.ReduceOp.MAX, received)
         operation.blocking = True
         if not self._succeeded(self._submit(operation)):
             # Clipping may come before the vote, and should not meet garbage. Among shards it is a

@@ -15,7 +15,7 @@ from stayline import _core
 from stayline._dtensors import local_of
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
-from stayline._operands import buffer_of
+from stayline._operands import all_reduce_of
 from stayline._registry import OWN, SYNCS, Registry
 from stayline._rollback import Memento
 from stayline.errors import BadArgumentError, RanksDisagreeError
@@ -182,9 +182,7 @@ class Guards(Participant):
         # Each of the two is somebody's own maximum only if all are equal.
         own = [digest, ~digest]
         found = torch.tensor(own, device="cpu")
-        buffer = buffer_of(found)
-        operation = _core.Operation(_core.Kind.all_reduce, buffer, buffer)
-        operation.reduce_op = _core.ReduceOp.MAX
+        operation = all_reduce_of(found, _core.ReduceOp.MAX)
         operation.blocking = True
         if self._loop.submit(operation).wait() is None and found.tolist() != own:
             raise RanksDisagreeError(

@@ -28,6 +28,17 @@ def buffer_of(tensor: Tensor) -> _core.Buffer:
     return _core.Buffer.from_dlpack(to_dlpack(tensor), stream)
 
 
+def all_reduce_of(
+    tensor: Tensor, op: _core.ReduceOp, output: Tensor | None = None
+) -> _core.Operation:
+    """For the package's own tensors, which are contiguous. By default it is in place."""
+    buffer = buffer_of(tensor)
+    result = buffer if output is None or output is tensor else buffer_of(output)
+    operation = _core.Operation(_core.Kind.all_reduce, buffer, result)
+    operation.reduce_op = op
+    return operation
+
+
 def reducing(operation: _core.Operation, op: Any) -> _core.Operation:
     """Gives `operation` an operator of torch.distributed's, in either of its two types."""
     operation.reduce_op = _OPERATORS[getattr(op, "op", op)]

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stayline import _core, _stateful
 from stayline._fragments import Fragment, parameters_of
-from stayline._operands import buffer_of
+from stayline._operands import all_reduce_of
 from stayline._registry import SYNCS
 from stayline._shards import reshard
 from stayline.errors import BadArgumentError, DeadlineError
@@ -207,9 +207,7 @@ class Syncs:
     def _send(self, fragment: Fragment) -> None:
         fragment.pack()
         for flat in fragment.flats:
-            buffer = buffer_of(flat)
-            operation = _core.Operation(_core.Kind.all_reduce, buffer, buffer)
-            operation.reduce_op = _core.ReduceOp.AVG
+            operation = all_reduce_of(flat, _core.ReduceOp.AVG)
             operation.quantized = self._quantized
             self._loop.submit(operation)
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from stayline import _core
-from stayline._operands import buffer_of
+from stayline._operands import all_reduce_of
 from stayline._registry import Registry
 from stayline.errors import BadArgumentError
 from stayline.loader import Loader
@@ -92,8 +92,7 @@ class StreamLoader(Loader):
 
     def before_vote(self) -> None:
         super().before_vote()
-        buffer = buffer_of(self._moves)
-        self._loop.submit(_core.Operation(_core.Kind.all_reduce, buffer, buffer))
+        self._loop.submit(all_reduce_of(self._moves, _core.ReduceOp.SUM))
 
     def end(self, committed: bool) -> None:
         if not committed:

@@ -27,12 +27,11 @@ constexpr absl::Duration kWatchInterval = absl::Milliseconds(20);
 class ChunkQueue {
  public:
   ChunkQueue(const std::vector<StateBuffer>& buffers, StateKind kind) {
-    for (uint64_t index = 0; index < buffers.size(); ++index) {
-      const uint64_t bytes = buffers[index].kind == kind ? buffers[index].buffer.bytes() : 0;
-      for (uint64_t offset = 0; offset < bytes; offset += kChunkBytes) {
-        chunks_.push_back({index, offset, std::min(kChunkBytes, bytes - offset)});
-      }
-    }
+    ForEachChunk(buffers, [&](const Request& request, const Buffer&) {
+      const MutexLock lock(mutex_);
+      if (buffers[request.buffer].kind == kind) chunks_.push_back(request);
+      return absl::OkStatus();
+    }).IgnoreError();
   }
 
   std::optional<Request> Take() {
