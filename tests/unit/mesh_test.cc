@@ -4,9 +4,9 @@
 
 #include <array>
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "backends/host/algorithms.h"
 #include "backends/host/lane.h"
 #include "backends/host/memory_channel.h"
 #include "base/clock.h"
@@ -20,48 +20,72 @@ namespace {
 using test::Fails;
 using test::Must;
 
-// Rank 0 of an all-gather of `bytes` from each, shut down when `arrived` of its peer's have come.
-absl::StatusOr<std::vector<uint8_t>> GatherAfterShutdown(size_t bytes, size_t arrived) {
-  const size_t chunk = ChunkBytes(2);
-  const Fd memory = Must(SharedMemory::Allocate(MemoryChannelBytes(chunk)));
-  const auto open = [&](net::Socket socket, int side) {
-    return MakeMemoryChannel(
-        std::move(socket), Must(SharedMemory::Map(memory, MemoryChannelBytes(chunk))), chunk, side);
-  };
-  auto [near, far] = Must(net::Socket::Pair());
-  Channels channels(2);
-  channels[1] = open(std::move(near), 0);
-  const std::unique_ptr<Channel> peer = open(std::move(far), 1);
-  const Roster roster("test", Rank(0), 2, {});
-  Mesh mesh(roster, std::move(channels), chunk);
+// Rank 0 of two in an all-gather. The test writes what rank 1 would.
+class MeshShutdown : public testing::Test {
+ protected:
+  // Each rank has `bytes`, and `arrived` of rank 1's have come.
+  void Begin(size_t bytes, size_t arrived) {
+    own_.assign(bytes, std::byte{1});
+    all_.resize(2 * bytes);
+    const Operation gather = Operation::AllGather(Buffer::Of(own_), Buffer::Of(all_));
+    Operands operands;
+    EXPECT_OK(Validate(gather, Rank(0), 2, operands));
+    const Descriptor descriptor = Descriptor::Of(gather, operands, 0);
+    const std::vector<std::byte> theirs(arrived, std::byte{2});
+    const std::array<Bytes, 2> sent = {BytesOf(descriptor), theirs};
+    EXPECT_EQ(peer_->Write(sent), sizeof(descriptor) + arrived);
 
-  std::vector<uint8_t> own(bytes, 1);
-  std::vector<uint8_t> all(2 * bytes);
-  const Operation gather = Operation::AllGather(Buffer::Of(own), Buffer::Of(all));
-  Operands operands;
-  EXPECT_OK(Validate(gather, Rank(0), 2, operands));
-  const Descriptor descriptor = Descriptor::Of(gather, operands, 0);
-  const std::vector<std::byte> theirs(arrived, std::byte{2});
-  const std::array<Bytes, 2> sent = {BytesOf(descriptor), theirs};
-  EXPECT_EQ(peer->Write(sent), sizeof(descriptor) + arrived);
+    mesh_.Begin(descriptor, SteadyNow(), absl::Hours(1));
+    mesh_.Send(Rank(1), own_);
+    mesh_.Receive(Rank(1), std::span(all_).subspan(bytes));
+  }
 
-  mesh.Begin(descriptor, SteadyNow(), absl::Hours(1));
-  mesh.Shutdown();
-  RETURN_IF_ERROR(AllGather(mesh, operands));
-  return all;
+  absl::Status ShutDownAfterSending() {
+    EXPECT_OK(mesh_.Agree());
+    mesh_.Shutdown();
+    return mesh_.Flush();
+  }
+
+  Channels Connect() {
+    const size_t bytes = MemoryChannelBytes(chunk_);
+    const Fd memory = Must(SharedMemory::Allocate(bytes));
+    auto [near, far] = Must(net::Socket::Pair());
+    peer_ = MakeMemoryChannel(std::move(far), Must(SharedMemory::Map(memory, bytes)), chunk_, 1);
+    Channels channels(2);
+    channels[1] =
+        MakeMemoryChannel(std::move(near), Must(SharedMemory::Map(memory, bytes)), chunk_, 0);
+    return channels;
+  }
+
+  const size_t chunk_ = ChunkBytes(2);
+  const Roster roster_{"test", Rank(0), 2, {}};
+  std::unique_ptr<Channel> peer_;
+  Mesh mesh_{roster_, Connect(), chunk_};
+  std::vector<std::byte> own_;
+  std::vector<std::byte> all_;
+};
+
+TEST_F(MeshShutdown, ASmallOperationWhoseDataHasComeSucceeds) {
+  Begin(2, 2);
+  EXPECT_OK(ShutDownAfterSending());
+  EXPECT_THAT(std::span(all_).subspan(2), testing::Each(std::byte{2}));
 }
 
-TEST(MeshShutdown, ASmallOperationWhoseDataHasComeSucceeds) {
-  EXPECT_THAT(Must(GatherAfterShutdown(2, 2)), testing::ElementsAre(1, 1, 2, 2));
+TEST_F(MeshShutdown, OneThatLacksSomeDoesNotWait) {
+  Begin(2, 1);
+  EXPECT_THAT(ShutDownAfterSending(), Fails(kAborted, "aborted"));
 }
 
-TEST(MeshShutdown, OneThatLacksSomeDoesNotWait) {
-  EXPECT_THAT(GatherAfterShutdown(2, 1).status(), Fails(kAborted, "aborted"));
+TEST_F(MeshShutdown, OneThatHasNotSentSendsNothing) {
+  Begin(2, 2);
+  mesh_.Shutdown();
+  EXPECT_THAT(mesh_.Flush(), Fails(kAborted, "aborted"));
+  EXPECT_EQ(peer_->Read(own_), 0);
 }
 
-TEST(MeshShutdown, ALargeOneStopsThoughItCouldGoOn) {
-  EXPECT_THAT(GatherAfterShutdown(ChunkBytes(2), ChunkBytes(2)).status(),
-              Fails(kAborted, "aborted"));
+TEST_F(MeshShutdown, ALargeOneStopsThoughItCouldGoOn) {
+  Begin(chunk_, chunk_);
+  EXPECT_THAT(ShutDownAfterSending(), Fails(kAborted, "aborted"));
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ absl::Status Mesh::Await(Goal goal) {
   for (Spinner spinner;;) {
     const bool shut_down = shut_down_.load(std::memory_order_relaxed);
     if (shut_down && descriptors_[roster_.rank()].shape().bytes() > chunk_bytes_) break;
-    const bool moved = Advance();
+    const bool moved = shut_down ? AdvanceAllReceives() : Advance();
     if (std::ranges::none_of(roster_.peers(), holds_up)) return absl::OkStatus();
     if (shut_down && !moved) break;
     if (!spinner.Spin(moved)) RETURN_IF_ERROR(Sleep(goal));
@@ -114,6 +114,11 @@ absl::Status Mesh::Await(Goal goal) {
 bool Mesh::Advance() {
   bool moved = false;
   for (const Rank peer : roster_.peers()) moved |= AdvanceSends(peers_[peer]);
+  return AdvanceAllReceives() || moved;
+}
+
+bool Mesh::AdvanceAllReceives() {
+  bool moved = false;
   for (const Rank peer : roster_.peers()) moved |= AdvanceReceives(peer);
   return moved;
 }

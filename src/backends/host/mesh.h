@@ -60,8 +60,8 @@ class Mesh {
 
   // Closes all channels, and makes any wait fail. May be called from any thread.
   //
-  // An operation of at most a chunk still takes what has come, and succeeds if that is all. A
-  // member that dropped a vote which the others complete would have to heal.
+  // Nothing more is sent. An operation of at most a chunk still takes what has come, and succeeds
+  // if that is all: a member that dropped a vote which the others complete would have to heal.
   void Shutdown();
 
  private:
@@ -79,6 +79,7 @@ class Mesh {
 
   // Moves what can be moved without waiting, and returns whether there was any.
   bool Advance();
+  bool AdvanceAllReceives();
   static bool AdvanceSends(Peer& peer);
   bool AdvanceReceives(Rank rank);
   // Sleeps until some channel may move. Fails if a peer that `goal` needs is gone or late.
