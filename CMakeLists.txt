@@ -45,6 +45,8 @@ if(STAYLINE_SANITIZE)
   endif()
   add_compile_options(${sanitizers} -gline-tables-only -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
+  # Instrumented vector code is slow to compile, so on x86 only AVX2 and the baseline are.
+  add_compile_definitions("HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3|HWY_AVX3_DL)")
 endif()
 
 include(GNUInstallDirs)
