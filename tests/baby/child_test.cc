@@ -21,13 +21,6 @@ using testing::HasSubstr;
 
 pid_t ChildOf(ProcessGroup& group) { return dynamic_cast<ProcessGroupBaby&>(group).child_pid(); }
 
-bool HasEnded(pid_t pid) { return StateOf(pid) == 'Z' || StateOf(pid) == 0; }
-
-void Freeze(pid_t pid) {
-  ASSERT_EQ(kill(pid, SIGSTOP), 0);
-  Eventually("the child to stop", [pid] { return StateOf(pid) == 'T'; });
-}
-
 class Child : public testing::Test {
  protected:
   Child() { groups_.Configure(); }

@@ -18,12 +18,9 @@ using testing::AnyOf;
 
 class Operations : public testing::TestWithParam<std::tuple<Case, Variant>> {
  protected:
-  // Sums are of float32, whose bits show the order of the additions. Moves are of an awkward size.
   Scenario Make(int size, size_t count, bool in_place = false) const {
-    const Buffer type = Reduces(case_.kind) || case_.kind == kBatch
-                            ? Buffer{.dtype = DType::kFloat32}
-                            : Buffer{.dtype = DType::kRaw, .raw_size = 3};
-    return Scenario({case_.kind, case_.layout, size, count, type, ReduceOp::kSum, in_place});
+    return Scenario(
+        {case_.kind, case_.layout, size, count, TypeFor(case_.kind), ReduceOp::kSum, in_place});
   }
 
   // Enough to take several rounds and to fill the channels.
@@ -137,9 +134,9 @@ TEST_P(Failures, NeverGiveWrongDataWhenAPeerIsLostInTheMiddle) {
         Eventually("the operation to begin",
                    [&] { return absl::StrContains(group.FlightRecord(), "still running"); });
         group.Abort("died");
-        lost.count_down();
       }
       const absl::Status result = Finish(team, group, works);
+      if (rank == 2) lost.count_down();
       if (result.ok()) {
         EXPECT_TRUE(attempt.IsRight());
         EXPECT_EQ(team.Result(group, group.Submit(Operation::Barrier())).code(), kPeerLost);

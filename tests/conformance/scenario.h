@@ -20,6 +20,12 @@ inline bool Reduces(OpKind kind) {
   return kind == OpKind::kAllReduce || kind == OpKind::kReduce || kind == OpKind::kReduceScatter;
 }
 
+// Sums are of float32, whose bits show the order of the additions. Moves are of an awkward size.
+inline Buffer TypeFor(OpKind kind) {
+  return Reduces(kind) || kind == OpKind::kBatch ? Buffer{.dtype = DType::kFloat32}
+                                                 : Buffer{.dtype = DType::kRaw, .raw_size = 3};
+}
+
 // How a buffer for each rank is passed.
 enum class Layout : uint8_t {
   kSingle,      // One buffer in equal parts.

@@ -77,11 +77,6 @@ class Runner {
   int loaded_ = 0;
 };
 
-Buffer TypeFor(OpKind kind) {
-  return Reduces(kind) || kind == kBatch ? Buffer{.dtype = DType::kFloat32}
-                                         : Buffer{.dtype = DType::kRaw, .raw_size = 3};
-}
-
 TEST_P(GpuOperations, MatchTheReference) {
   OnEachRank(GetParam(), [](Seat& seat) {
     Runner runner(seat, 16 << 20);

@@ -110,8 +110,7 @@ TEST(Staging, SharedGpuMemoryIsFreedOnceTheChildHasLetGo) {
   ASSERT_OK(baby->AllReduce(Buffer::OnGpu(0, memory.get(), 1000), ReduceOp::kPremulSum));
   EXPECT_EQ(TakeCensus().device_bytes - before, 2 << 20);  // So there is no window.
 
-  kill(baby->child_pid(), SIGSTOP);
-  Eventually("the child to stop", [&] { return StateOf(baby->child_pid()) == 'T'; });
+  Freeze(baby->child_pid());
   memory.reset();
   EXPECT_GT(TakeCensus().device_bytes, before);
   kill(baby->child_pid(), SIGCONT);

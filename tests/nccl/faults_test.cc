@@ -170,8 +170,7 @@ TEST_F(NcclFaults, ABabyGroupSurvivesAnAbortThatHangs) {
   groups.Run([](ProcessGroup& group, int /*rank*/) {
     EXPECT_THAT(Sum(group, absl::Milliseconds(200)).work.Wait(),
                 AnyOf(Fails(kDeadline, "timed out"), Fails(kPeerLost, "lost rank")));
-    const char state = StateOf(dynamic_cast<ProcessGroupBaby&>(group).child_pid());
-    EXPECT_THAT(state, AnyOf('Z', 0));
+    EXPECT_TRUE(HasEnded(dynamic_cast<ProcessGroupBaby&>(group).child_pid()));
   });
   ExpectWorking(groups);
 }

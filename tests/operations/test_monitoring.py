@@ -52,7 +52,8 @@ def test_status_timeline_and_metrics_follow_a_failure_and_a_drain(lighthouse):
     assert found['stayline_job_lost_seconds_total{training_job="default"}'] > 3 * 2
 
 
-def test_names_stay_text(lighthouse):
+def test_names_stay_text(machine):
+    lighthouse = machine.lighthouse(timeout_ms=600_000)  # These sessions send no heartbeats.
     sessions = [Session(lighthouse, ODD, ODD) for _ in range(2)]
     eventually(lambda: len(lighthouse.job(ODD)["replicas"]) == 2)
     label = ODD.replace("\\", "\\\\").replace('"', '\\"')
@@ -75,7 +76,8 @@ def test_names_stay_text(lighthouse):
         ("GET", "timeline", {"span": "soon"}, 400, "span"),
     ],
 )
-def test_bad_requests_are_explained(lighthouse, method, route, query, code, complaint):
+def test_bad_requests_are_explained(machine, method, route, query, code, complaint):
+    lighthouse = machine.lighthouse(timeout_ms=600_000)
     _session = Session(lighthouse, "default", "a")
     eventually(lambda: lighthouse.job()["replicas"])
     found, text, _ = lighthouse.http(route, method, **query)

@@ -5,7 +5,8 @@ import subprocess
 import pytest
 import torch
 
-from support import PROGRAMS, Job, Ranks
+from ranks import Ranks
+from support import PROGRAMS, Job
 
 torch.set_num_threads(1)
 for name in [name for name in os.environ if name.startswith(("STAYLINE_", "TORCHFT_"))]:

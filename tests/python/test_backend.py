@@ -11,7 +11,8 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 import stayline
-from support import DEVICE, on_ranks
+from ranks import on_ranks
+from support import DEVICE
 
 SIZE = 3
 

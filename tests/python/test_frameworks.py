@@ -13,7 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from support import DEVICE, PATIENCE, assert_near, loss_of, make_data, make_model, on_ranks, weights
+from ranks import on_ranks
+from support import DEVICE, PATIENCE, assert_near, loss_of, make_data, make_model, weights
 
 
 def problem():

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import stayline
-from support import DEVICE, PATIENCE, on_ranks
+from ranks import on_ranks
+from support import DEVICE, PATIENCE
 
 IDS = itertools.count()
 
@@ -79,10 +80,9 @@ def test_nccl_without_a_gpu_says_so():
         stayline.ProcessGroupNCCL().size()
 
 
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="it came with PyTorch 2.14")
 @on_ranks
 def test_pytorch_s_reconfigure_api(rank):
-    if not hasattr(dist, "_reconfigure"):
-        return  # It came with PyTorch 2.14.
     group = stayline.ProcessGroupWrapper(PATIENCE)
     assert dist._supports_reconfigure(group)
     dist.all_gather_object(handles := [None] * 3, dist._get_reconfigure_handle(group))

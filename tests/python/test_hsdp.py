@@ -16,10 +16,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import stayline
+from ranks import Ranks
 from support import (
     DEVICE,
     PATIENCE,
-    Ranks,
     assert_identical,
     assert_near,
     await_waiting,

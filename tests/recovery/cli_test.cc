@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 
 #include "tests/recovery/cluster.h"
+#include "tests/support/census.h"
 
 namespace stayline::test {
 namespace {
@@ -25,18 +26,11 @@ Command RunShell(const std::string& replicas, const std::string& script) {
   return {"stayline", "run", "--replicas", replicas, "--", "sh", "-c", script};
 }
 
-// A zombie counts as gone: whether orphans are reaped is up to the machine.
-bool IsRunning(const std::string& pid) {
-  std::string stat;
-  std::getline(std::ifstream("/proc/" + pid + "/stat"), stat);
-  return !stat.empty() && !testing::Value(stat, HasSubstr(") Z "));
-}
-
 using Cli = Cluster;
 
 TEST_F(Cli, RunSurvivesItsOwnKillsAndSumsUp) {
-  Process run({"stayline", "run", "--replicas", "2", "--kill_every", "30 ms", "--max-kills", "6",
-               "--", Program("recovery_worker"), "1000", "1000"},
+  Process run({"stayline", "run", "--replicas", "2", "--min_replicas", "2", "--kill_every", "30 ms",
+               "--max-kills", "6", "--", Program("recovery_worker"), "1000", "1000"},
               {{"STAYLINE_EVENTS", events_.path()}});
   ASSERT_TRUE(run.Wait().ok());
   EXPECT_EQ(run.AwaitOutput("] result "), ReferenceResult(1000, 1000));
@@ -79,6 +73,7 @@ TEST_F(Cli, RunEndsWithTheJobThoughARestartIsStillDue) {
   run.Wait();
   EXPECT_THAT(run.output(), HasSubstr("replica-1 exited with status 1; restarting it in 200ms"));
   EXPECT_THAT(run.output(), HasSubstr("the job finished"));
+  EXPECT_THAT(run.output(), Not(HasSubstr("after the job had finished")));
 }
 
 TEST_F(Cli, AFailedRestartDoesNotEndTheOtherReplicas) {
@@ -98,20 +93,20 @@ TEST_F(Cli, RunLeavesNothingBehindOnCtrlC) {
   // The replica ignores SIGTERM, and has a child of its own.
   Process run(RunShell("1", "trap '' TERM; sleep 600 & echo pids $$ $!; wait"));
   const std::vector<std::string> pids = absl::StrSplit(run.AwaitOutput("pids "), ' ');
-  for (const std::string& pid : pids) ASSERT_TRUE(IsRunning(pid));
+  for (const std::string& pid : pids) ASSERT_FALSE(HasEnded(std::stoi(pid)));
   run.Signal(SIGINT);
   EXPECT_EQ(run.Wait().code, 130);
   for (const std::string& pid : pids) {
-    Eventually("the end of " + pid, [&] { return !IsRunning(pid); });
+    Eventually("the end of " + pid, [&] { return HasEnded(std::stoi(pid)); });
   }
 }
 
 TEST_F(Cli, ReplicasDoNotOutliveAKilledLauncher) {
   Process run(RunShell("1", "echo pid $$; exec sleep 600"));
-  const std::string pid = run.AwaitOutput("pid ");
-  ASSERT_TRUE(IsRunning(pid));
+  const pid_t pid = std::stoi(run.AwaitOutput("pid "));
+  ASSERT_FALSE(HasEnded(pid));
   run.Signal(SIGKILL);
-  Eventually("the replica's end", [&] { return !IsRunning(pid); });
+  Eventually("the replica's end", [&] { return HasEnded(pid); });
 }
 
 TEST_F(Cli, ANamedLighthouseServesRunAfterRunAndShowsThem) {

@@ -35,6 +35,12 @@ void Cluster::Start(const std::string& replicas) {
   for (const char letter : replicas) replicas_[letter] = Worker({letter}, words_);
 }
 
+void Cluster::Begin(const std::string& replicas, const std::vector<std::string>& flags) {
+  StartLighthouse(flags);
+  Start(replicas);
+  AwaitTraining(replicas);
+}
+
 std::unique_ptr<Process> Cluster::Worker(const std::string& name, size_t words,
                                          Variables variables) {
   variables.insert(variables_.begin(), variables_.end());

@@ -25,6 +25,8 @@ class Cluster : public testing::Test {
   // On the same address as the one before, if there was one.
   void StartLighthouse(const std::vector<std::string>& flags = {});
   void Start(const std::string& replicas);
+  // Starts a lighthouse with `flags` and the replicas, and waits until they train.
+  void Begin(const std::string& replicas, const std::vector<std::string>& flags = {});
   // A worker that the cluster does not keep track of.
   std::unique_ptr<Process> Worker(const std::string& name, size_t words, Variables variables = {});
   void Kill(char replica);

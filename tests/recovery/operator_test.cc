@@ -2,6 +2,8 @@
 
 #include <filesystem>
 
+#include "absl/strings/str_format.h"
+
 #include "tests/recovery/cluster.h"
 #include "tests/recovery/worker.h"
 
@@ -14,12 +16,6 @@ using testing::IsEmpty;
 
 class Operator : public Cluster {
  protected:
-  void Begin(const std::string& replicas) {
-    StartLighthouse();
-    Start(replicas);
-    AwaitTraining(replicas);
-  }
-
   // Runs `stayline COMMAND...` against the lighthouse, and returns what it prints.
   std::string Command(std::vector<std::string> command, int expected_code = 0) {
     command.insert(command.begin(), "stayline");
@@ -104,10 +100,19 @@ TEST_F(Operator, WhenAllDieTheJobGoesBackToTheLastCheckpointAndSaysSo) {
   variables_ = {{"STAYLINE_CHECKPOINT_DIR", folder_ / "saved"},
                 {"STAYLINE_CHECKPOINT_STEPS", "300"}};
   Begin("ab");
-  events_.AwaitNext("a checkpoint",
-                    [](const Event& event) { return event.kind == Kind::kCheckpoint; });
-  std::filesystem::copy(folder_ / "saved", folder_ / "copy");  // No later one can get into this.
-  const Step saved = events_.All(Kind::kCheckpoint).back().step;
+  const Step saved =
+      events_
+          .AwaitNext("a checkpoint",
+                     [](const Event& event) { return event.kind == Kind::kCheckpoint; })
+          .step;
+  // No later one can get into the copy.
+  std::filesystem::create_directory(folder_ / "copy");
+  for (const auto& file : std::filesystem::directory_iterator(folder_ / "saved")) {
+    if (file.path().filename().string().starts_with(
+            absl::StrFormat("step-%010d-", saved.value()))) {
+      std::filesystem::copy(file, folder_ / "copy");
+    }
+  }
   Eventually("the lighthouse to hear of later steps", [&] {
     return std::stol(Command({"status"}).substr(sizeof("job default: training, step"))) > saved + 1;
   });

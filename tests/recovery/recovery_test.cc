@@ -1,5 +1,5 @@
-// Quorum recovery with real processes. Each test ends by comparing every survivor's state with that
-// of an undisturbed run.
+// Quorum recovery with real processes. The survivors' state has to be that of an undisturbed run,
+// or where a step was kept, the same on all.
 
 #include <sys/syscall.h>
 
@@ -26,12 +26,6 @@ constexpr size_t kManyWords = 4 << 20;
 class Recovery : public Cluster, public testing::WithParamInterface<const char*> {
  protected:
   Recovery() { variables_["STAYLINE_TRANSPORT"] = GetParam(); }
-
-  void Begin(const std::string& replicas, const std::vector<std::string>& flags = {}) {
-    StartLighthouse(flags);
-    Start(replicas);
-    AwaitTraining(replicas);
-  }
 
   size_t StepsRetried() {
     std::set<QuorumId> quorums;
@@ -114,6 +108,8 @@ TEST_P(Recovery, AKeptStepLetsAJoinerHealFromTheSourceThatIsLeft) {
   EXPECT_EQ(events_.All(Kind::kHeal).back().step, step);
   EXPECT_THAT(Replica('c').output(), Not(HasSubstr("asks for another quorum")));
   EXPECT_EQ(StepsRetried(), 0);
+  Replica('c').Signal(kStopSignal);
+  EXPECT_EQ(Replica('c').AwaitOutput("result "), Replica(survivor).AwaitOutput("result "));
 }
 
 TEST_P(Recovery, FreezeAndThaw) {
@@ -141,7 +137,7 @@ TEST_P(Recovery, BabyGroups) {
   kill(children[0], SIGSTOP);
   kill(Replica('a').pid(), SIGKILL);
   for (const pid_t child : children) {
-    Eventually("an orphan to die", [=] { return StateOf(child) == 'Z' || StateOf(child) == 0; });
+    Eventually("an orphan to die", [=] { return HasEnded(child); });
   }
   AwaitTraining("bc");
   Start("a");

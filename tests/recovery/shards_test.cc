@@ -132,9 +132,9 @@ TEST(RunWithShards, SetsTorchrunsVariablesAndRestartsAReplicaWhole) {
 }
 
 TEST(RunWithShards, SurvivesItsOwnKills) {
-  Process run({"stayline", "run", "--replicas", "2", "--shards", "2", "--kill_every", "50ms",
-               "--max_kills", "6", "--audit_steps", "7", "--", Program("recovery_worker"), "1000",
-               "1000"});
+  Process run({"stayline", "run", "--replicas", "2", "--min_replicas", "2", "--shards", "2",
+               "--kill_every", "50ms", "--max_kills", "6", "--audit_steps", "7", "--",
+               Program("recovery_worker"), "1000", "1000"});
   ASSERT_TRUE(run.Wait().ok());
   EXPECT_THAT(run.output(), HasSubstr("faults         6 (6 injected)"));
   for (const char* shard : {"0/0", "0/1", "1/0", "1/1"}) {

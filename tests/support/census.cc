@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -70,6 +71,13 @@ char StateOf(pid_t pid) {
   char state = 0;
   StatOf(pid) >> state;
   return state;
+}
+
+bool HasEnded(pid_t pid) { return StateOf(pid) == 'Z' || StateOf(pid) == 0; }
+
+void Freeze(pid_t pid) {
+  ASSERT_EQ(kill(pid, SIGSTOP), 0);
+  Eventually("a process to stop", [pid] { return StateOf(pid) == 'T'; });
 }
 
 }  // namespace stayline::test

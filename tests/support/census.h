@@ -1,4 +1,4 @@
-// What a process holds, for finding leaks.
+// What /proc says of a process: what it holds, for finding leaks, and whether it runs.
 
 #ifndef STAYLINE_TESTS_SUPPORT_CENSUS_H_
 #define STAYLINE_TESTS_SUPPORT_CENSUS_H_
@@ -26,6 +26,10 @@ std::vector<pid_t> ChildrenOf(pid_t pid);
 
 // The letter in /proc/PID/stat, such as T for stopped and Z for a zombie; or 0 if it is gone.
 char StateOf(pid_t pid);
+// A zombie has: whether orphans are reaped is up to the machine.
+bool HasEnded(pid_t pid);
+// Returns once it has stopped.
+void Freeze(pid_t pid);
 
 }  // namespace stayline::test
 

@@ -1,6 +1,3 @@
-#include <sys/resource.h>
-
-#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <set>
@@ -9,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "tests/support/event_file.h"
 #include "tests/support/job.h"
+#include "tests/support/lower_limit.h"
 
 namespace stayline::test {
 namespace {
@@ -19,24 +17,6 @@ using testing::ElementsAre;
 std::string Contents(const std::string& path) {
   return (std::stringstream() << std::ifstream(path).rdbuf()).str();
 }
-
-// While it lives, no file can grow past a few bytes.
-class FullDisk {
- public:
-  FullDisk() {
-    getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit = {20, before_.rlim_max};
-    setrlimit(RLIMIT_FSIZE, &limit);
-  }
-  ~FullDisk() {
-    setrlimit(RLIMIT_FSIZE, &before_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  rlimit before_ = {};
-  const sighandler_t handler_ = std::signal(SIGXFSZ, SIG_IGN);
-};
 
 class Checkpoints : public testing::Test {
  protected:
@@ -199,7 +179,7 @@ TEST_F(Checkpoints, ADeadWritersDraftMakesRoomEvenIfTheNextSaveFails) {
   std::ofstream(draft) << "half";
   Job job(1, options_);
   for (int i = 0; i < 3; ++i) Pass(job[0]);
-  const FullDisk full;
+  const auto full_disk = LowerLimit(RLIMIT_FSIZE, 20);
   Pass(job[0]);
   EXPECT_EQ(Files().size(), 1);
   EXPECT_FALSE(fs::exists(draft));
@@ -265,7 +245,7 @@ TEST_F(Checkpoints, AFullDiskHarmsNeitherTrainingNorTheLastGoodOne) {
   options_.events_path = "";
   Train(4);
   const std::vector<std::string> before = Files();
-  const FullDisk full;
+  const auto full_disk = LowerLimit(RLIMIT_FSIZE, 20);
   Train(20);
   Job job(1, options_);
   Pass(job[0]);

@@ -61,19 +61,6 @@ TEST(InitialStep, MayBeSetUntilTheFirstStep) {
   EXPECT_EQ(job.state[0], 101);
 }
 
-TEST(Forecast, IsWhatLaterStepsDeal) {
-  Job(3).Run([](Manager& manager, int) {
-    const auto sampler = Must(Sampler::Create(manager, {.size = 20, .global_batch = 7}));
-    const StepInfo first = Must(manager.StartStep());
-    std::vector<std::vector<int64_t>> forecasts;
-    for (int ahead = 0; ahead < 8; ++ahead) forecasts.push_back(sampler->Forecast(first, ahead));
-    for (const std::vector<int64_t>& forecast : forecasts) {
-      EXPECT_EQ(sampler->Share(Must(manager.StartStep())).indices, forecast);
-      ASSERT_TRUE(Must(manager.Commit()).committed);
-    }
-  });
-}
-
 TEST(LogSink, GetsPrintableLines) {
   static std::string last;
   SetLogSink([](LogLevel, const std::string& line) { last = line; });

@@ -1,15 +1,16 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 
 #include "sampler/permutation.h"
 #include "sampler/position.h"
-#include "tests/support/matchers.h"
+#include "tests/support/job.h"
 
-namespace stayline {
+namespace stayline::test {
 namespace {
 
-using test::Fails;
+using testing::Each;
 using testing::ElementsAre;
 
 std::vector<int64_t> Order(int64_t size, uint64_t seed, int64_t epoch) {
@@ -70,7 +71,7 @@ TEST(Position, UsesEachPositionOnceWhateverIsHandedBack) {
         }
       }
       position.Advance(batch, unused);
-      ASSERT_EQ(test::Must(Position::Decode(position.Encode())), position);
+      ASSERT_EQ(Must(Position::Decode(position.Encode())), position);
     }
     EXPECT_THAT(uses, testing::Each(1));
   }
@@ -84,5 +85,97 @@ TEST(Position, RefusesForeignBytes) {
   EXPECT_THAT(Position::Decode("\x08\x01\x10\x05\x28\x09"), Fails(kBadArgument, "not a sampler's"));
 }
 
+// Trains three replicas for an epoch, and returns the sizes of its batches. Replica 1 gives its
+// share back in the second step, and replica 2 vetoes the third once.
+std::vector<int64_t> RunEpoch(SamplerOptions options) {
+  std::array<std::vector<int64_t>, 3> used;
+  std::vector<int64_t> batches;
+  Job(3).Run([&](Manager& manager, int i) {
+    SamplerOptions own = options;
+    own.seed = i;  // Healing settles on one of them.
+    const auto sampler = Must(Sampler::Create(manager, own));
+    for (int attempt = 0;; ++attempt) {
+      const StepInfo step = Must(manager.StartStep());
+      if (sampler->epoch() == 1) break;
+      SampleShare share = sampler->Share(step);
+      if (attempt == 1 && i == 1) {
+        manager.ReportSamples(0);
+        share.indices.clear();
+      }
+      if (attempt == 2 && i == 2) manager.ReportError(absl::InternalError("no"));
+      manager.AllReduce(Buffer::Of(&share.weight, 1), Average::kNone);
+      const StepOutcome outcome = Must(manager.Commit());
+      if (!outcome.committed) continue;
+      EXPECT_DOUBLE_EQ(share.weight * static_cast<double>(share.batch_size),
+                       static_cast<double>(outcome.samples));
+      used[i].insert(used[i].end(), share.indices.begin(), share.indices.end());
+      if (i == 0) batches.push_back(outcome.samples);
+    }
+    EXPECT_OK(manager.Finish());
+  });
+  std::vector<int> uses(options.size);
+  for (const std::vector<int64_t>& indices : used) {
+    for (const int64_t index : indices) ++uses.at(index);
+  }
+  EXPECT_THAT(uses, Each(1));
+  return batches;
+}
+
+TEST(Sampler, SplitsAGlobalBatchAndUsesEachSampleOnce) {
+  EXPECT_THAT(RunEpoch({.size = 38, .global_batch = 10}), ElementsAre(10, 6, 10, 10, 2));
+}
+
+TEST(Sampler, GivesEachReplicaItsBatchAndUsesEachSampleOnce) {
+  EXPECT_THAT(RunEpoch({.size = 38, .replica_batch = 4}), ElementsAre(12, 8, 12, 6));
+}
+
+TEST(Sampler, AnEpochEndsThoughOneReplicaAlwaysHandsItsShareBack) {
+  Job(2).Run([](Manager& manager, int i) {
+    const auto sampler = Must(Sampler::Create(manager, {.size = 9, .global_batch = 4}));
+    for (int step = 0; step < 10 && sampler->epoch() == 0; ++step) {
+      sampler->Share(Must(manager.StartStep()));
+      if (i == 0) manager.ReportSamples(0);
+      ASSERT_TRUE(Must(manager.Commit()).committed);
+    }
+    EXPECT_EQ(sampler->epoch(), 1);
+  });
+}
+
+TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
+  Job job(1);
+  const auto create = [&](const SamplerOptions& options) {
+    return Sampler::Create(job[0], options);
+  };
+  EXPECT_THAT(create({.global_batch = 1}).status(), Fails(kBadArgument, "size is 0"));
+  EXPECT_THAT(create({.size = 9}).status(), Fails(kBadArgument, "either"));
+  EXPECT_THAT(create({.size = 9, .global_batch = 1, .replica_batch = 1}).status(),
+              Fails(kBadArgument, "either"));
+  const auto sampler = Must(create({.size = 9, .global_batch = 2, .shuffle = false}));
+  const auto other = Must(create({.size = 8, .global_batch = 2, .name = "other"}));
+  Pass(job[0]);
+  const std::string saved = sampler->Save();
+  EXPECT_THAT(sampler->Restore(saved), Fails(kBadArgument, "only before the first step"));
+
+  Job resumed(1);
+  const auto again =
+      Must(Sampler::Create(resumed[0], {.size = 9, .global_batch = 2, .shuffle = false}));
+  EXPECT_THAT(again->Restore(other->Save()), Fails(kBadArgument, "saved for 8 samples"));
+  ASSERT_OK(again->Restore(saved));
+  EXPECT_THAT(again->Share(Must(resumed[0].StartStep())).indices, ElementsAre(2, 3));
+}
+
+TEST(Sampler, ForecastsWhatLaterStepsDeal) {
+  Job(3).Run([](Manager& manager, int) {
+    const auto sampler = Must(Sampler::Create(manager, {.size = 20, .global_batch = 7}));
+    const StepInfo first = Must(manager.StartStep());
+    std::vector<std::vector<int64_t>> forecasts;
+    for (int ahead = 0; ahead < 8; ++ahead) forecasts.push_back(sampler->Forecast(first, ahead));
+    for (const std::vector<int64_t>& forecast : forecasts) {
+      EXPECT_EQ(sampler->Share(Must(manager.StartStep())).indices, forecast);
+      ASSERT_TRUE(Must(manager.Commit()).committed);
+    }
+  });
+}
+
 }  // namespace
-}  // namespace stayline
+}  // namespace stayline::test

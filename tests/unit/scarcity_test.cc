@@ -1,25 +1,11 @@
 // Running out of descriptors or of shared memory, at whatever point that may come.
 
-#include <sys/resource.h>
-
-#include <csignal>
-
-#include "absl/cleanup/cleanup.h"
-
 #include "tests/support/census.h"
 #include "tests/support/job.h"
+#include "tests/support/lower_limit.h"
 
 namespace stayline::test {
 namespace {
-
-// Lowers a limit of this process until the result is destroyed.
-auto Lower(decltype(RLIMIT_NOFILE) resource, rlim_t value) {
-  rlimit limit = {};
-  getrlimit(resource, &limit);
-  const rlimit lowered = {value, limit.rlim_max};
-  setrlimit(resource, &lowered);
-  return absl::Cleanup([resource, limit] { setrlimit(resource, &limit); });
-}
 
 // Trains one step. Either that commits with the right sum, or there is an error.
 absl::Status TryStep(Manager& manager, int index) {
@@ -45,7 +31,7 @@ TEST(Scarcity, OfDescriptorsGivesAnErrorThatSaysSoAtEveryPointOfAFirstStep) {
     Job job(2);
     std::array<absl::Status, 2> results;
     {
-      const auto restore = Lower(RLIMIT_NOFILE, Census::Take().descriptors + spare - 1);
+      const auto restore = LowerLimit(RLIMIT_NOFILE, Census::Take().descriptors + spare - 1);
       job.Run([&](Manager& manager, int i) {
         results[i] = TryStep(manager, i);
         job.Kill(i);
@@ -64,9 +50,7 @@ TEST(Scarcity, OfDescriptorsGivesAnErrorThatSaysSoAtEveryPointOfAFirstStep) {
 
 // Shared memory is anonymous, so /dev/shm plays no part; a limit on file sizes refuses it.
 TEST(Scarcity, OfSharedMemoryFallsBackToSockets) {
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  const absl::Cleanup restore_handler = [handler] { std::signal(SIGXFSZ, handler); };
-  const auto restore = Lower(RLIMIT_FSIZE, 1);
+  const auto restore = LowerLimit(RLIMIT_FSIZE, 1);
   Job job(2);
   job.Run([](Manager& manager, int i) { EXPECT_OK(TryStep(manager, i)); });
   EXPECT_EQ(job[0].step().members.size(), 2);
