@@ -17,7 +17,7 @@ from typing import Any
 
 import trainers
 from journal import Entry, Journal
-from trainers import LIGHTHOUSE, System, Work
+from trainers import System, Work
 
 PROGRAMS = Path("build/bin")
 PATIENCE = 120
@@ -35,15 +35,16 @@ class Fleet:
             self._coordinator = subprocess.Popen(self._command(), stdout=log, stderr=log)
 
     def _command(self) -> list[str]:
+        bind = ["--bind", self.system.lighthouse]
         if self.system.library == "stayline":
-            return [str(PROGRAMS / "stayline-lighthouse"), "--bind", LIGHTHOUSE]
+            return [str(PROGRAMS / "stayline-lighthouse"), *bind, "--insecure"]
         if self.system.library == "torchrun":
             launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
             options = [f"--nproc-per-node={self.size}", "--max-restarts=1000"]
             return [*launcher, *options, trainers.__file__, str(self.folder)]
         # With no collective to hold it back, a source moves on before a joiner can heal from it.
         least = 1 if self.work.width else self.size
-        command = ["torchft_lighthouse", "--bind", LIGHTHOUSE, f"--min_replicas={least}"]
+        command = ["torchft_lighthouse", *bind, f"--min_replicas={least}"]
         if tuned := self.system.tuned_ms:
             command += [f"--heartbeat_timeout_ms={tuned}", "--quorum_tick_ms=5"]
             # With less than a step, joiners and members never meet.

@@ -1,17 +1,20 @@
-"""What a step, a death, a freeze and a join cost. docs/performance.md gives the method."""
+"""What a step, a death, a lost host and a join cost. docs/performance.md gives the method."""
 
 import argparse
 import json
+import math
 import random
 import re
 import signal
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import hosts
 from fleet import PATIENCE, PROGRAMS, Fleet, launch
 from trainers import System, Work
 
@@ -31,13 +34,35 @@ class Outage(NamedTuple):
     commit: float
 
 
+Fault = Callable[[Fleet, int], None]
+
+
+def kill(fleet: Fleet, replica: int) -> None:
+    fleet.signal(replica, signal.SIGKILL)
+
+
+def freeze(fleet: Fleet, replica: int) -> None:
+    fleet.signal(replica, signal.SIGSTOP)
+
+
+def partition(fleet: Fleet, replica: int) -> None:
+    hosts.cut_off(fleet.pid(replica))
+
+
 def row(measure: str, system: System, result: str) -> None:
     print(f"| {measure} | {system.name} | {result} |", flush=True)
 
 
+def quantile(values: list[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
+
+
 def spread(seconds: list[float]) -> str:
     median, worst = statistics.median(seconds) * 1e3, max(seconds) * 1e3
-    return f"median {median:,.1f} ms, slowest of {len(seconds)} {worst:,.1f} ms"
+    tail = (
+        f"99th percentile {quantile(seconds, 0.99) * 1e3:,.1f} ms, " if len(seconds) >= 100 else ""
+    )
+    return f"median {median:,.1f} ms, {tail}slowest of {len(seconds)} {worst:,.1f} ms"
 
 
 def step_cost() -> None:
@@ -55,7 +80,7 @@ def step_cost() -> None:
         row("an empty step, Python", system, f"{statistics.median(steps) * 1e6:,.1f} µs")
 
 
-def strike(fleet: Fleet, count: int, fault: int, victim: Work | None = None) -> list[Outage]:
+def strike(fleet: Fleet, count: int, fault: Fault, victim: Work | None = None) -> list[Outage]:
     dice, found = random.Random(0), []
     for _ in range(count):
         target = dice.randrange(fleet.size)
@@ -67,15 +92,16 @@ def strike(fleet: Fleet, count: int, fault: int, victim: Work | None = None) -> 
             fleet.assemble()
         time.sleep(dice.uniform(0, 0.25))  # So as not to be in phase with steps or heartbeats.
         begun, clock = time.monotonic(), time.time()
-        fleet.signal(target, fault)
+        fault(fleet, target)
         commits = fleet.await_commits(fleet.size - 1, begun)
         groups = [e["time"] - clock for e in fleet.events("quorum") if e["time"] > clock]
-        found.append(Outage(max(groups, default=0), max(e.at for e in commits) - begun))
+        group = max(groups) if fleet.system.logs_events else math.nan
+        found.append(Outage(group, max(e.at for e in commits) - begun))
         fleet.end(target)
     return found
 
 
-def to_commit(what: str, fault: int, counts: dict[System, int]) -> None:
+def to_commit(what: str, fault: Fault, counts: dict[System, int]) -> None:
     for system, count in counts.items():
         with launch(system, LIGHT, 8, forked=True) as fleet:
             try:
@@ -88,15 +114,21 @@ def to_commit(what: str, fault: int, counts: dict[System, int]) -> None:
 def deaths() -> None:
     for size in 3, 8:
         with launch(KEEPING, COMPUTING, size, forked=True) as fleet:
-            for count, victim in (40, None), (5, replace(COMPUTING, ballast=4 * 10**9)):
-                found = [outage.group for outage in strike(fleet, count, signal.SIGKILL, victim)]
+            for count, victim in (100, None), (5, replace(COMPUTING, ballast=4 * 10**9)):
+                found = [outage.group for outage in strike(fleet, count, kill, victim)]
                 what = f"SIGKILL to the next group, {size} replicas{', 4 GB' if victim else ''}"
                 row(what, KEEPING, spread(found))
-    to_commit("SIGKILL", signal.SIGKILL, {STAYLINE: 20, TUNED: 10, TORCHFT: 3})
+    to_commit("SIGKILL", kill, {STAYLINE: 20, TUNED: 10, TORCHFT: 3})
 
 
 def freezes() -> None:
-    to_commit("a freeze", signal.SIGSTOP, {STAYLINE: 10, TUNED: 3, TORCHFT: 1})
+    hosts.prepare()
+    system = replace(KEEPING, lighthouse=f"{hosts.HOME}:29510")
+    with launch(system, COMPUTING, 8, forked=True) as fleet:
+        for fault, victim in (freeze, None), (partition, replace(COMPUTING, own_host=True)):
+            found = [outage.group for outage in strike(fleet, 20, fault, victim)]
+            row(f"a {fault.__name__} to the next group, 8 replicas", system, spread(found))
+    to_commit("a freeze", freeze, {STAYLINE: 10, TUNED: 3, TORCHFT: 1})
 
 
 def planned_changes() -> None:
@@ -154,7 +186,7 @@ def healing() -> None:
         )
     row("the same link", System("iperf3", ""), f"{iperf() / 1e9:.2f} GB/s")
     for compute in 0.1, 1:
-        stall, _ = join(STAYLINE, replace(work, compute=compute), 3)
+        stall, _ = join(STAYLINE, replace(work, compute=compute), 5)
         row(f"the step that heals it, with {compute} s of compute", STAYLINE, f"{stall:.3f} s")
 
 

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+import hosts
 from journal import Journal
 
 BATCH = 4
-LIGHTHOUSE = "127.0.0.1:29510"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Work:
     # Bytes that are only resident, and bytes that heal with the model.
     ballast: int = 0
     state: int = 0
+    own_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class System:
     keep_steps: bool = False
     logs_events: bool = False
     transport: str = "auto"
+    lighthouse: str = "127.0.0.1:29510"
     # For torchft: a heartbeat timeout, and other timeouts to match, in place of its defaults.
     tuned_ms: int = 0
 
@@ -76,7 +78,7 @@ def on_stayline(trainee: Trainee, system: System) -> None:
 
     os.environ["STAYLINE_TRANSPORT"] = system.transport
     manager = stayline.Manager(
-        lighthouse_addr=LIGHTHOUSE,
+        lighthouse_addr=system.lighthouse,
         replica_id=str(trainee.replica),
         keep_steps=system.keep_steps,
         drain_on_sigterm=True,
@@ -120,7 +122,7 @@ def on_torchft(trainee: Trainee, system: System) -> None:
         world_size=1,
         store_addr="localhost",
         store_port=store.port,
-        lighthouse_addr=f"http://{LIGHTHOUSE}",
+        lighthouse_addr=f"http://{system.lighthouse}",
         replica_id=str(trainee.replica),
         init_sync=bool(trainee.work.width),
         **tuning,
@@ -179,6 +181,8 @@ def train(system: System, work: Work, replica: int, folder: Path) -> None:
     os.dup2(log, sys.stdout.fileno())
     if system.logs_events:
         os.environ["STAYLINE_EVENTS"] = str(folder / "events")
+    if work.own_host:
+        hosts.move_out()
     loop = on_stayline if system.library == "stayline" else on_torchft
     loop(Trainee(work, replica, folder), system)
 
