@@ -13,9 +13,7 @@ absl::StatusOr<Socket> Reach(const Contact& contact, Transport transport, const 
     if (local.ok()) return local;
   }
   ASSIGN_OR_RETURN(const SocketAddress address, SocketAddress::Resolve(contact.tcp));
-  absl::StatusOr<Socket> socket = Socket::Connect(address, waiter);
-  RETURN_IF_ERROR(Annotate(socket.status(), contact.tcp.ToString()));
-  return socket;
+  return Socket::Connect(address, waiter);
 }
 
 }  // namespace
@@ -23,17 +21,19 @@ absl::StatusOr<Socket> Reach(const Contact& contact, Transport transport, const 
 absl::StatusOr<Call> Call::Place(const std::string& handle, const Purpose& purpose,
                                  Transport transport, const Waiter& waiter) {
   ASSIGN_OR_RETURN(const Contact contact, Contact::FromHandle(handle));
-  ASSIGN_OR_RETURN(Socket socket, Reach(contact, transport, waiter));
   const Greeting greeting = MakeGreeting(purpose, contact.secret);
-  RETURN_IF_ERROR(socket.Send(BytesOf(greeting), waiter));
-  return Call(std::move(socket), MakeAnswer(greeting, contact.secret));
+  std::string address = contact.tcp.ToString();
+  absl::StatusOr<Socket> socket = Reach(contact, transport, waiter);
+  RETURN_IF_ERROR(
+      Annotate(socket.ok() ? socket->Send(BytesOf(greeting), waiter) : socket.status(), address));
+  return Call(*std::move(socket), MakeAnswer(greeting, contact.secret), std::move(address));
 }
 
 absl::StatusOr<Socket> Call::AwaitAnswer(const Waiter& waiter) && {
   Proof answer = {};
-  RETURN_IF_ERROR(socket_.Receive(MutableBytesOf(answer), waiter));
+  RETURN_IF_ERROR(Annotate(socket_.Receive(MutableBytesOf(answer), waiter), address_));
   if (!SameProof(answer, expected_)) {
-    return Error(kPeerLost, "some other program answers at its address");
+    return Error(kPeerLost, "some other program answers at ", address_);
   }
   return std::move(socket_);
 }

@@ -25,11 +25,16 @@ class Call {
   // Waits until the listener has accepted the call and proved who it is.
   absl::StatusOr<Socket> AwaitAnswer(const Waiter& waiter) &&;
 
+  // Ready once the other end has gone. AwaitAnswer then says at once whether it answered first.
+  pollfd HangUp() const { return {.fd = socket_.fd(), .events = POLLRDHUP}; }
+
  private:
-  Call(Socket socket, const Proof& expected) : socket_(std::move(socket)), expected_(expected) {}
+  Call(Socket socket, const Proof& expected, std::string address)
+      : socket_(std::move(socket)), expected_(expected), address_(std::move(address)) {}
 
   Socket socket_;
   Proof expected_;
+  std::string address_;  // For errors.
 };
 
 }  // namespace stayline::net

@@ -1,5 +1,5 @@
-// A forked child, such as a data loader's worker, inherits its parent's connections. If it kept
-// them, peers would not see them close when the parent dies.
+// A forked child, such as a data loader's worker, inherits its parent's sockets. If it kept
+// them, peers would not see them close when the parent dies, and new calls would ring for ever.
 
 #ifndef STAYLINE_NET_FORKS_H_
 #define STAYLINE_NET_FORKS_H_

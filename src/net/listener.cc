@@ -41,6 +41,13 @@ absl::StatusOr<Listener> Listener::Open(const NetworkOptions& options, BackendKi
 }
 
 absl::StatusOr<Listener::Accepted> Listener::Accept(uint64_t session, const Waiter& waiter) {
+  ASSIGN_OR_RETURN(std::optional<Accepted> accepted, AcceptUnless({}, session, waiter));
+  return *std::move(accepted);
+}
+
+absl::StatusOr<std::optional<Listener::Accepted>> Listener::AcceptUnless(std::span<pollfd> watched,
+                                                                         uint64_t session,
+                                                                         const Waiter& waiter) {
   for (;;) {
     const auto match = std::ranges::find_if(callers_, [session](const Caller& caller) {
       return caller.greeted() && caller.greeting.purpose.session == session;
@@ -54,11 +61,13 @@ absl::StatusOr<Listener::Accepted> Listener::Accept(uint64_t session, const Wait
       return Accepted{.socket = std::move(caller.socket), .purpose = caller.greeting.purpose};
     }
 
-    std::vector<pollfd> fds;
+    std::vector<pollfd> fds(watched.begin(), watched.end());
     for (const Caller& caller : callers_) fds.push_back({caller.socket.fd(), POLLIN});
     for (const Socket& door : doors_) fds.push_back({door.fd(), POLLIN});
     RETURN_IF_ERROR(waiter.Wait(fds));
     auto polled = fds.begin();
+    for (pollfd& one : watched) one = *polled++;
+    if (std::ranges::any_of(watched, &pollfd::revents)) return std::nullopt;
     callers_.remove_if([&](Caller& caller) { return (polled++)->revents != 0 && !Hear(caller); });
     RETURN_IF_ERROR(TakeNewCallers());
   }

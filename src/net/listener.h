@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -39,6 +41,9 @@ class Listener {
   // caller hangs up, since that peer may be one quorum ahead. Garbage is dropped, and silence holds
   // up nobody. One thread at a time.
   absl::StatusOr<Accepted> Accept(uint64_t session, const Waiter& waiter);
+  // The same, but returns nothing if one of `watched` is ready first. Their revents say which.
+  absl::StatusOr<std::optional<Accepted>> AcceptUnless(std::span<pollfd> watched, uint64_t session,
+                                                       const Waiter& waiter);
 
  private:
   struct Caller {

@@ -71,6 +71,7 @@ absl::StatusOr<Socket> Socket::Open(int family) {
 
 absl::StatusOr<Socket> Socket::Listen(const SocketAddress& address) {
   ASSIGN_OR_RETURN(Socket result, Open(address.family()));
+  KeepFromForks(result.fd());
   SetOption(result.fd(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(result.fd(), address.get(), address.length) != 0 ||
       listen(result.fd(), SOMAXCONN) != 0) {

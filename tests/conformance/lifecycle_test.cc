@@ -5,6 +5,8 @@
 #include <random>
 #include <thread>
 
+#include "net/interface.h"
+#include "net/listener.h"
 #include "stayline/stayline.h"
 #include "tests/conformance/team.h"
 #include "tests/support/census.h"
@@ -156,6 +158,22 @@ TEST_P(Lifecycle, ConfigureChecksItsOptionsAndNamesADeadPeer) {
               Fails(kBadArgument, "rank 2: not a Stayline handle"));
   EXPECT_THAT(configure([&](auto&) { groups_.ranks[0].reset(); }),
               Fails(kPeerLost, "rank 0: 127.0.0.1:"));
+}
+
+// A dying process takes calls until the kernel has closed its listener. Rank 2 came later, was
+// refused, and will never call rank 1.
+TEST_P(Lifecycle, ConfigureNamesAPeerThatDiesWithoutAnswering) {
+  const net::Socket door = Must(net::Socket::Listen(Must(net::ChooseAddress({}))));
+  const net::Contact dying = {.secret = "s",
+                              .tcp = Must(net::SocketAddress::OfSocket(door.fd())).ToHostPort()};
+  ConfigureOptions options = groups_.FreshOptions();
+  options.handles[0] = dying.ToHandle();
+  auto configuring = std::async(std::launch::async, [&] { return groups_[1].Configure(options); });
+  const net::Waiter waiter = Must(net::Waiter::Create(kPatience, {}));
+  ASSERT_OK(waiter.Wait(door.fd(), POLLIN));
+  net::Greeting greeting = {};
+  ASSERT_OK(Must(door.TryAccept()).Receive(MutableBytesOf(greeting), waiter));
+  EXPECT_THAT(configuring.get(), Fails(kPeerLost, "rank 0: " + dying.tcp.ToString()));
 }
 
 // Traffic one way and then the other moves the shared blocks from side to side.

@@ -1,3 +1,9 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <optional>
 #include <stop_token>
 
 #include "base/text.h"
@@ -96,6 +102,36 @@ TEST_F(Calls, DoNotTrustWhoeverAnswersAtThePort) {
   const Socket answering = Must(door.TryAccept());
   ASSERT_OK(answering.Send(BytesOf(Proof{}), waiter_));
   EXPECT_THAT(std::move(call).AwaitAnswer(waiter_), Fails(kPeerLost, "some other program"));
+}
+
+TEST_F(Calls, ThatAreHungUpOnEndAWaitForCallers) {
+  std::optional<Listener> peer = Must(Listener::Open({}));
+  Call answered = Place(1, peer->handle());
+  Call dropped = Place(2, peer->handle());
+  ASSERT_OK(peer->Accept(1, waiter_));
+  std::array watched = {answered.HangUp(), dropped.HangUp()};
+  EXPECT_FALSE(Must(listener_.AcceptUnless(watched, 1, waiter_)).has_value());
+  EXPECT_NE(watched[0].revents, 0);
+  EXPECT_EQ(watched[1].revents, 0);
+  EXPECT_OK(std::move(answered).AwaitAnswer(waiter_));
+
+  const std::string address = peer->address().ToString();
+  peer.reset();
+  EXPECT_FALSE(Must(listener_.AcceptUnless({&watched[1], 1}, 1, waiter_)).has_value());
+  EXPECT_THAT(std::move(dropped).AwaitAnswer(waiter_), Fails(kPeerLost, address));
+}
+
+TEST_F(Calls, AreRefusedThoughAForkOutlivesTheListener) {
+  std::optional<Listener> peer = Must(Listener::Open({}));
+  const std::string handle = peer->handle();
+  const pid_t copy = fork();
+  if (copy == 0) _exit(raise(SIGSTOP));
+  ASSERT_EQ(waitpid(copy, nullptr, WUNTRACED), copy);
+  peer.reset();
+  EXPECT_THAT(Call::Place(handle, {}, Transport::kAuto, waiter_).status(),
+              Fails(kPeerLost, "refused"));
+  kill(copy, SIGKILL);
+  waitpid(copy, nullptr, 0);
 }
 
 TEST_F(Calls, EndAtAStopOrATimeout) {

@@ -1,5 +1,6 @@
 #include "backends/host/connect.h"
 
+#include <optional>
 #include <utility>
 
 #include "backends/host/memory_channel.h"
@@ -28,19 +29,17 @@ class Connector {
       purpose.roster = Hash(BytesOf(handle), purpose.roster);
     }
 
-    std::vector<net::Call> calls;
     for (int peer = 0; peer < roster_.rank(); ++peer) {
       auto call = net::Call::Place(handles[peer], purpose, listener.transport(), waiter_);
       RETURN_IF_ERROR(AboutCall(Rank(peer), call.status()));
-      calls.push_back(*std::move(call));
+      hang_ups_.push_back(call->HangUp());
+      calls_.push_back(*std::move(call));
     }
     for (int left = roster_.size() - roster_.rank() - 1; left > 0; --left) {
       RETURN_IF_ERROR(AcceptOne(listener, purpose));
     }
     for (int peer = 0; peer < roster_.rank(); ++peer) {
-      auto socket = std::move(calls[peer]).AwaitAnswer(waiter_);
-      RETURN_IF_ERROR(AboutCall(Rank(peer), socket.status()));
-      links_[peer].socket = *std::move(socket);
+      if (!links_[peer].socket.valid()) RETURN_IF_ERROR(TakeAnswer(Rank(peer)));
     }
     return absl::OkStatus();
   }
@@ -79,24 +78,49 @@ class Connector {
   }
 
  private:
+  // The ranks above may never call if one below has died, so this watches for that meanwhile.
   absl::Status AcceptOne(net::Listener& listener, const net::Purpose& own) {
-    auto accepted = listener.Accept(own.session, waiter_);
-    if (!accepted.ok()) {
-      std::vector<Rank> missing;
-      for (const Rank peer : roster_.peers()) {
-        if (peer > roster_.rank() && !links_[peer].socket.valid()) missing.push_back(peer);
+    for (;;) {
+      auto accepted = listener.AcceptUnless(hang_ups_, own.session, waiter_);
+      if (!accepted.ok()) {
+        return Annotate(accepted.status(), "waiting for ", roster_.Describe(YetToCall()));
       }
-      return Annotate(accepted.status(), "waiting for ", roster_.Describe(missing));
+      if (std::optional<net::Listener::Accepted>& call = *accepted; call.has_value()) {
+        return Admit(*std::move(call), own);
+      }
+      for (int peer = 0; peer < roster_.rank(); ++peer) {
+        if (hang_ups_[peer].revents != 0) RETURN_IF_ERROR(TakeAnswer(Rank(peer)));
+      }
     }
-    const int64_t caller = accepted->purpose.caller;
-    if (accepted->purpose.roster != own.roster) {
+  }
+
+  absl::Status Admit(net::Listener::Accepted call, const net::Purpose& own) {
+    const int64_t caller = call.purpose.caller;
+    if (call.purpose.roster != own.roster) {
       return Error(kRanksDisagree, "rank ", caller, " was given another list of handles");
     }
     if (caller <= roster_.rank() || caller >= roster_.size() || links_[caller].socket.valid()) {
       return Error(kRanksDisagree, "rank ", caller, " called twice; is the id a fresh one?");
     }
-    links_[caller].socket = std::move(accepted->socket);
+    links_[caller].socket = std::move(call.socket);
     return absl::OkStatus();
+  }
+
+  // One that answered and then hung up may only have timed out, so that is no error yet.
+  absl::Status TakeAnswer(Rank peer) {
+    hang_ups_[peer] = {.fd = -1};
+    auto socket = std::move(calls_[peer]).AwaitAnswer(waiter_);
+    RETURN_IF_ERROR(AboutCall(peer, socket.status()));
+    links_[peer].socket = *std::move(socket);
+    return absl::OkStatus();
+  }
+
+  std::vector<Rank> YetToCall() const {
+    std::vector<Rank> missing;
+    for (const Rank peer : roster_.peers()) {
+      if (peer > roster_.rank() && !links_[peer].socket.valid()) missing.push_back(peer);
+    }
+    return missing;
   }
 
   // Keeps `memory` for `peer` if it can be mapped.
@@ -135,6 +159,8 @@ class Connector {
   const Roster& roster_;
   const net::Waiter& waiter_;
   const size_t memory_bytes_;
+  std::vector<net::Call> calls_;  // To the ranks below.
+  std::vector<pollfd> hang_ups_;  // Of those calls, until they are answered.
   Links links_;
 };
 
