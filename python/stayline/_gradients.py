@@ -71,6 +71,13 @@ class Gradients(Participant):
         finally:
             self._holds -= 1
 
+    @contextlib.contextmanager
+    def batch(self, count: int, own: int, last: bool) -> Iterator[None]:
+        """The program is at work on a loader's batch of `count` samples, `own` on this shard."""
+        self.weigh(count, own)
+        with contextlib.nullcontext() if last else self.held():
+            yield
+
     def weigh(self, count: int, own: int) -> None:
         """The next backward passes are over `count` samples, of which this shard has `own`."""
         if self._weight and not self._weighted:

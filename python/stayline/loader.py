@@ -1,6 +1,5 @@
 """Loaders that use each sample exactly once an epoch, whoever fails."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sized
 from typing import Any, TypeVar
@@ -82,8 +81,7 @@ class Loader(Participant):
             if self._loop.may_stop_early:
                 return
             batch = next(batches)
-            self._gradients.weigh(size, len(self._part(size)))
-            with self._gradients.held() if i < len(sizes) else contextlib.nullcontext():
+            with self._gradients.batch(size, len(self._part(size)), last=i == len(sizes)):
                 yield batch
         self._gradients.flush()
         self._served = True
