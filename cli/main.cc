@@ -28,8 +28,10 @@ void AddStateFlags(CLI::App& run, RunFlags& flags) {
                  "Save every so many steps")
       ->check(positive)
       ->needs(folder);
+  run.add_flag("--resume_anyway,--resume-anyway", flags.resume_anyway,
+               "Resume from a checkpoint that was saved with other settings");
   run.add_option("--audit_steps,--audit-steps", flags.audit_steps,
-                 "Check every so many steps that all replicas hold the same state")
+                 "Compare the replicas' whole state every so many steps, besides a part in each")
       ->check(positive);
   run.add_flag("--drain_on_sigterm,--drain-on-sigterm", flags.drain_on_sigterm,
                "On SIGTERM or Ctrl-C, replicas leave at a step boundary");

@@ -26,6 +26,7 @@ absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& v
        {std::pair<const char*, int64_t>(kMaxReplicasVariable, flags.max_replicas),
         {kCheckpointStepsVariable, flags.checkpoint_steps},
         {kAuditVariable, flags.audit_steps},
+        {kResumeAnywayVariable, flags.resume_anyway},
         {kDrainVariable, flags.drain_on_sigterm}}) {
     if (number > 0) variables[variable] = absl::StrCat(number);
   }

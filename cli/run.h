@@ -29,6 +29,7 @@ struct RunFlags {
   std::string checkpoint_every;
   int64_t checkpoint_steps = 0;
   int64_t audit_steps = 0;
+  bool resume_anyway = false;
   bool drain_on_sigterm = false;
   std::string grace_period;
   lighthouse::Settings settings;

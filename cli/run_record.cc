@@ -31,6 +31,7 @@ void RunRecord::OnEvent(const Event& event) {
   switch (event.kind) {
     case Event::Kind::kQuorum:
       lives_[event.replica].quorum = event.quorum;
+      began_ = true;
       break;
     case Event::Kind::kCommit:
       OnCommit(event);
@@ -41,6 +42,15 @@ void RunRecord::OnEvent(const Event& event) {
       break;
     case Event::Kind::kRollback:
       CountOnce(event.quorum, latest_rollback_, rollbacks_);
+      break;
+    case Event::Kind::kNonFinite:
+      CountOnce(event.quorum, latest_non_finite_, non_finite_);
+      break;
+    case Event::Kind::kDamage:
+      CountOnce(event.quorum, latest_damaged_, damaged_);
+      break;
+    case Event::Kind::kStop:
+      if (!stop_.has_value()) stop_ = event;
       break;
     case Event::Kind::kHeal:
     case Event::Kind::kCheckpoint:
@@ -103,6 +113,11 @@ std::optional<Step> RunRecord::LastCommit(const ReplicaName& replica) const {
   return life == lives_.end() ? std::nullopt : life->second.last_commit;
 }
 
+bool RunRecord::KnowsOfStop(const ReplicaName& replica) const {
+  const auto life = lives_.find(replica);
+  return stop_.has_value() && life != lives_.end() && life->second.quorum == stop_->quorum;
+}
+
 bool RunRecord::CanSpare(const ReplicaName& replica) const {
   return latest_commit_.has_value() && std::ranges::any_of(lives_, [&](const auto& entry) {
            return entry.first != replica && entry.second.committing_in == latest_commit_->quorum;
@@ -117,8 +132,11 @@ std::string RunRecord::Summary(absl::Duration elapsed) const {
   absl::StrAppendFormat(&text, "stayline: the job %s after %.1f s\n",
                         finished_ ? "finished" : "stopped before its end",
                         absl::ToDoubleSeconds(elapsed));
+  if (stop_.has_value()) line("cause", stop_->reason);
   line("steps", steps_);
   line("faults", faults_, " (", injected_, " injected)");
+  if (non_finite_ > 0) line("non-finite", non_finite_, " (gradients that were not applied)");
+  if (damaged_ > 0) line("damaged state", damaged_, " (times that replicas were found to differ)");
   line("steps retried", retried_);
   if (rollbacks_ > 0) line("rollbacks", rollbacks_);
   line("step time", Spread(step_times_));

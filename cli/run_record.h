@@ -26,6 +26,12 @@ class RunRecord {
   void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
 
   bool finished() const { return finished_; }
+  // Whether a replica has been in a quorum.
+  bool began() const { return began_; }
+  // The event with which the members stopped the job, for a fault that a restart would not cure.
+  const std::optional<Event>& stop() const { return stop_; }
+  // Whether the replica, since it was started, has been one of those members.
+  bool KnowsOfStop(const ReplicaName& replica) const;
   // The last step that the replica has committed since it was started.
   std::optional<Step> LastCommit(const ReplicaName& replica) const;
   // Whether some other live replica holds the job's newest state.
@@ -55,7 +61,9 @@ class RunRecord {
   std::vector<Outage> outages_;
   QuorumId latest_aborted_;
   std::optional<Event> latest_commit_;
+  bool began_ = false;
   bool finished_ = false;
+  std::optional<Event> stop_;
 
   int64_t steps_ = 0;
   int faults_ = 0;
@@ -63,6 +71,10 @@ class RunRecord {
   int retried_ = 0;
   int rollbacks_ = 0;
   QuorumId latest_rollback_;
+  int non_finite_ = 0;
+  QuorumId latest_non_finite_;
+  int damaged_ = 0;
+  QuorumId latest_damaged_;
   std::vector<absl::Duration> step_times_;
   std::vector<absl::Duration> recoveries_;
   std::vector<absl::Duration> rejoins_;

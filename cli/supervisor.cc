@@ -115,7 +115,7 @@ class Supervisor {
     net::PollUntil(fds, wake_at);
 
     if (fds[0].revents != 0) OnSignal();
-    if (fds[1].revents != 0) events_.Read();
+    if (fds[1].revents != 0) ReadEvents();
     std::span<const pollfd> polled = std::span(fds).subspan(2);
     for (Slot& slot : slots_) {
       if (!slot.life.has_value()) continue;
@@ -125,6 +125,19 @@ class Supervisor {
     if (SteadyNow() >= force_at_) {
       force_at_ = absl::InfiniteFuture();
       SignalAll(SIGKILL);
+    }
+  }
+
+  // Members that stop their job end by themselves, and one may be saving. Any other replica would
+  // begin the job again.
+  void ReadEvents() {
+    events_.Read();
+    if (!record_.stop().has_value() || std::exchange(job_stopped_, true)) return;
+    stopping_ = true;
+    exit_code_ = 1;
+    for (Slot& slot : slots_) {
+      slot.start_at = absl::InfiniteFuture();
+      if (slot.life.has_value() && !record_.KnowsOfStop(slot.name)) slot.life->SignalAll(SIGKILL);
     }
   }
 
@@ -158,7 +171,7 @@ class Supervisor {
     const Life life = *std::exchange(slot.life, std::nullopt);
     const std::optional<absl::Time> killed_at = std::exchange(slot.killed_at, std::nullopt);
     const ExitStatus status = life.ending();
-    events_.Read();
+    ReadEvents();
     drained_ |= IsDrained(status);
     // One that SIGTERM itself has ended had not begun to train.
     drain_failed_ |= stopping_ && IsFailure(status) && status.signal != SIGTERM;
@@ -201,7 +214,10 @@ class Supervisor {
                " times in a row without getting any further");
     exit_code_ = 1;
     const int64_t left = std::ssize(slots_) - ++given_up_;
-    if (left > 0 && left < options_.min_replicas) {
+    if (left > 0 && &slot == slots_.data() && !record_.began()) {
+      LogWarning("stopping the job: it was to start from the state of ", slot.name.text);
+      Stop(1);
+    } else if (left > 0 && left < options_.min_replicas) {
       LogWarning("stopping the job: fewer than --min_replicas are left");
       Stop(1);
     }
@@ -239,6 +255,7 @@ class Supervisor {
   int kills_ = 0;
   int given_up_ = 0;
   bool stopping_ = false;
+  bool job_stopped_ = false;
   bool drained_ = false;
   bool drain_failed_ = false;
   absl::Time force_at_ = absl::InfiniteFuture();

@@ -1,6 +1,6 @@
 stayline_layer(quorum
-  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/formation.cc quorum/job.cc
-          quorum/job_arrivals.cc quorum/job_status.cc quorum/musters.cc quorum/rules.cc
+  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/finished_runs.cc quorum/formation.cc
+          quorum/job.cc quorum/job_arrivals.cc quorum/job_status.cc quorum/musters.cc quorum/rules.cc
           quorum/selection.cc
   USES stayline_protocol)
 # The simulator's mutants link their own copies of this.

@@ -9,7 +9,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_core
   PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}" STAYLINE_HAS_NCCL=$<BOOL:${NCCL_FOUND}>)
-target_link_libraries(_core PRIVATE stayline::stayline stayline_base)
+target_link_libraries(_core PRIVATE stayline::stayline stayline_heal)
 # Two copies of gRPC in one process crash unless neither can see the other, and grpcio has one.
 set_target_properties(_core PROPERTIES STAYLINE_STATIC_GRPC ON LIBRARY_OUTPUT_DIRECTORY stayline)
 target_link_options(_core PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL

@@ -19,8 +19,8 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/copy.cc device/dock.cc device/fold.cc device/gpu_reduce.cc
-          device/memory.cc device/quantize.cc device/readiness.cc device/reduce.cc
+  SOURCES device/buffer.cc device/copy.cc device/dock.cc device/finite.cc device/fold.cc
+          device/gpu_reduce.cc device/memory.cc device/quantize.cc device/readiness.cc device/reduce.cc
   USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 # A sanitized build is not optimised, but vector code is of no use without.
@@ -64,7 +64,8 @@ else()
 endif()
 
 stayline_layer(protocol
-  SOURCES protocol/checks.cc protocol/deal.cc protocol/member_rules.cc protocol/vote.cc
+  SOURCES protocol/audit.cc protocol/checks.cc protocol/deal.cc protocol/member_rules.cc
+          protocol/vote.cc
   USES stayline_base)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(protocol/member_rules.cc protocol/vote.cc
@@ -101,8 +102,9 @@ stayline_layer(events
   PRIVATE nlohmann_json::nlohmann_json)
 
 stayline_layer(manager
-  SOURCES manager/audit.cc manager/checkpointer.cc manager/council.cc manager/create.cc
-          manager/life.cc manager/link_watch.cc manager/managed_process_group.cc
+  SOURCES manager/auditor.cc manager/checkpointer.cc manager/council.cc manager/create.cc
+          manager/gradient_check.cc manager/life.cc manager/link_watch.cc
+          manager/managed_process_group.cc
           manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
           manager/settings.cc manager/sigterm.cc manager/step_loop.cc manager/step_loop_keeping.cc
           manager/step_loop_terms.cc manager/term.cc

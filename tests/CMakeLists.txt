@@ -24,8 +24,8 @@ function(stayline_suite name)
 endfunction()
 
 stayline_suite(unit
-  SOURCES admission_test.cc checkpoint_test.cc embedding_test.cc heal_test.cc keeping_test.cc
-          launcher_test.cc manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc
+  SOURCES admission_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc heal_test.cc
+          keeping_test.cc launcher_test.cc manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc
           reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc
           sequencer_test.cc shards_test.cc stories_test.cc
   USES hwy::hwy)

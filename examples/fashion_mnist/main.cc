@@ -43,6 +43,10 @@ int Main(int argc, char** argv) {
   app.add_option("--min_step_ms,--min-step-ms", min_step_ms,
                  "Pad each step to this long, like a heavier model")
       ->check(not_negative);
+  app.add_option("--nan_at,--nan-at", options.faults.nan_at,
+                 "Put a NaN into the leader's gradient in this step");
+  app.add_option("--flip_at,--flip-at", options.faults.flip_at,
+                 "Flip a bit of the leader's weights after this step");
   CLI11_PARSE(app, argc, argv);
   options.min_step = absl::Milliseconds(min_step_ms);
 

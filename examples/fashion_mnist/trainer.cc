@@ -9,6 +9,7 @@
 #include <numeric>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
@@ -36,6 +37,7 @@ class Trainer {
       : manager_(manager),
         data_(data),
         options_(options),
+        faults_(options.faults),
         network_(options.seed),
         gradient_(network_.weights().size()) {}
 
@@ -65,6 +67,8 @@ class Trainer {
     sampler_ = *std::move(sampler);
     absl::Status status = manager_.RegisterBuffer("weights", Buffer::Of(network_.weights()));
     status.Update(manager_.RegisterBuffer("momentum", Buffer::Of(network_.momentum())));
+    // So that a run with another rate neither joins this job nor resumes from its checkpoints.
+    status.Update(manager_.RegisterSetting("the learning rate", absl::StrCat(LearningRate(0))));
     return status;
   }
 
@@ -72,6 +76,7 @@ class Trainer {
     const absl::Time earliest_end = absl::Now() + options_.min_step;
     const stayline::SampleShare share = sampler_->Share(step);
     double loss = network_.SumGradients(data_.train, share.indices, gradient_).loss;
+    faults_.MaybeSpoilGradient(step, gradient_);
     PadUntil(earliest_end);
 
     // Both are sums over this replica's share, and come back as means over the whole batch.
@@ -80,6 +85,7 @@ class Trainer {
     const absl::StatusOr<StepOutcome> outcome = manager_.Commit();
     if (!outcome.ok() || !outcome->committed) return outcome.status();
     network_.Update(gradient_, LearningRate(step.number));
+    faults_.MaybeFlipBit(step, network_.weights());
 
     const int64_t done = step.number + 1;
     if (step.is_leader && done % kPrintEvery == 0) {
@@ -130,6 +136,7 @@ class Trainer {
   stayline::Manager& manager_;
   const Dataset& data_;
   const Options& options_;
+  Faults faults_;
   Network<Real> network_;
   std::vector<Real> gradient_;
   std::unique_ptr<stayline::Sampler> sampler_;

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 
 #include "examples/fashion_mnist/dataset.h"
+#include "examples/fashion_mnist/faults.h"
 #include "stayline/manager.h"
 
 namespace fashion_mnist {
@@ -19,6 +20,7 @@ struct Options {
   uint64_t seed = 1;
   bool float64 = false;
   absl::Duration min_step;  // Stands in for a heavier model.
+  Faults faults;
 };
 
 struct Report {

@@ -33,11 +33,13 @@ std::string Names(const Replicas& replicas) {
 
 // The order of versions, except among those that no quorum has committed, whose nonces say nothing.
 // There a member's goes first: replicas that sync rarely have trained long before their first step.
+// Of equals the first by name is taken, as PyTorch takes rank 0.
 auto Precedence(const Replica* replica) {
   const std::optional<Version>& version = replica->ready->version;
   const auto [step, quorum] = version.value_or(Version());
-  return std::tuple(version.has_value(), step, quorum.counter,
-                    quorum.counter == 0 && replica->incumbent(), quorum.nonce);
+  const bool committed = quorum.counter > 0;
+  return std::tuple(version.has_value(), step, quorum.counter, !replica->awaits_first(),
+                    !committed && replica->incumbent(), committed ? quorum.nonce : 0);
 }
 
 // Each rule gives a reason to wait, or an empty string.
@@ -126,6 +128,9 @@ class Formation {
                           " ready, and min_replicas is ", situation_.policy.min_replicas);
     }
     if (!best_.has_value()) return "no replica that is ready holds a whole state";
+    if (holders_.front()->awaits_first()) {
+      return "waiting for replica 0, from whose state the job starts";
+    }
     return "";
   }
 

@@ -71,7 +71,6 @@ void Job::OnTick(const Context& context) {
     Revoke(context, absl::StrCat(quorum_->absent.begin()->text, " did not reconnect"));
     quorum_->absent.clear();
   }
-  std::erase_if(finished_runs_, [&](const auto& run) { return context.now >= run.second.until; });
   Advance(context);
   ExplainWait(context);
   UpdateChronicle(context);

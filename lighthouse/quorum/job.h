@@ -17,6 +17,7 @@
 #include "lighthouse/quorum/blame.h"
 #include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
+#include "lighthouse/quorum/finished_runs.h"
 #include "lighthouse/quorum/formation.h"
 #include "lighthouse/quorum/replica.h"
 #include "lighthouse/quorum/settings.h"
@@ -30,6 +31,7 @@ struct Context {
   const std::function<uint64_t()>& draw_nonce;
   absl::Time now;
   Effects& effects;
+  FinishedRuns& finished_runs;
 };
 
 class Job {
@@ -64,11 +66,6 @@ class Job {
     std::set<ReplicaName> absent;
     absl::Time absent_until;
     absl::Time progress_told_at = absl::InfinitePast();
-  };
-
-  struct FinishedRun {
-    Version version;
-    absl::Time until;
   };
 
   // Coming and going, in job_arrivals.cc.
@@ -133,8 +130,8 @@ class Job {
   absl::Time explain_at_ = absl::InfinitePast();
   Chronicle chronicle_;
 
-  std::set<std::string> runs_;  // Those that have taken part since the job last finished.
-  std::map<std::string, FinishedRun> finished_runs_;
+  std::set<Run> runs_;  // Those that have taken part since the job last finished.
+  bool has_finished_ = false;
 };
 
 }  // namespace stayline::lighthouse

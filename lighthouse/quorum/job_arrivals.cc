@@ -33,9 +33,11 @@ absl::Status NameTaken(const std::string& job, const Replica& replica) {
 
 void Job::OnHello(const Context& context, SessionId session, const protocol::Hello& hello) {
   forget_at_ = context.now + context.settings.memory;
-  if (const auto run = finished_runs_.find(hello.run_id); run != finished_runs_.end()) {
+  if (const std::optional<Version> last = context.finished_runs.Find(Run::Of(hello), context.now)) {
+    has_finished_ = true;
+    if (runs_.empty()) known_step_ = last->step;
     Log(context, hello.replica.text + " came after its run had finished");
-    context.effects.SendLast(session, protocol::Finished{run->second.version});
+    context.effects.SendLast(session, protocol::Finished{*last});
     return;
   }
   Replica* const owner = OwnerOf(hello.replica);
@@ -80,7 +82,7 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
 void Job::GiveName(const Context& context, Replica& replica) {
   replica.has_name = true;
   owners_[replica.hello.replica] = replica.session;
-  runs_.insert(replica.hello.run_id);
+  runs_.insert(Run::Of(replica.hello));
   Resume(context, replica);
   if (replica.ready.has_value()) Note(context, replica.name() + " asked to join");
 }
@@ -153,7 +155,8 @@ absl::Status Job::CheckStateSurvives(const std::set<ReplicaName>& leavers) const
 void Job::Finish(const Context& context, const Version& version) {
   Log(context, absl::StrCat("finished at step ", version.step.value()));
   forget_at_ = context.now + context.settings.memory;
-  for (const std::string& run : runs_) finished_runs_[run] = {version, forget_at_};
+  for (const Run& run : runs_) context.finished_runs.Add(run, version, forget_at_);
+  has_finished_ = true;
   for (const auto& [session, replica] : replicas_) {
     context.effects.SendLast(session, protocol::Finished{version});
     if (replica.has_name) chronicle_.Enter(replica.name(), Phase::kLeft, context.now, "finished");
@@ -205,7 +208,11 @@ void Job::RefuseMisfits(const Context& context) {
     absl::Status fit = protocol::CheckShardCount(replica.hello, reference->hello);
     fit.Update(
         protocol::CheckLayout(*replica.layout, *reference->layout, reference->hello.replica));
-    if (!fit.ok()) Refuse(context, replica, fit);
+    if (fit.ok()) continue;
+    Refuse(context, replica,
+           Reword(fit, absl::StrCat(fit.message(), "; give another experiment its own --job or ",
+                                    "STAYLINE_JOB; to change this one on purpose, drain it and ",
+                                    "resume it from a checkpoint with --resume_anyway")));
   }
 }
 

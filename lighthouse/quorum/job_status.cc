@@ -82,7 +82,7 @@ protocol::JobStatus Job::Status(absl::Time now) const {
     status.state = "waiting";
     if (waiting_.empty()) status.waiting = "no replica has asked for a quorum yet";
   } else {
-    status.state = runs_.empty() && !finished_runs_.empty() ? "finished" : "idle";
+    status.state = runs_.empty() && has_finished_ ? "finished" : "idle";
   }
   for (const auto& [session, replica] : replicas_) {
     status.replicas.push_back(

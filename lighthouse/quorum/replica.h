@@ -22,6 +22,7 @@ struct Replica {
   // -1 without a version, so that any version is ahead.
   int64_t step() const { return version.has_value() ? version->step.value() : -1; }
   bool incumbent() const { return member || sits_out; }
+  bool awaits_first() const { return ready.has_value() && ready->awaits_first; }
   bool underway() const { return ready.has_value() && ready->intent.underway; }
 
   SessionId session;

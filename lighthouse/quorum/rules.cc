@@ -108,7 +108,11 @@ absl::Status Rules::Admit(const Context& context, SessionId id, const protocol::
 
 Effects Rules::Handle(absl::Time now, const std::function<void(const Context&)>& handler) {
   Effects effects;
-  handler({.settings = settings_, .draw_nonce = draw_nonce_, .now = now, .effects = effects});
+  handler({.settings = settings_,
+           .draw_nonce = draw_nonce_,
+           .now = now,
+           .effects = effects,
+           .finished_runs = finished_runs_});
   for (const SessionId session : effects.closures) sessions_.erase(session);
   return effects;
 }

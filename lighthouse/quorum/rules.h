@@ -63,6 +63,7 @@ class Rules {
   const absl::Time started_at_;
   absl::Time ticked_at_;
   std::map<std::string, Job> jobs_;
+  FinishedRuns finished_runs_;
   Musters musters_;
   std::map<SessionId, Session> sessions_;
 };

@@ -62,7 +62,8 @@ void KeepToSize(Selection& selection, const Policy& policy) {
   // Incumbents keep their places, except to a replica whose history is longer than theirs.
   std::ranges::stable_sort(chosen, std::greater(),
                            [](auto* r) { return std::pair(r->incumbent(), r->step()); });
-  const auto furthest = std::ranges::max_element(chosen, {}, &Replica::step);
+  const auto furthest = std::ranges::max_element(
+      chosen, {}, [](auto* r) { return std::pair(r->step(), !r->awaits_first()); });
   std::rotate(chosen.begin(), furthest, furthest + 1);
   for (; std::ssize(chosen) > size; chosen.pop_back()) {
     selection.standby.emplace_back(chosen.back(), reason);

@@ -16,7 +16,7 @@ struct Settings {
   absl::Duration join_timeout = absl::Seconds(60);
   // A replica that is silent for this long is dead.
   absl::Duration heartbeat_timeout = absl::Seconds(2);
-  // How long a job is remembered, with the mark that it finished, once its replicas are gone.
+  // How long a job is shown once its replicas are gone.
   absl::Duration memory = absl::Minutes(10);
   // For a lighthouse that knows all who can call it: once this many replicas of a job have, there
   // is no earlier lighthouse's replica left to wait for. 0 if unknown.

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/status.h"
+#include "heal/staging.h"
 #include "nanobind/stl/optional.h"
 #include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
@@ -28,7 +30,8 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                  int shard, int shard_count, int min_replicas, int max_replicas, bool init_sync,
                  Seconds timeout, Seconds connect_timeout, int64_t audit_steps,
                  std::string checkpoint_dir, Seconds checkpoint_every, int64_t checkpoint_steps,
-                 int checkpoint_keep, std::optional<bool> drain_on_sigterm, Seconds watchdog,
+                 int checkpoint_keep, std::optional<bool> resume_anyway,
+                 std::optional<bool> drain_on_sigterm, Seconds watchdog,
                  std::optional<bool> keep_steps) {
   new (self) ManagerOptions{.lighthouse = std::move(lighthouse),
                             .job = std::move(job),
@@ -40,7 +43,7 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                             .max_replicas = max_replicas,
                             .audit_steps = audit_steps,
                             .checkpoints = {std::move(checkpoint_dir), checkpoint_every,
-                                            checkpoint_steps, checkpoint_keep},
+                                            checkpoint_steps, checkpoint_keep, resume_anyway},
                             .drain_on_sigterm = drain_on_sigterm,
                             .watchdog = watchdog,
                             .keep_steps = keep_steps};
@@ -88,6 +91,15 @@ void RegisterState(const Replica& self, const std::string& name, std::string sig
   Check(self.get()->RegisterState(name, {std::move(signature), save, allocate, load}));
 }
 
+uint64_t Digest(const OwnedBuffer& buffer) {
+  const auto read = [&]() -> absl::StatusOr<uint64_t> {
+    const nb::gil_scoped_release unlocked;
+    RETURN_IF_ERROR(heal::AwaitStreams({{.buffer = buffer.view}}, kDefaultTimeout, {}));
+    return heal::Staging().Digest(buffer.view);
+  };
+  return Check(read());
+}
+
 void BindStep(nb::module_& module) {
   nb::class_<StepInfo>(module, "StepInfo")
       .def_prop_ro("number", [](const StepInfo& self) { return self.number.value(); })
@@ -117,16 +129,22 @@ void BindStep(nb::module_& module) {
 
 void BindManager(nb::module_& module) {
   BindStep(module);
+  module.def("digest", Digest);
   nb::class_<ManagerOptions>(module, "ManagerOptions")
       .def("__init__", MakeOptions, "lighthouse"_a, "job"_a, "replica"_a, "shard"_a,
            "shard_count"_a, "min_replicas"_a, "max_replicas"_a, "init_sync"_a, "timeout"_a.none(),
            "connect_timeout"_a.none(), "audit_steps"_a, "checkpoint_dir"_a,
            "checkpoint_every"_a.none(), "checkpoint_steps"_a, "checkpoint_keep"_a,
-           "drain_on_sigterm"_a.none(), "watchdog"_a.none(), "keep_steps"_a.none());
+           "resume_anyway"_a.none(), "drain_on_sigterm"_a.none(), "watchdog"_a.none(),
+           "keep_steps"_a.none());
 
   nb::class_<Replica>(module, "Manager")
       .def_static("create", Create)
       .def("register_state", RegisterState)
+      .def("register_setting",
+           [](const Replica& self, const std::string& name, std::string value) {
+             Check(self.get()->RegisterSetting(name, std::move(value)));
+           })
       .def("set_initial_step",
            [](const Replica& self, int64_t step) {
              self.Await([&](Manager& manager) { return manager.SetInitialStep(Step(step)); });
@@ -161,6 +179,13 @@ void BindManager(nb::module_& module) {
            [](const Replica& self, const std::string& reason) {
              self.get()->ReportError(Error(kAborted, reason));
            })
+      .def("report_non_finite",
+           [](const Replica& self, bool own) { self.get()->ReportNonFinite(own); })
+      .def("require_equal",
+           [](const Replica& self, const std::string& name, std::string value) {
+             self.get()->RequireEqual(name, std::move(value));
+           })
+      .def("request_audit", [](const Replica& self) { self.get()->RequestAudit(); })
       .def("error", [](const Replica& self) { return ExceptionOf(self.get()->step_status()); })
       .def("flight_record", [](const Replica& self) { return self.get()->FlightRecord(); })
       .def("step", [](const Replica& self) { return self.get()->step(); })

@@ -84,6 +84,7 @@ void Put(const protocol::Hello& in, wire::Hello* out) {
   out->set_max_replicas(in.max_replicas);
   out->set_keeps_checkpoints(in.keeps_checkpoints);
   if (in.muster.has_value()) out->set_muster(*in.muster);
+  out->set_protocol_version(in.protocol_version);
 }
 protocol::Hello Get(const wire::Hello& in) {
   protocol::Hello out = {.job = in.job(),
@@ -97,9 +98,19 @@ protocol::Hello Get(const wire::Hello& in) {
                          .members = Decode(in.members()),
                          .sequence = in.sequence(),
                          .max_replicas = in.max_replicas(),
-                         .keeps_checkpoints = in.keeps_checkpoints()};
+                         .keeps_checkpoints = in.keeps_checkpoints(),
+                         .protocol_version = in.protocol_version()};
   if (in.has_muster()) out.muster = in.muster();
   return out;
+}
+
+void Put(const protocol::Layout& in, wire::Layout* out) {
+  out->mutable_signatures()->insert(in.signatures.begin(), in.signatures.end());
+  out->mutable_settings()->insert(in.settings.begin(), in.settings.end());
+}
+protocol::Layout Get(const wire::Layout& in) {
+  return {{in.signatures().begin(), in.signatures().end()},
+          {in.settings().begin(), in.settings().end()}};
 }
 
 void Put(const protocol::Ready& in, wire::Ready* out) {
@@ -112,6 +123,7 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
   Put(in.exit, out->mutable_exit());
   out->set_shrink_only(in.shrink_only);
   out->set_slack_ms(absl::ToInt64Milliseconds(in.slack));
+  out->set_awaits_first(in.awaits_first);
 }
 protocol::Ready Get(const wire::Ready& in) {
   protocol::Ready out = {.sequence = in.sequence(),
@@ -120,7 +132,8 @@ protocol::Ready Get(const wire::Ready& in) {
                          .shards = {Get(in.handles())},
                          .exit = Get(in.exit()),
                          .shrink_only = in.shrink_only(),
-                         .slack = absl::Milliseconds(static_cast<double>(in.slack_ms()))};
+                         .slack = absl::Milliseconds(static_cast<double>(in.slack_ms())),
+                         .awaits_first = in.awaits_first()};
   for (const wire::Handles& shard : in.siblings()) out.shards.push_back(Get(shard));
   return out;
 }
@@ -172,10 +185,7 @@ wire::Upward Encode(const protocol::Upward& message) {
   wire::Upward out;
   std::visit(Overloaded{
                  [&](const protocol::Hello& in) { Put(in, out.mutable_hello()); },
-                 [&](const protocol::Layout& in) {
-                   out.mutable_layout()->mutable_signatures()->insert(in.signatures.begin(),
-                                                                      in.signatures.end());
-                 },
+                 [&](const protocol::Layout& in) { Put(in, out.mutable_layout()); },
                  [&](const protocol::Heartbeat& in) { Put(in, out.mutable_heartbeat()); },
                  [&](const protocol::Ready& in) { Put(in, out.mutable_ready()); },
                  [&](const protocol::Withdraw& in) {
@@ -192,10 +202,8 @@ std::optional<protocol::Upward> Decode(const wire::Upward& message) {
   switch (message.kind_case()) {
     case wire::Upward::kHello:
       return Get(message.hello());
-    case wire::Upward::kLayout: {
-      const auto& signatures = message.layout().signatures();
-      return protocol::Layout{{signatures.begin(), signatures.end()}};
-    }
+    case wire::Upward::kLayout:
+      return Get(message.layout());
     case wire::Upward::kHeartbeat:
       return Get(message.heartbeat());
     case wire::Upward::kReady:
@@ -219,6 +227,7 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Welcome& in) {
             out.mutable_welcome()->set_heartbeat_interval_ms(
                 absl::ToInt64Milliseconds(in.heartbeat_interval));
+            out.mutable_welcome()->set_protocol_version(in.protocol_version);
           },
           [&](const protocol::Offer& in) {
             out.mutable_offer()->set_sequence(in.sequence);
@@ -256,7 +265,8 @@ wire::Downward Encode(const protocol::Downward& message) {
 std::optional<protocol::Downward> Decode(const wire::Downward& message) {
   switch (message.kind_case()) {
     case wire::Downward::kWelcome:
-      return protocol::Welcome{absl::Milliseconds(message.welcome().heartbeat_interval_ms())};
+      return protocol::Welcome{absl::Milliseconds(message.welcome().heartbeat_interval_ms()),
+                               message.welcome().protocol_version()};
     case wire::Downward::kOffer:
       return protocol::Offer{message.offer().sequence(),
                              std::make_shared<protocol::Quorum>(Get(message.offer().quorum()))};
@@ -302,8 +312,7 @@ absl::StatusOr<std::shared_ptr<const protocol::Quorum>> UnpackQuorum(const std::
 
 std::string PackShard(const protocol::Layout& layout, const protocol::Handles& handles) {
   wire::Shard out;
-  out.mutable_layout()->mutable_signatures()->insert(layout.signatures.begin(),
-                                                     layout.signatures.end());
+  Put(layout, out.mutable_layout());
   Put(handles, out.mutable_handles());
   return out.SerializeAsString();
 }
@@ -312,8 +321,7 @@ absl::StatusOr<std::pair<protocol::Layout, protocol::Handles>> UnpackShard(
     const std::string& bytes) {
   wire::Shard in;
   if (!in.ParseFromString(bytes)) return absl::Status(kCorrupt, "a shard's layout does not parse");
-  const auto& signatures = in.layout().signatures();
-  return std::pair(protocol::Layout{{signatures.begin(), signatures.end()}}, Get(in.handles()));
+  return std::pair(Get(in.layout()), Get(in.handles()));
 }
 
 }  // namespace stayline::codec

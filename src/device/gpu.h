@@ -74,6 +74,7 @@ class Gpu {
   virtual absl::Status Copy(void* to, const void* from, size_t bytes, void* stream) = 0;
   virtual absl::Status Launch(const CombineKernel& kernel, void* stream) = 0;
   virtual absl::Status Launch(const FillKernel& kernel, void* stream) = 0;
+  virtual absl::Status Launch(const FiniteKernel& kernel, void* stream) = 0;
   virtual absl::Status Launch(const QuantizeKernel& kernel, void* stream) = 0;
 
   // Launch does this too if it must, but it may wait for all work on the device.

@@ -31,6 +31,16 @@ struct FillKernel {
   uint64_t element_size = 0;
 };
 
+// Sets the byte at `flag` to 1 if an element has all of the bits of `exponent` that fit its size,
+// which is 2, 4 or 8.
+struct FiniteKernel {
+  void* flag = nullptr;
+  const void* input = nullptr;
+  uint64_t count = 0;
+  uint64_t exponent = 0;
+  uint64_t element_size = 0;
+};
+
 // The quantised form of some elements: for each block of them a float32, the step, and then each
 // element as an int8, the nearest multiple of that. The last block may be short. A block's step is
 // its greatest magnitude over kQuantizedLevels, or NaN if that is not finite, or 0 if it is below

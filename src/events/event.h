@@ -23,6 +23,9 @@ struct Event {
     kRollback,
     kFinish,  // For the launcher only.
     kCheckpoint,
+    kNonFinite,
+    kDamage,
+    kStop,
   };
 
   Kind kind = Kind::kQuorum;

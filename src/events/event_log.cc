@@ -42,7 +42,8 @@ void EventLog::Record(Event event) {
 
 void EventLog::Tell(const Event& event) {
   if (replica_.text.empty()) return;
-  LogLine(event.kind == Event::Kind::kRollback ? LogLevel::kWarning : LogLevel::kInfo,
+  const bool routine = event.kind == Event::Kind::kHeal || event.kind == Event::Kind::kCheckpoint;
+  LogLine(routine ? LogLevel::kInfo : LogLevel::kWarning,
           absl::StrCat(replica_.text, ": ", event.reason));
   Record(event);
 }

@@ -1,5 +1,6 @@
 #include "heal/registry.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <utility>
@@ -18,6 +19,12 @@ namespace {
 absl::Status HookError(const std::string& name, const absl::Status& status) {
   if (status.ok()) return status;
   return Error(kBadArgument, "a hook of state '", name, "' failed: ", status.message());
+}
+
+absl::Status CheckLongName(absl::string_view what, const std::string& name) {
+  if (!name.empty() && Printable(name, kMaxReasonBytes) == name) return absl::OkStatus();
+  return Error(kBadArgument, "the name of a ", what, " must be 1 to ", kMaxReasonBytes,
+               " bytes of printable UTF-8");
 }
 
 absl::Status CheckMemory(const Buffer& buffer) {
@@ -56,10 +63,7 @@ absl::Status CopyChanging(State& state, Staging& staging) {
 }  // namespace
 
 absl::Status Registry::Add(const std::string& name, StateHooks hooks) {
-  if (name.empty() || Printable(name, kMaxReasonBytes) != name) {
-    return Error(kBadArgument, "the name of a state must be 1 to ", kMaxReasonBytes,
-                 " bytes of printable UTF-8");
-  }
+  RETURN_IF_ERROR(CheckLongName("state", name));
   if (hooks.save == nullptr) return Error(kBadArgument, "state '", name, "' has no save hook");
   hooks.signature = Printable(hooks.signature);
   if (!hooks_.emplace(name, std::move(hooks)).second) {
@@ -73,15 +77,21 @@ absl::Status Registry::AddBuffer(const std::string& name, const Buffer& buffer, 
   return Add(name, {.signature = ShapeOf(buffer), .save = [state] { return state; }});
 }
 
+absl::Status Registry::AddSetting(const std::string& name, std::string value) {
+  RETURN_IF_ERROR(CheckLongName("setting", name));
+  if (settings_.emplace(name, std::move(value)).second) return absl::OkStatus();
+  return Error(kBadArgument, "setting '", name, "' is already registered");
+}
+
 protocol::Layout Registry::layout() const {
-  protocol::Layout layout;
+  protocol::Layout layout = {.settings = settings_};
   for (const auto& [name, hooks] : hooks_) layout.signatures[name] = hooks.signature;
   return layout;
 }
 
 absl::StatusOr<Snapshot> Registry::Capture(const Version& version, absl::Duration timeout,
                                            const std::stop_token& stop) const {
-  Snapshot snapshot = {.version = version};
+  Snapshot snapshot = {.version = version, .settings = settings_};
   size_t metadata_bytes = 0;
   for (const auto& [name, hooks] : hooks_) {
     ASSIGN_OR_RETURN(State state, Checked(name, hooks.save()));
@@ -98,8 +108,27 @@ absl::StatusOr<Snapshot> Registry::Capture(const Version& version, absl::Duratio
   return snapshot;
 }
 
+absl::StatusOr<Snapshot> Registry::ViewReplicated(absl::Duration timeout) const {
+  Snapshot snapshot;
+  for (const auto& [name, hooks] : hooks_) {
+    ASSIGN_OR_RETURN(State state, Checked(name, hooks.save()));
+    std::erase_if(state.buffers, [](auto& entry) { return entry.kind != StateKind::kReplicated; });
+    std::ranges::stable_sort(state.buffers, {}, &StateBuffer::name);
+    snapshot.pieces.push_back({.name = name, .state = std::move(state)});
+  }
+  RETURN_IF_ERROR(AwaitStreams(snapshot.Buffers(), timeout, {}));
+  return snapshot;
+}
+
+void Registry::Adopt(Snapshot& incoming) const {
+  incoming.settings = settings_;
+  for (Piece& piece : incoming.pieces) {
+    if (hooks_.contains(piece.name)) piece.signature = hooks_.at(piece.name).signature;
+  }
+}
+
 absl::Status Registry::CheckFits(const Snapshot& incoming, const ReplicaName& source) const {
-  protocol::Layout theirs;
+  protocol::Layout theirs = {.settings = incoming.settings};
   for (const Piece& piece : incoming.pieces) theirs.signatures[piece.name] = piece.signature;
   RETURN_IF_ERROR(protocol::CheckLayout(layout(), theirs, source));
   for (const Piece& piece : incoming.pieces) {

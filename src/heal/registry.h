@@ -21,6 +21,7 @@ class Registry {
  public:
   absl::Status Add(const std::string& name, StateHooks hooks);
   absl::Status AddBuffer(const std::string& name, const Buffer& buffer, StateKind kind);
+  absl::Status AddSetting(const std::string& name, std::string value);
 
   protocol::Layout layout() const;
 
@@ -30,9 +31,14 @@ class Registry {
                                    absl::Duration timeout = absl::InfiniteDuration(),
                                    const std::stop_token& stop = {}) const;
 
+  // The same with only the replicated buffers, in the order of their names. It copies nothing.
+  absl::StatusOr<Snapshot> ViewReplicated(absl::Duration timeout) const;
+
   // Taking over the state that `incoming` describes: check that it fits, which changes nothing; get
   // the buffers to fill; and load the rest once they are full.
   absl::Status CheckFits(const Snapshot& incoming, const ReplicaName& source) const;
+  // Makes `incoming` pass that check whatever its settings and signatures, if its buffers fit.
+  void Adopt(Snapshot& incoming) const;
   absl::StatusOr<Snapshot> Allocate(const Snapshot& incoming) const;
   absl::Status Load(const Snapshot& incoming) const;
 
@@ -41,6 +47,7 @@ class Registry {
   absl::StatusOr<State> Counterpart(const Piece& piece, bool allocate) const;
 
   std::map<std::string, StateHooks> hooks_;
+  std::map<std::string, std::string> settings_;
 };
 
 }  // namespace stayline::heal

@@ -21,7 +21,7 @@ class Restoration {
 
   absl::Status Open() {
     ASSIGN_OR_RETURN(pull_, Pull::Open(from_));
-    for (const StateBuffer& entry : manifest().Buffers()) bytes_ += entry.buffer.bytes();
+    bytes_ = manifest().bytes();
     return absl::OkStatus();
   }
 

@@ -18,8 +18,17 @@ std::vector<StateBuffer> Snapshot::Buffers() const {
   return all;
 }
 
+size_t Snapshot::bytes() const {
+  size_t total = 0;
+  for (const Piece& piece : pieces) {
+    for (const StateBuffer& entry : piece.state.buffers) total += entry.buffer.bytes();
+  }
+  return total;
+}
+
 std::string EncodeManifest(const Snapshot& snapshot) {
   wire::Manifest manifest;
+  manifest.mutable_settings()->insert(snapshot.settings.begin(), snapshot.settings.end());
   codec::Encode(snapshot.version, manifest.mutable_version());
   for (const Piece& piece : snapshot.pieces) {
     wire::Manifest::Piece* out = manifest.add_pieces();
@@ -44,6 +53,7 @@ absl::StatusOr<Snapshot> DecodeManifest(const std::string& manifest) {
   if (!in.ParseFromString(manifest)) return Error(kCorrupt, "the manifest does not parse");
   uint64_t room = kMaxBytes;
   Snapshot snapshot = {.version = codec::Decode(in.version())};
+  snapshot.settings.insert(in.settings().begin(), in.settings().end());
   for (const wire::Manifest::Piece& piece : in.pieces()) {
     State state = {.metadata = piece.metadata()};
     for (const wire::Manifest::Buffer& buffer : piece.buffers()) {

@@ -4,6 +4,7 @@
 #define STAYLINE_HEAL_SNAPSHOT_H_
 
 #include <cstddef>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -26,9 +27,11 @@ struct Piece {
 struct Snapshot {
   Version version;
   std::vector<Piece> pieces;  // By name.
+  std::map<std::string, std::string> settings = {};
 
   // The buffers of all pieces, in the order by which requests number them.
   std::vector<StateBuffer> Buffers() const;
+  size_t bytes() const;
 };
 
 // A manifest is a snapshot without the contents of its buffers, so those of a decoded one are null.

@@ -52,6 +52,14 @@ absl::Status Staging::Copy(const Buffer& from, const Buffer& to) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<uint64_t> Staging::Digest(const Buffer& buffer, uint64_t seed) {
+  for (size_t offset = 0; offset < buffer.bytes(); offset += kChunkBytes) {
+    ASSIGN_OR_RETURN(const Bytes bytes, Read(Stretch(AsBytes(buffer), offset, kChunkBytes)));
+    seed = Hash(bytes, seed);
+  }
+  return seed;
+}
+
 absl::Status Staging::Carry(Trip::Way way, const Buffer& chunk) {
   if (!OnGpu(chunk)) return absl::OkStatus();
   const Trip trip = {.way = way, .far = MemoryOf(chunk).data(), .bytes = chunk.bytes()};

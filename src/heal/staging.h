@@ -4,6 +4,7 @@
 #define STAYLINE_HEAL_STAGING_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <stop_token>
 #include <vector>
@@ -34,6 +35,8 @@ class Staging {
 
   // Whole buffers, of which at most one is on a GPU.
   absl::Status Copy(const Buffer& from, const Buffer& to);
+  // A hash of all of `buffer`, which is the same wherever that lies.
+  absl::StatusOr<uint64_t> Digest(const Buffer& buffer, uint64_t seed = 0);
 
  private:
   absl::Status Carry(Trip::Way way, const Buffer& chunk);

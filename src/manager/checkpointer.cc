@@ -6,10 +6,10 @@
 #include <functional>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
@@ -39,19 +39,32 @@ absl::Status Checkpointer::SaveIfDue(const StepInfo& step) {
   const bool retry = step.is_leader && std::exchange(last_led_, step.number) == step.number;
   const bool due = std::exchange(period_, period) != period ||
                    (options_.steps > 0 && step.number % options_.steps == 0 && !retry);
-  // The leader of the step before may have died while it saved.
-  const std::optional<Step> left = std::exchange(left_to_leader_, std::nullopt);
   if (!step.is_leader) {
+    if (left_to_leader_.has_value() && step.number > *left_to_leader_ + 1) left_to_leader_.reset();
     if (due) left_to_leader_ = step.number;
     return absl::OkStatus();
   }
+  // An earlier leader may have died, or turned out to be damaged, before it had published.
+  const std::optional<Step> left = std::exchange(left_to_leader_, std::nullopt);
   const bool wanted = due || (left.has_value() && !HasFrom(*left));
   if (!council_.Whether("see if a checkpoint is due", [wanted](MemberRules&) { return wanted; })) {
     return absl::OkStatus();
   }
-  absl::Status status = SaveOrWarn();
+  absl::Status failure;
+  absl::Status status = WriteDraft(failure);
   period_ = PeriodNow(*options_.every);  // So that a slow disk leaves some time for training.
+  if (step.members.size() == 1) failure.Update(Publish());
+  if (draft_.has_value()) council_.With(std::mem_fn(&MemberRules::RequestAudit));
+  WarnOf(failure);
   return status;
+}
+
+void Checkpointer::OnAudit(const Version& version) {
+  if (!draft_.has_value()) return;
+  if (draft_->version != version || council_.With(std::mem_fn(&MemberRules::damaged))) {
+    draft_.reset();
+  }
+  WarnOf(Publish());
 }
 
 bool Checkpointer::HasFrom(Step step) const {
@@ -60,7 +73,12 @@ bool Checkpointer::HasFrom(Step step) const {
 }
 
 absl::Status Checkpointer::SaveAtFinish(const StepInfo& step) {
-  return equipment_.folder.has_value() && step.is_leader ? SaveOrWarn() : absl::OkStatus();
+  if (!equipment_.folder.has_value() || !step.is_leader) return absl::OkStatus();
+  absl::Status failure;
+  RETURN_IF_ERROR(WriteDraft(failure));
+  failure.Update(Publish());
+  WarnOf(failure);
+  return absl::OkStatus();
 }
 
 absl::Status Checkpointer::SaveBeforeLeaving() {
@@ -69,21 +87,25 @@ absl::Status Checkpointer::SaveBeforeLeaving() {
     return absl::OkStatus();
   }
   absl::Status failure;
-  RETURN_IF_ERROR(Save(failure));
+  RETURN_IF_ERROR(WriteDraft(failure));
+  failure.Update(Publish());
   return Annotate(failure, "this replica leaves, but could not save the job's state");
 }
 
-absl::Status Checkpointer::SaveOrWarn() {
-  absl::Status failure;
-  RETURN_IF_ERROR(Save(failure));
+void Checkpointer::WarnOf(const absl::Status& failure) const {
   if (!failure.ok() && council_.crew().leads()) {
     LogWarning("no checkpoint was saved, and earlier ones stay: ", failure.message());
   }
-  return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Save(absl::Status& failure) {
+Checkpointer::Draft::~Draft() { unlink(path.c_str()); }
+
+// No shard publishes its file before all have written theirs, and none prunes before all have
+// published. So whenever one dies, the newest complete checkpoint stays complete.
+absl::Status Checkpointer::WriteDraft(absl::Status& failure) {
   const Version version = council_.With([](MemberRules& rules) { return *rules.version(); });
+  if (draft_.has_value() && draft_->version == version) return absl::OkStatus();
+  draft_.reset();
   // No quorum has committed a state that is fresh, or that has just come from a checkpoint.
   if (version.committed_by.counter == 0 || version == saved_) return absl::OkStatus();
   const absl::Time start = SteadyNow();
@@ -93,19 +115,25 @@ absl::Status Checkpointer::Save(absl::Status& failure) {
     return absl::OkStatus();
   }));
 
-  // No shard publishes its file before all have written theirs, and none prunes before all have
-  // published. So whenever one dies, the newest complete checkpoint stays complete.
   const checkpoint::Folder& folder = *equipment_.folder;
-  const std::string path = folder.PathOf(version);
-  const std::string draft = folder.DraftPath(version);
-  const absl::Cleanup remove_draft = [&draft] { unlink(draft.c_str()); };
   folder.RemoveDrafts(version);  // First, for this one may need their room.
-  crew::Crew& crew = council_.crew();
-  failure = crew.Agree("write a checkpoint",
-                       Annotate(Write(draft, folder.owner(), snapshot, on_progress_), path));
-  if (failure.ok())
-    failure = crew.Agree("publish it", Annotate(folder.Publish(draft, version), path));
-  if (!failure.ok()) return absl::OkStatus();
+  draft_.emplace(version, folder.DraftPath(version));
+  const absl::Status written = Write(draft_->path, folder.owner(), snapshot, on_progress_);
+  failure = council_.crew().Agree("write a checkpoint", Annotate(written, folder.PathOf(version)));
+  draft_->took = SteadyNow() - start;
+  if (!failure.ok()) draft_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Publish() {
+  if (!draft_.has_value()) return absl::OkStatus();
+  const checkpoint::Folder& folder = *equipment_.folder;
+  const Version version = draft_->version;
+  const std::string path = folder.PathOf(version);
+  const absl::Time start = SteadyNow() - draft_->took;
+  const absl::Status published = folder.Publish(draft_->path, version);
+  draft_.reset();
+  RETURN_IF_ERROR(council_.crew().Agree("publish it", Annotate(published, path)));
   folder.Prune(version, options_.keep);
   saved_ = version;
   equipment_.events.Tell(
@@ -179,7 +207,8 @@ absl::StatusOr<bool> Checkpointer::Resume(const protocol::Quorum& quorum) {
 }
 
 absl::StatusOr<bool> Checkpointer::ResumeIfStateless() {
-  const auto stateless = [](MemberRules& rules) { return !rules.version().has_value(); };
+  // A damaged replica knows that its peers hold a sound state.
+  const auto stateless = [](MemberRules& rules) { return !rules.version() && !rules.damaged(); };
   if (!equipment_.folder.has_value() || !council_.Whether("see if it has a state", stateless)) {
     return false;
   }
@@ -189,11 +218,11 @@ absl::StatusOr<bool> Checkpointer::ResumeIfStateless() {
 
 absl::Status Checkpointer::Load(const checkpoint::Reader& reader) {
   const heal::Registry& registry = equipment_.registry;
-  const heal::Snapshot& manifest = reader.manifest();
+  heal::Snapshot manifest = reader.manifest();
   const auto together = [this](absl::FunctionRef<absl::Status()> stage) {
     return council_.Together("load a checkpoint", std::nullopt, stage);
   };
-  RETURN_IF_ERROR(together([&] { return registry.CheckFits(manifest, {"the checkpoint"}); }));
+  RETURN_IF_ERROR(together([&] { return CheckFits(manifest); }));
   council_.With([](MemberRules& rules) { rules.BeginOverwrite(); });
   const auto fill = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const heal::Snapshot own, registry.Allocate(manifest));
@@ -205,6 +234,26 @@ absl::Status Checkpointer::Load(const checkpoint::Reader& reader) {
   council_.With(
       [&](MemberRules& rules) { rules.LoadedCheckpoint(manifest.version.step, RandomNonce()); });
   return absl::OkStatus();
+}
+
+absl::Status Checkpointer::CheckFits(heal::Snapshot& manifest) const {
+  const heal::Registry& registry = equipment_.registry;
+  const ReplicaName source = {"the checkpoint"};
+  absl::Status fit = registry.CheckFits(manifest, source);
+  if (fit.code() != kRanksDisagree) return fit;
+  registry.Adopt(manifest);
+  if (!registry.CheckFits(manifest, source).ok()) {
+    return Reword(fit, absl::StrCat(fit.message(), "; to start over, use another folder"));
+  }
+  if (*options_.resume_anyway) {
+    LogWarning("resuming anyway, and all that the checkpoint holds replaces this run's values: ",
+               fit.message());
+    return absl::OkStatus();
+  }
+  return Reword(
+      fit, absl::StrCat(fit.message(), "; to start over, use another folder; to resume ",
+                        "on purpose, with all that the checkpoint holds in place of this ",
+                        "run's values, add --resume_anyway or set ", kResumeAnywayVariable, "=1"));
 }
 
 void Checkpointer::Report(const protocol::Quorum& quorum, const Version& loaded) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -23,7 +24,11 @@ class Checkpointer {
   Checkpointer(CheckpointOptions options, Equipment& equipment, Council& council);
 
   // These return an error only if a hook fails, for training goes on without a checkpoint.
+  //
+  // What SaveIfDue writes stays a draft until the members have compared their state. OnAudit says
+  // that they have done so at `version`.
   absl::Status SaveIfDue(const StepInfo& step);
+  void OnAudit(const Version& version);
   absl::Status SaveAtFinish(const StepInfo& step);
   // Any failure is an error here: the state is about to be lost.
   absl::Status SaveBeforeLeaving();
@@ -37,15 +42,31 @@ class Checkpointer {
   absl::StatusOr<bool> ResumeIfStateless();
 
  private:
-  // `failure` tells of the disk, and the result of the hooks.
-  absl::Status Save(absl::Status& failure);
-  absl::Status SaveOrWarn();
+  // A file that is removed unless it has been published.
+  struct Draft {
+    Draft(const Version& of, std::string at) : version(of), path(std::move(at)) {}
+    Draft(const Draft&) = delete;
+    Draft& operator=(const Draft&) = delete;
+    ~Draft();
+
+    const Version version;
+    const std::string path;
+    absl::Duration took;
+  };
+
+  // Makes `draft_` hold the present state, unless that needs no saving. `failure` tells of the
+  // disk, and the result of the hooks.
+  absl::Status WriteDraft(absl::Status& failure);
+  absl::Status Publish();
+  void WarnOf(const absl::Status& failure) const;
   // Whether this shard has a file of that step, or of a later one.
   bool HasFrom(Step step) const;
 
   // The newest version past `step` that shard 0 has a file of, and has not found wanting.
   absl::StatusOr<std::optional<Version>> Candidate(Step step);
   absl::Status Load(const checkpoint::Reader& reader);
+  // `manifest` is changed to fit, if the options say so.
+  absl::Status CheckFits(heal::Snapshot& manifest) const;
   void Report(const protocol::Quorum& quorum, const Version& loaded);
 
   const CheckpointOptions options_;
@@ -55,7 +76,8 @@ class Checkpointer {
 
   int64_t period_;  // Of options_.every since the Unix epoch, so that all leaders keep one rhythm.
   std::optional<Step> last_led_;
-  std::optional<Step> left_to_leader_;  // The last step, if another replica was to save it.
+  std::optional<Step> left_to_leader_;  // A recent step that another replica was to save.
+  std::optional<Draft> draft_;
   std::optional<Version> saved_;
   std::set<Version> rejected_;
 };

@@ -16,7 +16,6 @@
 #include "base/status.h"
 #include "codec/lighthouse.h"
 #include "group/suspects.h"
-#include "manager/audit.h"
 #include "manager/settings.h"
 
 namespace stayline {
@@ -27,6 +26,7 @@ using crew::Pack;
 using crew::Unpack;
 using protocol::Ballot;
 using protocol::Choice;
+using protocol::Evidence;
 using protocol::Intent;
 using protocol::MemberRules;
 using Notes = std::span<const Note>;
@@ -118,6 +118,9 @@ absl::Status Council::Describe(const protocol::Layout& layout, const protocol::H
       for (auto& [name, signature] : description.first.signatures) {
         whole.signatures[name + suffix] = std::move(signature);
       }
+      for (auto& [name, value] : description.first.settings) {
+        whole.settings[name + suffix] = std::move(value);
+      }
       shards.push_back(std::move(description.second));
     }
     return membership_.Describe(std::move(whole), std::move(shards));
@@ -207,13 +210,12 @@ absl::Status Council::LossToMend(const absl::Status& own, bool keepable) {
   return answer.data.empty() ? absl::OkStatus() : answer.status;
 }
 
-protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& own, uint32_t digest,
+protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& own,
                                 Exchange exchange) {
   // Shard 0 fills in the rest when all have come, for the wish to end the quorum may come till
   // then.
-  const Ballot part = {.samples = own.samples, .choice = own.choice, .digest = digest};
   const Note result =
-      crew_.Settle("commit", {own.error, Pack<Ballot>({&part, 1})},
+      crew_.Settle("commit", {own.error, Pack<Evidence>({&own.evidence, 1})},
                    [&](Notes notes) { return CastBallot(intent, notes, exchange); });
   protocol::Verdict verdict;
   if (const std::vector<Ballot> ballots = Unpack<Ballot>(result.data); !ballots.empty()) {
@@ -226,15 +228,14 @@ protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& ow
 // Returns all members' ballots if they came; and a reason for a no, if there is a better one than
 // they give.
 Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
-  Ballot whole = Unpack<Ballot>(notes[0].data).at(0);
+  Evidence whole = Unpack<Evidence>(notes[0].data).at(0);
   absl::Status error = crew::MostTelling(notes);
   for (size_t shard = 1; shard < notes.size(); ++shard) {
-    const Ballot part = Unpack<Ballot>(notes[shard].data).at(0);
+    const Evidence part = Unpack<Evidence>(notes[shard].data).at(0);
     if (part.choice == Choice::kVeto && whole.choice != Choice::kVeto) {
       error = Annotate(notes[shard].status, "shard ", shard);
     }
-    whole.choice = std::max(whole.choice, part.choice);
-    whole.digest = FoldDigest(whole.digest, part.digest);
+    whole.Merge(part);
     if (error.ok() && part.samples != whole.samples) {
       whole.choice = Choice::kVeto;
       error = Error(kBadArgument, "shard 0 has reported ", whole.samples, " samples and shard ",
@@ -243,11 +244,10 @@ Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
   }
   const bool own_fault =
       whole.choice == Choice::kVeto || error.code() == kGpuFailed || error.code() == kExhausted;
-  Ballot ballot = With([&](MemberRules& rules) {
+  const Ballot ballot = With([&](MemberRules& rules) {
     if (own_fault) rules.CountVeto(error);
-    return rules.Vote(intent, whole.choice, whole.samples);
+    return rules.Vote(intent, whole);
   });
-  ballot.digest = whole.digest;
 
   // A member that failed still votes, so that all learn why. After a timeout, though, the vote
   // would only wait for the same peer again.

@@ -63,7 +63,7 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   using Exchange =
       absl::FunctionRef<absl::StatusOr<std::vector<protocol::Ballot>>(const protocol::Ballot&)>;
   protocol::Verdict Vote(const protocol::Intent& intent, const OpenStep::Result& own,
-                         uint32_t digest, Exchange exchange);
+                         Exchange exchange);
 
   // What shard 0 says. False once the replica is over.
   bool Whether(absl::string_view topic, absl::FunctionRef<bool(protocol::MemberRules&)> question);

@@ -2,7 +2,9 @@
 
 #include "manager/create.h"
 
+#include <functional>
 #include <utility>
+#include <vector>
 
 #include "backends/host/switchboard.h"
 #include "base/environment.h"
@@ -61,6 +63,12 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
   }
   auto council = std::make_unique<Council>(options, std::move(lines),
                                            options.shard == 0 ? make_link(lighthouse) : nullptr);
+  // A job that resumes does not need replica 0, whose machine may be why it has to.
+  const bool resumes = equipment.folder.has_value() &&
+                       !equipment.folder->List().value_or(std::vector<Version>()).empty();
+  if (AwaitsFirstReplica(options) && !resumes) {
+    council->With(std::mem_fn(&protocol::MemberRules::AwaitFirstReplica));
+  }
   RETURN_IF_ERROR(council->Convene(options));
   if (options.shard == 0) {
     LogInfo(options.replica, " of job ", options.job, " has reached the lighthouse at ",

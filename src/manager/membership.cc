@@ -166,6 +166,10 @@ void Membership::OnMessage(const protocol::Downward& message) {
       LogInfo(name_, " is being drained, and leaves at the next step boundary");
     }
     for (protocol::Upward& reply : rules_.OnMessage(message)) Send(std::move(reply));
+    // The program will end with status 0, and may say nothing.
+    if (std::holds_alternative<protocol::Finished>(message) && !welcome_.has_value()) {
+      LogWarning(name_, " will not train: ", rules_.dismissal().message());
+    }
     DepartIfFree();
     if (rules_.seat().has_value()) {
       quorum = rules_.seat()->quorum->id;

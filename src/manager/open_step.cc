@@ -1,6 +1,7 @@
 #include "manager/open_step.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -13,11 +14,14 @@ namespace stayline {
 
 using protocol::Choice;
 
-OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved)
+OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved,
+                   GradientCheck::Options check)
     : group_(group),
       contributes_(info.contributes),
+      read_only_(info.read_only),
+      gradient_check_(check),
       timeout_(timeout),
-      result_{.samples = info.contributes ? 1 : 0},
+      result_{.evidence = {.samples = info.contributes ? 1 : 0}},
       keepable_(info.keepable),
       moved_(moved) {}
 
@@ -26,15 +30,15 @@ void OpenStep::ReportSamples(int64_t samples) {
   const int64_t counted = contributes_ ? samples : 0;
   if (samples < 0 || samples > kMaxWeight) {
     Fail(Error(kBadArgument, "ReportSamples was given ", samples), Choice::kVeto);
-  } else if (samples_final_ && counted != result_.samples) {
+  } else if (samples_final_ && counted != result_.evidence.samples) {
     Fail(Error(kBadArgument, "ReportSamples must come before the step's first reduction"),
          Choice::kVeto);
   } else {
-    result_.samples = counted;
+    result_.evidence.samples = counted;
   }
 }
 
-Work OpenStep::Submit(Operation operation, bool weigh_by_samples) {
+Work OpenStep::Submit(Operation operation, Role role) {
   {
     const MutexLock lock(mutex_);
     if (closed_) return Work(Error(kBadArgument, Name(operation.kind), " came after Commit"));
@@ -46,14 +50,14 @@ Work OpenStep::Submit(Operation operation, bool weigh_by_samples) {
     keepable_ = false;
     touched_ |= !result_.error.ok();
     if (!result_.error.ok()) return Work(result_.error);
-    Weigh(operation, weigh_by_samples);
+    Weigh(operation, role.weigh_by_samples);
     operation.timeout = operation.timeout.value_or(timeout_);
     ++submitting_;
   }
-  return Launch(std::move(operation), false);
+  return Launch(std::move(operation), role, false);
 }
 
-void OpenStep::Contribute(Operation operation, bool weigh_by_samples) {
+void OpenStep::Contribute(Operation operation, Role role) {
   {
     const MutexLock lock(mutex_);
     touched_ = true;
@@ -66,8 +70,8 @@ void OpenStep::Contribute(Operation operation, bool weigh_by_samples) {
       Fail(Error(kBadArgument, "with keep_steps, a contribution's output must not be its input"),
            Choice::kVeto);
     }
-    Weigh(operation, weigh_by_samples);
-    contributions_.push_back(std::move(operation));
+    Weigh(operation, role.weigh_by_samples);
+    contributions_.emplace_back(std::move(operation), role);
   }
   SendContributions();
 }
@@ -75,20 +79,22 @@ void OpenStep::Contribute(Operation operation, bool weigh_by_samples) {
 void OpenStep::SendContributions() {
   for (;;) {
     Operation next;
+    Role role;
     {
       const MutexLock lock(mutex_);
       if (gathering_ || !result_.error.ok() || sent_ == contributions_.size()) return;
-      next = contributions_[sent_++];
+      std::tie(next, role) = contributions_[sent_++];
       next.timeout = next.timeout.value_or(timeout_);
       ++submitting_;
     }
-    Launch(std::move(next), true);
+    Launch(std::move(next), role, true);
   }
 }
 
-Work OpenStep::Launch(Operation operation, bool contribution) {
+Work OpenStep::Launch(Operation operation, Role role, bool contribution) {
   const bool blocking = operation.blocking;
-  Work work = group_.Submit(std::move(operation));
+  Work work = role.gradient && !read_only_ ? gradient_check_.Submit(group_, std::move(operation))
+                                           : group_.Submit(std::move(operation));
   // The caller of a blocking operation sees a refusal, and may have another way. Anybody else might
   // take the buffer for a result, so Commit has to say it.
   const bool refusal_seen = !contribution && blocking && work.done() && IsMisuse(work.Wait());
@@ -124,6 +130,7 @@ void OpenStep::Move(absl::Duration timeout) {
   const MutexLock lock(mutex_);
   timeout_ = timeout;
   works_.clear();
+  gradient_check_.Reset();
   sent_ = 0;
   gathering_ = false;
   moved_ = true;
@@ -132,7 +139,7 @@ void OpenStep::Move(absl::Duration timeout) {
 }
 
 void OpenStep::Stay(const absl::Status& failure) {
-  std::vector<Operation> released;  // After the lock.
+  std::vector<std::pair<Operation, Role>> released;  // After the lock.
   const MutexLock lock(mutex_);
   Fail(failure, Choice::kFailed);
   released.swap(contributions_);
@@ -144,7 +151,7 @@ void OpenStep::Weigh(Operation& operation, bool by_samples) {
   for (Operation& member : operation.batch) Weigh(member, by_samples);
   if (!IsReduction(operation.kind)) return;
   samples_final_ = true;
-  if (by_samples || result_.samples == 0) operation.weight = result_.samples;
+  if (by_samples || result_.evidence.samples == 0) operation.weight = result_.evidence.samples;
 }
 
 bool OpenStep::Veto(const absl::Status& error) {
@@ -163,7 +170,7 @@ absl::Status OpenStep::status() const {
 
 bool OpenStep::touched() const {
   const MutexLock lock(mutex_);
-  return touched_ || result_.choice == Choice::kVeto;
+  return touched_ || result_.evidence.choice == Choice::kVeto;
 }
 
 bool OpenStep::waiting() const {
@@ -172,6 +179,16 @@ bool OpenStep::waiting() const {
 }
 
 OpenStep::Result OpenStep::Close() {
+  Result result = AwaitOperations();
+  if (!result.error.ok()) return result;
+  const absl::StatusOr<protocol::GradientState> gradient = gradient_check_.Finish();
+  result.error = gradient.status();
+  result.evidence.gradient = gradient.value_or(protocol::GradientState::kFinite);
+  if (!gradient.ok()) result.evidence.choice = Choice::kFailed;
+  return result;
+}
+
+OpenStep::Result OpenStep::AwaitOperations() {
   // Callbacks and other threads may add operations meanwhile, and those belong to the step too.
   for (;;) {
     std::vector<Work> works;
@@ -205,7 +222,7 @@ void OpenStep::FailIfRefused(const std::vector<Work>& works) {
 void OpenStep::Fail(const absl::Status& error, Choice choice) {
   if (error.ok() || closed_ || !result_.error.ok()) return;
   result_.error = error;
-  result_.choice = choice;
+  result_.evidence.choice = choice;
   group_.Abort(std::string(error.message()));
 }
 

@@ -5,11 +5,13 @@
 
 #include <cstdint>
 #include <stop_token>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 
 #include "base/mutex.h"
+#include "manager/gradient_check.h"
 #include "protocol/vote.h"
 #include "stayline/process_group.h"
 #include "stayline/step.h"
@@ -21,18 +23,25 @@ class OpenStep {
  public:
   struct Result {
     absl::Status error;
-    protocol::Choice choice = protocol::Choice::kYes;
-    int64_t samples = 0;
+    protocol::Evidence evidence = {};
+  };
+
+  // What an operation is to the step.
+  struct Role {
+    bool weigh_by_samples = false;
+    bool gradient = false;  // It is an all-reduce whose result must be finite.
   };
 
   // `group` is configured for the step's quorum. `timeout` is for operations that have none.
   // `moved` says that this is not the quorum of `info`, for the step is a kept one.
-  OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved);
+  OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved,
+           GradientCheck::Options check);
 
   void ReportSamples(int64_t samples);
-  Work Submit(Operation operation, bool weigh_by_samples);
+  void ReportGradient(protocol::GradientState state) { gradient_check_.Report(state); }
+  Work Submit(Operation operation, Role role);
   // For the training thread.
-  void Contribute(Operation operation, bool weigh_by_samples);
+  void Contribute(Operation operation, Role role);
   // Returns false if that comes too late.
   bool Veto(const absl::Status& error);
 
@@ -61,7 +70,9 @@ class OpenStep {
   // Gives the reductions in `operation` this member's weight.
   void Weigh(Operation& operation, bool by_samples) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Submits, for a caller that has counted itself in `submitting_`.
-  Work Launch(Operation operation, bool contribution);
+  Work Launch(Operation operation, Role role, bool contribution);
+  // Close, up to the search of what lies on a GPU.
+  Result AwaitOperations();
   // Peers may be waiting for an operation that was refused here, so do not wait for them first.
   void FailIfRefused(const std::vector<Work>& works) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Keeps the first error, and aborts the group so that no member waits for this one. Under the
@@ -71,6 +82,8 @@ class OpenStep {
 
   ProcessGroup& group_;
   const bool contributes_;
+  const bool read_only_;
+  GradientCheck gradient_check_;
   std::stop_source vetoed_;
 
   mutable Mutex mutex_;
@@ -84,7 +97,7 @@ class OpenStep {
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::vector<Operation> contributions_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::pair<Operation, Role>> contributions_ ABSL_GUARDED_BY(mutex_);
   size_t sent_ ABSL_GUARDED_BY(mutex_) = 0;
   std::vector<Work> round_ ABSL_GUARDED_BY(mutex_);
   // Until Stay, unless there is another operation first, whose result the program may have read.

@@ -77,6 +77,7 @@ absl::Status ResolveCheckpoints(CheckpointOptions& options) {
     return Error(kBadArgument, "checkpoints need a folder");
   }
   RETURN_IF_ERROR(Default(options.steps, kCheckpointStepsVariable));
+  RETURN_IF_ERROR(Default(options.resume_anyway, kResumeAnywayVariable));
   return Default(options.every, kCheckpointEveryVariable,
                  options.steps == 0 ? kDefaultCheckpointInterval : absl::InfiniteDuration());
 }
@@ -141,6 +142,12 @@ protocol::Hello IdentityOf(const ManagerOptions& options) {
           .standing = {.version = version},
           .max_replicas = options.max_replicas,
           .keeps_checkpoints = !options.checkpoints.folder.empty()};
+}
+
+bool AwaitsFirstReplica(const ManagerOptions& options) {
+  int index = 0;
+  return options.init_sync && options.initial_step == 0 &&
+         absl::SimpleAtoi(Environment(kReplicaIndexVariable), &index) && index > 0;
 }
 
 std::string SharedSettings(const ManagerOptions& options) {

@@ -18,6 +18,8 @@ absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options);
 
 // For resolved options.
 protocol::Hello IdentityOf(const ManagerOptions& options);
+// Whether the job is to start from the state of replica 0, and this is another.
+bool AwaitsFirstReplica(const ManagerOptions& options);
 // Those of them in which the shards of a replica must not differ.
 std::string SharedSettings(const ManagerOptions& options);
 

@@ -17,6 +17,14 @@ using protocol::MemberRules;
 using protocol::StepKind;
 using protocol::Verdict;
 
+constexpr const char* kIfStatesDiffer =
+    "Unless a machine is faulty, the replicas do not compute the same update: register all that "
+    "it depends on, random generators too; change state on all replicas alike; use one script and "
+    "one kind of device; and register what is each replica's own with register_local or as kCopied";
+constexpr const char* kIfNotFinite =
+    "Look at that step's samples and at the learning rate. A program that scales its loss must "
+    "register its GradScaler, or reduce with Manager::Submit";
+
 }  // namespace
 
 absl::Status StepLoop::NoOpenStep(absl::string_view what) {
@@ -32,6 +40,7 @@ StepLoop::StepLoop(const ManagerOptions& options, Equipment equipment,
       equipment_(std::move(equipment)),
       council_(std::move(council)),
       checkpointer_(options.checkpoints, equipment_, *council_),
+      auditor_(equipment_.registry, equipment_.timeout),
       step_{.number = options.initial_step,
             .members = {name_},
             .shard = options.shard,
@@ -57,9 +66,14 @@ absl::Status StepLoop::RegisterState(const std::string& name, StateHooks hooks) 
   return equipment_.registry.Add(name, std::move(hooks));
 }
 
+absl::Status StepLoop::RegisterSetting(const std::string& name, std::string value) {
+  RETURN_IF_ERROR(CheckCanRegister(name));
+  return equipment_.registry.AddSetting(name, std::move(value));
+}
+
 absl::Status StepLoop::CheckCanRegister(const std::string& name) const {
   if (!started_) return absl::OkStatus();
-  return Error(kBadArgument, "state '", name, "' must be registered before the first step");
+  return Error(kBadArgument, "'", name, "' must be registered before the first step");
 }
 
 absl::Status StepLoop::SetInitialStep(Step step) {
@@ -91,32 +105,22 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   auto [step, kept] = council_->With(
       [&](MemberRules& rules) { return std::pair(rules.Plan(intent), rules.keeping()); });
   RETURN_IF_ERROR(checkpointer_.SaveIfDue(step));
-  RETURN_IF_ERROR(TakeAudit(step));
+  if (audit_steps_ > 0 && !step.read_only && step.number % audit_steps_ == 0) RequestAudit();
+  auditor_.BeginStep();
   step.resumed = origin_ == Origin::kCheckpoint;
   step.healed = std::exchange(origin_, Origin::kNone) != Origin::kNone;
   step.membership_changed = step.quorum != dealt_.quorum;
   dealt_ = step;
 
-  const auto opened = std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout(), kept);
+  const auto opened =
+      std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout(), kept,
+                                 GradientCheck::Options{retries_non_finite_, equipment_.timeout});
   if (term_->healing()) term_->Oversee([opened] { return opened->waiting(); });
   if (step.keepable) StartKeeping(opened);
   const MutexLock lock(mutex_);
   step_ = step;
   open_step_ = opened;
   return step;
-}
-
-absl::Status StepLoop::TakeAudit(const StepInfo& step) {
-  audit_.reset();
-  if (audit_steps_ == 0 || step.read_only || step.number % audit_steps_ != 0) {
-    return absl::OkStatus();
-  }
-  return council_->Together("audit its state", std::nullopt, [this]() -> absl::Status {
-    ASSIGN_OR_RETURN(const heal::Snapshot snapshot,
-                     equipment_.registry.Capture({}, equipment_.timeout));
-    ASSIGN_OR_RETURN(audit_, Audit::Of(snapshot));
-    return absl::OkStatus();
-  });
 }
 
 void StepLoop::ReportSamples(int64_t samples) {
@@ -126,15 +130,15 @@ void StepLoop::ReportSamples(int64_t samples) {
 Work StepLoop::AllReduce(Buffer buffer, Average average) {
   return SubmitToStep(
       Operation::AllReduce(buffer, average == Average::kNone ? ReduceOp::kSum : ReduceOp::kAvg),
-      average == Average::kOverSamples);
+      {.weigh_by_samples = average == Average::kOverSamples, .gradient = true});
 }
 
-Work StepLoop::Submit(Operation operation) { return SubmitToStep(std::move(operation), false); }
+Work StepLoop::Submit(Operation operation) { return SubmitToStep(std::move(operation), {}); }
 
-Work StepLoop::SubmitToStep(Operation operation, bool weigh_by_samples) {
+Work StepLoop::SubmitToStep(Operation operation, OpenStep::Role role) {
   const std::shared_ptr<OpenStep> step = open_step();
   if (step == nullptr) return Work(NoOpenStep(Name(operation.kind)));
-  return step->Submit(std::move(operation), weigh_by_samples);
+  return step->Submit(std::move(operation), role);
 }
 
 void StepLoop::ReportError(const absl::Status& error) {
@@ -143,6 +147,17 @@ void StepLoop::ReportError(const absl::Status& error) {
     LogWarning(name_.text, " reported an error with no step left to veto: ", error.message());
   }
 }
+
+void StepLoop::ReportNonFinite(bool own) {
+  using enum protocol::GradientState;
+  if (const auto step = open_step()) step->ReportGradient(own ? kOwnNotFinite : kNotFinite);
+}
+
+void StepLoop::RequireEqual(const std::string& name, std::string value) {
+  auditor_.AddValue(name, std::move(value));
+}
+
+void StepLoop::RequestAudit() { council_->With(std::mem_fn(&MemberRules::RequestAudit)); }
 
 absl::Status StepLoop::step_status() const {
   const std::shared_ptr<OpenStep> step = open_step();
@@ -162,12 +177,11 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
   Verdict verdict =
       early_verdict_.has_value() ? *std::exchange(early_verdict_, {}) : Vote(intent_, *own);
   const StepOutcome& outcome = verdict.outcome;
-  Report(quorum, outcome);
-  if (verdict.diverged) {
-    absl::Status error = Annotate(outcome.reason, "at step ", dealt_.number.value());
-    council_->With([&](MemberRules& rules) { rules.Resign(error); });
+  Report(quorum, verdict);
+  // Any other stop may have a state to save, which is whole only at the start of the next step.
+  if (verdict.finding == Verdict::Finding::kNoMajority) {
     council_->Depart(false).IgnoreError();
-    return error;
+    return outcome.reason;
   }
   if (!outcome.committed) {
     council_->With(std::mem_fn(&MemberRules::DropStep));
@@ -181,16 +195,38 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
 }
 
 Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
-  Verdict verdict = term_->Vote(intent, own, std::exchange(audit_, std::nullopt));
+  const Version version = council_->With([](MemberRules& rules) { return *rules.version(); });
+  Verdict verdict = term_->AuditAndVote(intent, own, auditor_);
   failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
+  retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
+  if (verdict.finding != Verdict::Finding::kNone) ActOnFinding(version.step, verdict);
+  if (verdict.audited) checkpointer_.OnAudit(version);
   if (verdict.quorum_ends) EndTerm(verdict.outcome.reason);
   return verdict;
 }
 
-void StepLoop::Report(QuorumId quorum, const StepOutcome& outcome) {
+void StepLoop::ActOnFinding(Step step, Verdict& verdict) {
+  absl::Status& reason = verdict.outcome.reason;
+  reason = Annotate(reason, "at step ", step.value());
+  Event event = {.kind = verdict.states_differ() ? Event::Kind::kDamage : Event::Kind::kNonFinite,
+                 .step = step,
+                 .quorum = term_->id(),
+                 .reason = std::string(reason.message())};
+  equipment_.events.Tell(event);
+  if (!verdict.job_stops) return;
+  reason = Reword(reason, absl::StrCat("the job stops ", reason.message(), ". ",
+                                       verdict.states_differ() ? kIfStatesDiffer : kIfNotFinite));
+  council_->With([&](MemberRules& rules) { rules.Stop(reason); });
+  event.kind = Event::Kind::kStop;
+  event.reason = std::string(reason.message());
+  equipment_.events.Record(event);
+}
+
+void StepLoop::Report(QuorumId quorum, const Verdict& verdict) {
+  const StepOutcome& outcome = verdict.outcome;
   const StepInfo& step = dealt_;
   if (outcome.committed && step.read_only) return;
-  if (!outcome.committed && shard_ == 0) {
+  if (!outcome.committed && verdict.finding == Verdict::Finding::kNone && shard_ == 0) {
     LogInfo(name_.text, " did not commit ", step.read_only ? "a read-only step at " : "", "step ",
             step.number.value(), ": ", outcome.reason.message());
   }
@@ -222,7 +258,7 @@ void StepLoop::SetSlack(absl::Duration slack) {
 absl::Status StepLoop::Finish() {
   RETURN_IF_ERROR(DropUntouchedStep());
   const Intent intent = {.kind = StepKind::kFinish};
-  audit_.reset();
+  auditor_.BeginStep();
   for (absl::Time deadline = SteadyNow() + equipment_.patience(); !holds_final_state_;) {
     if (const absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
       // The vote may have reached others and not this replica.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "manager/auditor.h"
 #include "manager/checkpointer.h"
 #include "manager/council.h"
 #include "manager/mender.h"
@@ -26,6 +27,7 @@ class StepLoop final : public Manager {
 
   absl::Status RegisterBuffer(const std::string& name, Buffer buffer, StateKind kind) override;
   absl::Status RegisterState(const std::string& name, StateHooks hooks) override;
+  absl::Status RegisterSetting(const std::string& name, std::string value) override;
   absl::Status SetInitialStep(Step step) override;
   void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) override;
 
@@ -38,6 +40,9 @@ class StepLoop final : public Manager {
   void Contribute(Operation all_reduce) override;
   absl::StatusOr<StepInfo> AwaitContributions() override;
   void ReportError(const absl::Status& error) override;
+  void ReportNonFinite(bool own) override;
+  void RequireEqual(const std::string& name, std::string value) override;
+  void RequestAudit() override;
   absl::Status step_status() const override;
   std::string FlightRecord() const override { return equipment_.group->FlightRecord(); }
   StepInfo step() const override;
@@ -53,9 +58,8 @@ class StepLoop final : public Manager {
   static absl::Status NoOpenStep(absl::string_view what);
 
   absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
-  Work SubmitToStep(Operation operation, bool weigh_by_samples);
+  Work SubmitToStep(Operation operation, OpenStep::Role role);
   absl::Status CheckCanRegister(const std::string& name) const;
-  absl::Status TakeAudit(const StepInfo& step);
 
   // In step_loop_terms.cc.
   //
@@ -87,7 +91,9 @@ class StepLoop final : public Manager {
 
   // Votes, and ends the term if that is the verdict. A vote that fails is a verdict of no.
   protocol::Verdict Vote(const protocol::Intent& intent, const OpenStep::Result& own);
-  void Report(QuorumId quorum, const StepOutcome& outcome);
+  // Tells of what the vote on `step` has found, and has the replica leave if the job is to stop.
+  void ActOnFinding(Step step, protocol::Verdict& verdict);
+  void Report(QuorumId quorum, const protocol::Verdict& verdict);
 
   std::shared_ptr<OpenStep> open_step() const;
   // Closes the open step, if there is one, and returns how it went on this replica.
@@ -106,18 +112,19 @@ class StepLoop final : public Manager {
   Equipment equipment_;
   const std::unique_ptr<Council> council_;
   Checkpointer checkpointer_;
+  Auditor auditor_;
   std::optional<Term> term_;
   std::vector<std::function<void(const StepInfo&, const StepOutcome&)>> commit_hooks_;
-  protocol::Intent intent_;     // Of the open step.
-  std::optional<Audit> audit_;  // Likewise.
-  StepInfo dealt_;              // Likewise, as the program first got it.
-  bool keeping_ = false;        // Its contributions have a round to settle.
+  protocol::Intent intent_;  // Of the open step.
+  StepInfo dealt_;           // Likewise, as the program first got it.
+  bool keeping_ = false;     // Its contributions have a round to settle.
   std::optional<protocol::Verdict> early_verdict_;
   bool started_ = false;
   bool holds_final_state_ = false;
   // What has replaced the state most recently, since the last step was opened.
   enum class Origin : uint8_t { kNone, kPeers, kCheckpoint } origin_ = Origin::kNone;
   int failures_in_a_row_ = 0;
+  bool retries_non_finite_ = false;  // The last step's gradient was not finite.
 
   mutable Mutex mutex_;
   StepInfo step_ ABSL_GUARDED_BY(mutex_);

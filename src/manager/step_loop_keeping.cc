@@ -23,13 +23,14 @@ bool IsLoss(const absl::Status& error) {
 void StepLoop::Contribute(Buffer input, Buffer output, Average average) {
   const ReduceOp op = average == Average::kNone ? ReduceOp::kSum : ReduceOp::kAvg;
   if (const std::shared_ptr<OpenStep> step = open_step()) {
-    step->Contribute(Operation::AllReduce(input, output, op), average == Average::kOverSamples);
+    step->Contribute(Operation::AllReduce(input, output, op),
+                     {.weigh_by_samples = average == Average::kOverSamples, .gradient = true});
   }
 }
 
 void StepLoop::Contribute(Operation all_reduce) {
   if (const std::shared_ptr<OpenStep> step = open_step()) {
-    step->Contribute(std::move(all_reduce), false);
+    step->Contribute(std::move(all_reduce), {});
   }
 }
 
@@ -95,7 +96,7 @@ absl::Status StepLoop::Mend(const absl::Status& loss) {
   std::unique_ptr<heal::Source> source = term_->TakeSource();
   equipment_.group->Abort(std::string(loss.message()));
   // If all ballots come then nobody is lost, and they say why the step has failed.
-  protocol::Verdict verdict = term_->Vote(intent_, {loss, protocol::Choice::kFailed}, std::nullopt);
+  protocol::Verdict verdict = term_->Vote(intent_, {loss, {.choice = protocol::Choice::kFailed}});
   absl::Status& reason = verdict.outcome.reason;
   ++failures_in_a_row_;
   EndTerm(reason);

@@ -15,8 +15,10 @@
 namespace stayline {
 namespace {
 
+using protocol::Choice;
 using protocol::Member;
 using protocol::MemberRules;
+using protocol::Verdict;
 
 // More sources than this would not fill a joiner's link any better.
 constexpr size_t kMaxSources = 8;
@@ -177,22 +179,51 @@ void Term::Oversee(std::function<bool()> waiting) {
                     std::move(waiting));
 }
 
-protocol::Verdict Term::Vote(const protocol::Intent& intent, OpenStep::Result own,
-                             const std::optional<Audit>& audit) {
-  if (own.choice == protocol::Choice::kFailed) own.error = council_.Explain(quorum_.id, own.error);
-  protocol::Verdict verdict =
-      council_.Vote(intent, own, audit.has_value() ? audit->digest() : 0,
-                    [this](const protocol::Ballot& ballot) { return Exchange(ballot); });
+Verdict Term::Vote(const protocol::Intent& intent, OpenStep::Result own) {
+  if (own.evidence.choice == Choice::kFailed) own.error = council_.Explain(quorum_.id, own.error);
+  Verdict verdict = council_.Vote(
+      intent, own, [this](const protocol::Ballot& ballot) { return Exchange(ballot); });
   source_.reset();
   patience_.reset();
   healers_.clear();
-  if (verdict.diverged) {
-    const absl::Status difference = council_.crew().Agree("compare state", audit->Compare(*votes_));
+  return verdict;
+}
+
+Verdict Term::AuditAndVote(const protocol::Intent& intent, OpenStep::Result own, Auditor& auditor) {
+  const auto [window, wanted] = council_.With([&](MemberRules& rules) {
+    return std::pair(rules.audit_window(intent), rules.WantsAudit(intent));
+  });
+  own.evidence.digest = auditor.HashValues();
+  // A shard's hooks may run collectives, so all shards call them or none.
+  if (window.size > 0 && council_.crew().Agree("end its step", own.error).ok()) {
+    Audit(own, [&] { return auditor.HashWindow(window); });
+  }
+  if (intent.kind == protocol::StepKind::kTrain)
+    own.evidence.affordable_kib = auditor.AffordableKib();
+  if (wanted) own.evidence.scope = protocol::AuditScope::kWantsWhole;
+  Verdict verdict = Vote(intent, own);
+  if (verdict.finding != Verdict::Finding::kNeedsAudit) return verdict;
+
+  own.evidence.scope = protocol::AuditScope::kWhole;
+  Audit(own, [&] { return auditor.HashWhole(); });
+  verdict = Vote(intent, own);
+  if (verdict.states_differ()) {
+    const absl::Status difference =
+        council_.crew().Agree("compare state", auditor.Compare(*votes_));
+    absl::Status& reason = verdict.outcome.reason;
     if (difference.code() == kRanksDisagree) {
-      verdict.outcome.reason = Annotate(difference, verdict.outcome.reason.message());
+      reason = Reword(reason, absl::StrCat(reason.message(), ": ", difference.message()));
     }
   }
   return verdict;
+}
+
+void Term::Audit(OpenStep::Result& own, absl::FunctionRef<absl::StatusOr<uint64_t>()> hash) {
+  own.error = council_.Together("audit its state", quorum_.id, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(own.evidence.digest, hash());
+    return absl::OkStatus();
+  });
+  if (!own.error.ok()) own.evidence.choice = IsMisuse(own.error) ? Choice::kVeto : Choice::kFailed;
 }
 
 absl::StatusOr<std::vector<protocol::Ballot>> Term::Exchange(const protocol::Ballot& ballot) {

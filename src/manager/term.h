@@ -3,6 +3,7 @@
 #ifndef STAYLINE_MANAGER_TERM_H_
 #define STAYLINE_MANAGER_TERM_H_
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,12 +11,13 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 #include "group/communicator.h"
 #include "heal/source.h"
-#include "manager/audit.h"
+#include "manager/auditor.h"
 #include "manager/council.h"
 #include "manager/equipment.h"
 #include "manager/life.h"
@@ -42,9 +44,12 @@ class Term {
   void Oversee(std::function<bool()> waiting);
 
   // Exchanges and counts ballots. Serving ends here whatever the result, for the program may change
-  // its state next. If the verdict is that members have diverged, its reason says how.
-  protocol::Verdict Vote(const protocol::Intent& intent, OpenStep::Result own,
-                         const std::optional<Audit>& audit);
+  // its state next.
+  protocol::Verdict Vote(const protocol::Intent& intent, OpenStep::Result own);
+  // The same with the audit, for a step that has come to its end. That may take a second vote. If
+  // members differ, the verdict's reason says in what.
+  protocol::Verdict AuditAndVote(const protocol::Intent& intent, OpenStep::Result own,
+                                 Auditor& auditor);
 
   // What serves joiners, if anything does, so that it can outlast the term.
   std::unique_ptr<heal::Source> TakeSource();
@@ -58,6 +63,8 @@ class Term {
   absl::Status Connect();
   absl::Status Heal();
   absl::Status Serve();
+  // Has all shards call `hash`, and puts the digest into `own`; or else the failure.
+  void Audit(OpenStep::Result& own, absl::FunctionRef<absl::StatusOr<uint64_t>()> hash);
   absl::StatusOr<std::vector<protocol::Ballot>> Exchange(const protocol::Ballot& ballot);
 
   ConfigureOptions OptionsFor(std::string protocol::Handles::* handle) const;

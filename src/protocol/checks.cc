@@ -1,13 +1,41 @@
 #include "protocol/checks.h"
 
 #include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_split.h"
 
 #include "base/status.h"
 #include "base/text.h"
 
 namespace stayline::protocol {
+namespace {
+
+// The first line in which two values of a setting differ, from each.
+std::pair<std::string, std::string> FirstDifference(const std::string& own,
+                                                    const std::string& theirs) {
+  const std::vector<absl::string_view> left = absl::StrSplit(own, '\n');
+  const std::vector<absl::string_view> right = absl::StrSplit(theirs, '\n');
+  const auto [here, there] = std::ranges::mismatch(left, right);
+  const auto quote = [](auto line, auto end) -> std::string {
+    return line == end ? "nothing more" : "'" + Printable(*line, 2 * kMaxNameBytes) + "'";
+  };
+  return {quote(here, left.end()), quote(there, right.end())};
+}
+
+}  // namespace
+
+absl::Status CheckProtocol(absl::string_view who, uint32_t version) {
+  if (version == kProtocolVersion) return absl::OkStatus();
+  return Error(kUnsupported, who, " speaks version ", std::max(version, 1U),
+               " of the protocol, not ", kProtocolVersion,
+               "; run one release of Stayline on the lighthouse and on all replicas");
+}
 
 absl::Status CheckHello(const Hello& hello) {
+  RETURN_IF_ERROR(CheckProtocol("the replica", hello.protocol_version));
   RETURN_IF_ERROR(CheckName("job's name", hello.job));
   RETURN_IF_ERROR(CheckName("replica's name", hello.replica.text));
   if (!hello.run_id.empty()) RETURN_IF_ERROR(CheckName("run id", hello.run_id));
@@ -38,12 +66,12 @@ absl::Status CheckHello(const Hello& hello) {
 absl::Status CheckSize(const Layout& layout) {
   constexpr size_t kFraming = 16;
   size_t bytes = kFraming;
-  for (const auto& [name, signature] : layout.signatures) {
-    bytes += kFraming + name.size() + signature.size();
+  for (const auto* part : {&layout.signatures, &layout.settings}) {
+    for (const auto& [name, text] : *part) bytes += kFraming + name.size() + text.size();
   }
   if (bytes <= kMaxMessageBytes) return absl::OkStatus();
-  return Error(kBadArgument, "the names and signatures of the registered state take ", bytes,
-               " bytes; the limit is ", kMaxMessageBytes);
+  return Error(kBadArgument, "the settings, and the names and signatures of the state, take ",
+               bytes, " bytes; the limit is ", kMaxMessageBytes);
 }
 
 absl::Status CheckReady(const Ready& ready, const Hello& hello) {
@@ -66,6 +94,14 @@ absl::Status CheckShardCount(const Hello& own, const Hello& theirs) {
 }
 
 absl::Status CheckLayout(const Layout& own, const Layout& theirs, const ReplicaName& peer) {
+  // First, for they say more than signatures do.
+  for (const auto& [name, value] : theirs.settings) {
+    const auto found = own.settings.find(name);
+    if (found == own.settings.end() || found->second == value) continue;
+    const auto [here, there] = FirstDifference(found->second, value);
+    return Error(kRanksDisagree, "this replica's settings differ from the job's: ", Printable(name),
+                 " has ", here, " here, and ", there, " on ", peer.text);
+  }
   const auto differs = [](const auto&... pieces) {
     return Error(kRanksDisagree, "this replica's state differs from the job's: ", pieces...);
   };

@@ -6,15 +6,22 @@
 #include "base/hash.h"
 #include "base/overloaded.h"
 #include "base/status.h"
+#include "protocol/checks.h"
 
 namespace stayline::protocol {
 namespace {
 
+// A program that takes more read-only steps in a row than this may never train again.
+constexpr int kMostReadOnlyStepsInADrain = 32;
+
 // Of the members that leave by one vote, the first that can saves, if too few stay to train on.
-bool FallsTo(Rank rank, std::span<const Ballot> ballots, int min_replicas) {
-  return std::ranges::count(ballots, Course::kStays, &Ballot::course) < min_replicas &&
-         std::ranges::find(ballots, Course::kLeavesAndCanSave, &Ballot::course) ==
-             ballots.begin() + rank;
+std::optional<Rank> Saver(std::span<const Ballot> ballots, int min_replicas) {
+  const auto first = std::ranges::find(ballots, Course::kLeavesAndCanSave, &Ballot::course);
+  if (first == ballots.end() ||
+      std::ranges::count(ballots, Course::kStays, &Ballot::course) >= min_replicas) {
+    return std::nullopt;
+  }
+  return Rank(static_cast<int>(first - ballots.begin()));
 }
 
 }  // namespace
@@ -22,11 +29,12 @@ bool FallsTo(Rank rank, std::span<const Ballot> ballots, int min_replicas) {
 MemberRules::MemberRules(Hello identity, int max_vetoes)
     : identity_(std::move(identity)),
       max_vetoes_(max_vetoes),
-      version_(identity_.standing.version) {}
+      version_(identity_.standing.version),
+      audit_(version_.value_or(Version()).step) {}
 
 bool MemberRules::change_is_due() const {
   return !seat_.has_value() || !term_.revocation.ok() || term_.change_wanted || leaving_ ||
-         seat_->quorum->one_step;
+         term_.draining || seat_->quorum->one_step;
 }
 
 std::vector<Upward> MemberRules::OnConnected() {
@@ -60,7 +68,11 @@ Heartbeat MemberRules::MakeHeartbeat() const {
 std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
   std::vector<Upward> replies;
   std::visit(Overloaded{
-                 [](const Welcome&) {},
+                 [&](const Welcome& welcome) {
+                   const absl::Status fit =
+                       CheckProtocol("the lighthouse", welcome.protocol_version);
+                   if (!fit.ok()) Dismiss(fit);
+                 },
                  [&](const Offer& offer) { replies = OnOffer(offer); },
                  [&](const Waiting& waiting) { waiting_ = waiting; },
                  [&](const ChangeWanted& wish) {
@@ -153,7 +165,8 @@ Ready MemberRules::Ask(const Intent& intent) {
           .shards = shards_,
           .exit = exit_,
           .shrink_only = shrink_only_,
-          .slack = slack_};
+          .slack = slack_,
+          .awaits_first = version_.has_value() && version_ == unwanted_version_};
 }
 
 Withdraw MemberRules::StopAsking() {
@@ -167,10 +180,22 @@ bool MemberRules::MustStage() const {
          std::ranges::count_if(seat_->quorum->members, &Member::holds) == 1;
 }
 
-void MemberRules::Healed() { version_ = seat_->quorum->version; }
+void MemberRules::Healed() {
+  version_ = seat_->quorum->version;
+  audit_.OnHealed(*version_);
+  non_finite_tries_ = 0;
+}
+
+void MemberRules::LoadedCheckpoint(Step step, uint64_t nonce) {
+  version_ = {step, {.nonce = nonce}};
+  audit_.OnLoaded(step);
+  non_finite_tries_ = 0;
+}
 
 absl::Status MemberRules::CheckSeat(const Intent& intent) const {
   RETURN_IF_ERROR(term_.revocation);
+  // An end that all have agreed on needs no reason.
+  if (term_.draining && !intent.read_only()) return Error(kAborted, "");
   if (!term_.in_lockstep && !intent.GoesWith(seat_->quorum->intent)) {
     return Error(kAborted, "the quorum was formed for another kind of step");
   }
@@ -179,7 +204,7 @@ absl::Status MemberRules::CheckSeat(const Intent& intent) const {
 
 absl::Status MemberRules::CheckCanKeep(QuorumId dealt_by) const {
   if (seat_->quorum->intent.dealt_by != dealt_by) {
-    return Error(kAborted, "the lighthouse is too old to keep a step");
+    return Error(kAborted, "the quorum was not formed to keep this step");
   }
   if (deal_->LeavesEnoughIn(*seat_->quorum)) return absl::OkStatus();
   return Error(kAborted, "fewer than min_replicas of the step's contributors are left");
@@ -206,42 +231,99 @@ StepInfo MemberRules::Regroup(StepInfo step) const {
 
 void MemberRules::CountVeto(const absl::Status& error) {
   if (++vetoes_in_a_row_ < max_vetoes_) return;
-  leaving_ = true;
-  Resign(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", vetoes_in_a_row_,
-               " steps in a row from committing; the last: ", error.message()));
+  Stop(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", vetoes_in_a_row_,
+             " steps in a row from committing; the last: ", error.message()));
 }
 
-Ballot MemberRules::Vote(const Intent& intent, Choice choice, int64_t samples) const {
+AuditWindow MemberRules::audit_window(const Intent& intent) const {
+  // In a read-only step the program may have swapped other weights in.
+  return intent.kind == StepKind::kTrain ? term_.window : AuditWindow();
+}
+
+bool MemberRules::WantsAudit(const Intent& intent) const {
+  if (audit_.requested()) return true;
+  if (intent.read_only()) return false;
+  if (intent.kind == StepKind::kFinish) return !audit_.passed_at(version_->step);
+  return audit_.is_new() || (leaving_ && identity_.keeps_checkpoints);
+}
+
+Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
   const bool own_wish = intent.kind == StepKind::kFinish ? term_.joiner_coming : leaving_;
   const Course way_out = identity_.keeps_checkpoints ? Course::kLeavesAndCanSave : Course::kLeaves;
   const bool kept = keeping() && intent.kind == StepKind::kTrain;
+  const AuditScope least = WantsAudit(intent) ? AuditScope::kWantsWhole : AuditScope::kWindow;
   return {.version = *version_,
           .label = kept ? deal_->Digest() : Hash(BytesOf(intent.label)),
-          .samples = samples,
+          .samples = evidence.samples,
           .kind = intent.kind,
-          .choice = choice,
+          .choice = evidence.choice,
           .wants_change = own_wish || term_.change_wanted || seat_->quorum->one_step,
-          .course = leaving_ ? way_out : Course::kStays};
+          .course = leaving_ ? way_out : Course::kStays,
+          .gradient = evidence.gradient,
+          .scope = std::max(evidence.scope, least),
+          .trust = audit_.trust(),
+          .damaged_before = audit_.damaged_before(),
+          .non_finite_tries = non_finite_tries_,
+          .affordable_kib = evidence.affordable_kib,
+          .audited_to = audited_to_ + audit_window(intent).size,
+          .digest = evidence.digest};
 }
 
 Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
   Verdict verdict = Count(seat_->quorum->members, ballots);
-  term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
-  if (verdict.outcome.committed) {
-    if (keeping()) {
-      for (Contribution& part : verdict.outcome.contributors) {
-        part.rank = *RankIn(*deal_->quorum, seat_->quorum->members[part.rank].name);
-      }
-    }
-    deal_ = {seat_->quorum, true};
-    term_.in_lockstep = true;
-    vetoes_in_a_row_ = 0;
-    state_is_safe_ = ballots[seat_->rank].course != Course::kStays &&
-                     !FallsTo(seat_->rank, ballots,
-                              std::max(seat_->quorum->min_replicas, identity_.min_replicas));
-    if (verdict.somebody_trains) version_ = {Step(version_->step + 1), seat_->quorum->id};
+  if (verdict.finding == Verdict::Finding::kNeedsAudit) {
+    audit_.Request();  // It stands if the quorum breaks before the next ballots have come.
+    return verdict;
   }
+  term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
+  OnFindings(ballots, verdict);
+  if (verdict.outcome.committed) OnCommit(ballots, verdict);
   return verdict;
+}
+
+void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& verdict) {
+  const auto has = [](const std::vector<Rank>& ranks, Rank rank) {
+    return std::ranges::binary_search(ranks, rank);
+  };
+  non_finite_tries_ = std::max(non_finite_tries_, verdict.non_finite_tries);
+  if (has(verdict.damaged, seat_->rank)) {
+    audit_.OnDamaged(has(AtFault(ballots, verdict.damaged), seat_->rank));
+    version_.reset();
+  } else if (verdict.audited) {
+    audit_.OnPassed(version_->step);
+  }
+  if (!verdict.job_stops) return;
+  // The first sound member saves. With no majority none is known to be.
+  int saver = 0;
+  while (has(verdict.damaged, Rank(saver))) ++saver;
+  state_is_safe_ = !verdict.audited || seat_->rank != saver;
+}
+
+void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
+  if (keeping()) {
+    for (Contribution& part : verdict.outcome.contributors) {
+      part.rank = *RankIn(*deal_->quorum, seat_->quorum->members[part.rank].name);
+    }
+  }
+  deal_ = {seat_->quorum, true};
+  term_.in_lockstep = true;
+  vetoes_in_a_row_ = 0;
+  term_.read_only_steps = verdict.somebody_trains ? 0 : term_.read_only_steps + 1;
+  if (verdict.somebody_trains) {
+    version_ = {Step(version_->step + 1), seat_->quorum->id};
+    non_finite_tries_ = 0;
+    term_.window = NextWindow(ballots);
+    audited_to_ = term_.window.offset;
+  }
+
+  const std::optional<Rank> saver =
+      Saver(ballots, std::max(seat_->quorum->min_replicas, identity_.min_replicas));
+  state_is_safe_ = ballots[seat_->rank].course != Course::kStays && saver != seat_->rank;
+  // A job resumes with a training step. So the checkpoint has to wait for any validation that comes
+  // before that, and for what the program makes of its result.
+  term_.draining = saver.has_value() && ballots[0].kind != StepKind::kFinish &&
+                   !seat_->quorum->one_step && term_.read_only_steps < kMostReadOnlyStepsInADrain;
+  if (term_.draining) verdict.quorum_ends = false;
 }
 
 void MemberRules::Vacate(const std::string& reason, std::optional<Trouble> trouble) {
@@ -259,6 +341,11 @@ Leaving MemberRules::RequestLeave() {
 bool MemberRules::must_save() const {
   return identity_.keeps_checkpoints && leaving_ && dismissal_.ok() && !state_is_safe_ &&
          version_.has_value() && version_->step > 0;
+}
+
+void MemberRules::Stop(const absl::Status& error) {
+  leaving_ = true;
+  Resign(error);
 }
 
 Leave MemberRules::Depart(bool finished) {

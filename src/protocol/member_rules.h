@@ -14,6 +14,7 @@
 
 #include "absl/status/status.h"
 
+#include "protocol/audit.h"
 #include "protocol/deal.h"
 #include "protocol/messages.h"
 #include "protocol/vote.h"
@@ -35,7 +36,7 @@ class MemberRules {
   // spoilt `max_vetoes` steps in a row.
   explicit MemberRules(Hello identity, int max_vetoes = INT_MAX);
 
-  // Empty while the state is half overwritten.
+  // Empty while the state is half overwritten, or damaged.
   const std::optional<Version>& version() const { return version_; }
   // Set from an offer's acceptance until Vacate.
   const std::optional<Seat>& seat() const { return seat_; }
@@ -65,6 +66,8 @@ class MemberRules {
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
   void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
+  // No quorum is to start from the state that this replica has now.
+  void AwaitFirstReplica() { unwanted_version_ = version_; }
   // For a shard other than 0, which has no link: takes the seat that shard 0 has got.
   void Follow(std::shared_ptr<const Quorum> quorum);
 
@@ -76,7 +79,7 @@ class MemberRules {
   void Healed();
   // In place of Healed, with no seat. `nonce` is fresh: nothing says that two checkpoints are
   // equal.
-  void LoadedCheckpoint(Step step, uint64_t nonce) { version_ = {step, {.nonce = nonce}}; }
+  void LoadedCheckpoint(Step step, uint64_t nonce);
 
   // A step. CheckSeat says whether the seat is good for one; if not, Vacate and ask again.
   absl::Status CheckSeat(const Intent& intent) const;
@@ -92,8 +95,17 @@ class MemberRules {
   void DropStep() { deal_.reset(); }
   // The step cannot commit, for a reason that lies with this replica.
   void CountVeto(const absl::Status& error);
-  Ballot Vote(const Intent& intent, Choice choice, int64_t samples) const;
-  // Moves the version if the step commits. If the verdict ends the quorum, Vacate.
+  // What to hash for the step's first ballot. The same on all members.
+  AuditWindow audit_window(const Intent& intent) const;
+  // The next vote, of whatever kind, compares the whole state.
+  void RequestAudit() { audit_.Request(); }
+  // Whether this replica wants that of the step's vote, for this or any other reason.
+  bool WantsAudit(const Intent& intent) const;
+  // From an audit that this replica has failed until it has healed.
+  bool damaged() const { return audit_.damaged(); }
+  Ballot Vote(const Intent& intent, const Evidence& evidence) const;
+  // Moves the version if the step commits, and gives it up if this replica's state is damaged. If
+  // the verdict stops the job, Stop; and then, if it ends the quorum, Vacate.
   Verdict OnBallots(std::span<const Ballot> ballots);
   void Vacate(const std::string& reason, std::optional<Trouble> trouble = {});
 
@@ -104,6 +116,8 @@ class MemberRules {
   bool must_save() const;
   // Makes `error` the dismissal of a later Depart, in place of kLeft.
   void Resign(const absl::Status& error) { resignation_.Update(error); }
+  // Both: the replica leaves, with `error`.
+  void Stop(const absl::Status& error);
   Leave Depart(bool finished);
 
  private:
@@ -113,6 +127,9 @@ class MemberRules {
     bool settled = false;      // The last vote reached this member, and ended the quorum.
     bool change_wanted = false;
     bool joiner_coming = false;
+    bool draining = false;    // The quorum would have ended, and lasts only for read-only steps.
+    int read_only_steps = 0;  // Since the last training step.
+    AuditWindow window;
     absl::Status revocation;
   };
 
@@ -120,6 +137,8 @@ class MemberRules {
   bool Fits(const Quorum& quorum) const;
   void Sit(std::shared_ptr<const Quorum> quorum);
   bool SitsIn(QuorumId id) const { return seat_.has_value() && seat_->quorum->id == id; }
+  void OnFindings(std::span<const Ballot> ballots, const Verdict& verdict);
+  void OnCommit(std::span<const Ballot> ballots, Verdict& verdict);
   void Dismiss(const absl::Status& reason);
 
   const Hello identity_;
@@ -127,6 +146,9 @@ class MemberRules {
   std::vector<Handles> shards_;
   std::optional<Layout> layout_;
   std::optional<Version> version_;
+  std::optional<Version> unwanted_version_;
+  AuditRecord audit_;
+  uint64_t audited_to_ = 0;
 
   uint64_t sequence_ = 0;
   std::optional<Intent> asking_;
@@ -143,6 +165,7 @@ class MemberRules {
   std::optional<Deal> deal_;  // Of the next training step. It outlasts the seat.
 
   int vetoes_in_a_row_ = 0;
+  uint32_t non_finite_tries_ = 0;
   bool leaving_ = false;
   // The last vote showed that others will train on with this state, or that another will save it.
   bool state_is_safe_ = true;

@@ -20,6 +20,9 @@
 
 namespace stayline::protocol {
 
+// Of all that replicas say to the lighthouse and to each other. A job runs on one.
+inline constexpr uint32_t kProtocolVersion = 2;
+
 inline constexpr int kMaxMessageBytes = 16 << 20;
 // An offer has the handles of all shards of all members, some 300 bytes for each.
 inline constexpr int kMaxOfferBytes = 512 << 20;
@@ -103,10 +106,12 @@ struct Hello {
   int max_replicas = 0;
   bool keeps_checkpoints = false;
   std::optional<std::string> muster;
+  uint32_t protocol_version = kProtocolVersion;
 };
 
 struct Layout {
   std::map<std::string, std::string> signatures;
+  std::map<std::string, std::string> settings = {};
 };
 
 struct Ready {
@@ -117,6 +122,7 @@ struct Ready {
   Exit exit;
   bool shrink_only = false;
   absl::Duration slack = {};
+  bool awaits_first = false;
 };
 
 struct Withdraw {
@@ -135,6 +141,7 @@ using Upward = std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, 
 
 struct Welcome {
   absl::Duration heartbeat_interval;
+  uint32_t protocol_version = kProtocolVersion;
 };
 
 struct Offer {

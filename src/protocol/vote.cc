@@ -1,10 +1,13 @@
 #include "protocol/vote.h"
 
 #include <algorithm>
+#include <optional>
 #include <string>
 
+#include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "protocol/audit.h"
 
 namespace stayline::protocol {
 namespace {
@@ -41,7 +44,80 @@ absl::Status CheckSameStep(const std::vector<Member>& members, std::span<const B
   return absl::OkStatus();
 }
 
+std::string NamesOf(const std::vector<Member>& members, const std::vector<Rank>& ranks) {
+  std::vector<std::string> names;
+  for (const Rank rank : ranks) names.push_back(members[rank].name.text);
+  return JoinNames(names);
+}
+
+// For digests of the whole state that differ.
+void CountDigests(const std::vector<Member>& members, std::span<const Ballot> ballots,
+                  Verdict& verdict) {
+  const std::optional<std::vector<Rank>> minority = Minority(ballots);
+  if (!minority.has_value()) {
+    verdict.finding = Verdict::Finding::kNoMajority;
+    verdict.job_stops = true;
+    verdict.outcome.reason = Error(kRanksDisagree, "the replicas' states differ, with no majority");
+    return;
+  }
+  verdict.finding = Verdict::Finding::kDamage;
+  verdict.audited = true;
+  verdict.damaged = *minority;
+  std::vector<Rank> again = AtFault(ballots, *minority);
+  std::erase_if(again, [&](Rank rank) { return ballots[rank].damaged_before == 0; });
+  verdict.job_stops = !again.empty();
+  verdict.outcome.reason = verdict.job_stops
+                               ? Error(kRanksDisagree, "the state of ", NamesOf(members, again),
+                                       " differs from the others' again, after healing")
+                               : Error(kCorrupt, "the state of ", NamesOf(members, *minority),
+                                       " differs from the others', and will be healed");
+}
+
+void CountNonFinite(const std::vector<Member>& members, std::span<const Ballot> ballots,
+                    Verdict& verdict) {
+  std::vector<Rank> sources;
+  for (int rank = 0; rank < std::ssize(ballots); ++rank) {
+    if (ballots[rank].gradient == GradientState::kOwnNotFinite) sources.emplace_back(rank);
+  }
+  verdict.finding = Verdict::Finding::kNotFinite;
+  verdict.non_finite_tries =
+      std::ranges::max(ballots, {}, &Ballot::non_finite_tries).non_finite_tries + 1;
+  verdict.job_stops = verdict.non_finite_tries >= kMaxNonFiniteTries;
+  verdict.outcome.reason =
+      Error(kNotFinite, "the gradient", sources.empty() ? "" : " of " + NamesOf(members, sources),
+            " has a NaN or an infinity",
+            verdict.job_stops ? absl::StrCat(", in ", verdict.non_finite_tries, " tries") : "");
+}
+
+// Sets the finding, if there is one.
+void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> ballots,
+                    Verdict& verdict) {
+  const auto all_have = [&](auto field, auto value) {
+    return std::ranges::count(ballots, value, field) == std::ssize(ballots);
+  };
+  const bool equal = all_have(&Ballot::digest, ballots[0].digest);
+  const bool finite = all_have(&Ballot::gradient, GradientState::kFinite);
+  if (ballots.size() > 1 && !all_have(&Ballot::scope, AuditScope::kWhole)) {
+    // A flipped bit in a weight may be why the gradient is not finite.
+    if (equal && finite && all_have(&Ballot::scope, AuditScope::kWindow)) return;
+    verdict.finding = Verdict::Finding::kNeedsAudit;
+    verdict.quorum_ends = false;
+    return;
+  }
+  if (!equal) return CountDigests(members, ballots, verdict);
+  verdict.audited = true;
+  if (!finite) CountNonFinite(members, ballots, verdict);
+}
+
 }  // namespace
+
+void Evidence::Merge(const Evidence& shard) {
+  digest = Hash(BytesOf(shard.digest), digest);
+  affordable_kib = std::min(affordable_kib, shard.affordable_kib);
+  choice = std::max(choice, shard.choice);
+  gradient = std::max(gradient, shard.gradient);
+  scope = std::max(scope, shard.scope);
+}
 
 Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballots) {
   std::vector<std::string> vetoers;
@@ -61,13 +137,8 @@ Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballot
   if (!failed.empty()) outcome.reason.Update(Error(kAborted, "failed on ", JoinNames(failed)));
   if (!outcome.reason.ok()) return verdict;
 
-  verdict.diverged =
-      std::ranges::count(ballots, 0U, &Ballot::digest) == 0 &&
-      std::ranges::count(ballots, ballots[0].digest, &Ballot::digest) < std::ssize(ballots);
-  if (verdict.diverged) {
-    outcome.reason = Error(kRanksDisagree, "the state audit found that the members differ");
-    return verdict;
-  }
+  CheckForDamage(members, ballots, verdict);
+  if (verdict.finding != Verdict::Finding::kNone) return verdict;
 
   outcome.committed = true;
   verdict.quorum_ends = std::ranges::any_of(ballots, &Ballot::wants_change);

@@ -5,54 +5,60 @@
 
 #include <cstdint>
 #include <span>
-#include <type_traits>
 #include <vector>
 
+#include "protocol/ballot.h"
 #include "protocol/messages.h"
 #include "stayline/step.h"
 
 namespace stayline::protocol {
 
-// The numbers are part of the wire format.
-enum class Choice : uint8_t {
-  kYes = 0,
-  kFailed = 1,  // An operation failed, perhaps because another member gave up.
-  kVeto = 2,    // The program reported an error.
-};
+// The job stops when one step has had a gradient that is not finite this many times.
+inline constexpr uint32_t kMaxNonFiniteTries = 5;
 
-// What a member does after the step. The numbers are part of the wire format.
-enum class Course : uint8_t {
-  kUnknown = 0,  // Its release does not say.
-  kStays = 1,
-  kLeaves = 2,
-  kLeavesAndCanSave = 3,
-};
-
-// Sent as it is.
-struct Ballot {
-  Version version;     // What the member computed its step from.
-  uint64_t label = 0;  // A hash of the step's label, or of the deal of a step that is kept.
+// What a replica, or one of its shards, has found out by the end of a step.
+struct Evidence {
   int64_t samples = 0;
-  StepKind kind = StepKind::kTrain;
-  Choice choice = Choice::kFailed;
-  uint8_t wants_change = 0;  // The member is leaving, or has heard that the quorum should end.
-  Course course = Course::kUnknown;
-  uint32_t digest = 0;  // Of the member's replicated state; 0 unless it audits this step.
-};
+  uint64_t digest = 0;
+  uint32_t affordable_kib = 0;
+  Choice choice = Choice::kYes;
+  GradientState gradient = GradientState::kFinite;
+  AuditScope scope = AuditScope::kWindow;
+  uint8_t padding = 0;
 
-static_assert(std::has_unique_object_representations_v<Ballot>);
+  // Takes in that of the next shard, which has the same samples.
+  void Merge(const Evidence& shard);
+};
 
 struct Verdict {
+  // What has kept a step from committing although all voted yes.
+  enum class Finding : uint8_t {
+    kNone,
+    kNeedsAudit,  // Nothing is decided: all hash their whole state, and vote again.
+    kDamage,      // The members in `damaged` differ from the majority.
+    kNoMajority,  // The members differ, and nothing says who is right.
+    kNotFinite,   // The gradient.
+  };
+
+  bool states_differ() const {
+    return finding == Finding::kDamage || finding == Finding::kNoMajority;
+  }
+
   StepOutcome outcome;
   bool counted = false;  // All ballots came.
   bool vetoed = false;
-  bool diverged = false;  // All audited the step, and only their digests kept it from committing.
   bool quorum_ends = true;
   bool somebody_trains = false;  // At least one ballot is for a training step.
+
+  Finding finding = Finding::kNone;
+  bool audited = false;  // All members but the `damaged` are known to hold one state.
+  std::vector<Rank> damaged;
+  uint32_t non_finite_tries = 0;
+  bool job_stops = false;  // No retry can cure the finding.
 };
 
-// A step commits only if all members took the same step from the same version and voted yes.
-// `ballots` has one for each member.
+// A step commits only if all members took the same step from the same version and state, got a
+// finite gradient, and voted yes. `ballots` has one for each member.
 Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballots);
 
 }  // namespace stayline::protocol

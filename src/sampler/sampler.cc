@@ -63,6 +63,8 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(Manager& manager,
       {.signature = dealer->Signature(),
        .save = [dealer] { return State{.metadata = dealer->position().Encode()}; },
        .load = [dealer](const std::string& saved) { return dealer->Restore(saved); }}));
+  RETURN_IF_ERROR(manager.RegisterSetting(absl::StrCat("the seed of '", options.name, "'"),
+                                          absl::StrCat(options.seed)));
   manager.OnCommit([dealer](const StepInfo& step, const StepOutcome& outcome) {
     dealer->Advance(step, outcome);
   });

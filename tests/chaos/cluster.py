@@ -41,6 +41,7 @@ class Cluster:
         self.lighthouse = None
         self.births = {name: [] for name in self.names}
         self.commits = {}  # Each replica's latest.
+        self.damaged = set()  # Those that an audit has named.
         (folder / "events.jsonl").touch()
         self.events = (folder / "events.jsonl").open("rb")
 
@@ -79,7 +80,6 @@ class Cluster:
             "STAYLINE_REPLICA": name,
             "STAYLINE_SHARDS": str(self.shards),
             "STAYLINE_EVENTS": str(self.folder / "events.jsonl"),
-            "STAYLINE_AUDIT_STEPS": "25",
             "STAYLINE_CHECKPOINT_DIR": str(self.folder / "checkpoints"),
             "STAYLINE_CHECKPOINT_EVERY": "3s",
             "STAYLINE_DRAIN_ON_SIGTERM": "1",
@@ -131,6 +131,9 @@ class Cluster:
 
         self.wait(f"{count} replicas to train together", trained)
 
+    def await_damage(self, name):
+        self.wait(f"an audit to name {name}", lambda: self._read_events() or name in self.damaged)
+
     def _read_events(self):
         for line in self.events:
             if not line.endswith(b"\n"):
@@ -139,3 +142,5 @@ class Cluster:
             event = json.loads(line)
             if event["event"] == "commit":
                 self.commits[event["replica"]] = event
+            elif event["event"] == "damage":
+                self.damaged.add(re.search(r"the state of (\w+) differs", event["reason"])[1])

@@ -9,6 +9,7 @@ ELDER = "a"
 class Faults:
     def __init__(self, cluster, random):
         self.cluster, self.network, self.random = cluster, cluster.network, random
+        self.flipped = set()
 
     def kill_shard(self):
         self.random.choice(self.cluster.replicas[self._mortal()]).kill()
@@ -21,6 +22,20 @@ class Faults:
 
     def veto(self):
         self.random.choice(self.cluster.replicas[self._any()]).send_signal(signal.SIGURG)
+
+    def non_finite_gradient(self):
+        self.random.choice(self.cluster.replicas[self._any()]).send_signal(signal.SIGALRM)
+
+    def flip_bit(self):
+        """It must be found and healed. A second in one life would rightly stop the job."""
+        name = self._mortal()
+        if self.cluster.replicas[name][0].pid in self.flipped:
+            self.cluster.end(name)
+            self.cluster.await_training(len(self.cluster.names))
+        self.flipped.add(self.cluster.replicas[name][0].pid)
+        self.cluster.damaged.discard(name)
+        self.random.choice(self.cluster.replicas[name]).send_signal(signal.SIGXCPU)
+        self.cluster.await_damage(name)
 
     def freeze_shard(self):
         return self._freeze([self.random.choice(self.cluster.replicas[self._mortal()])])
@@ -83,6 +98,8 @@ KINDS = {
     "kill_replica": (12, "process"),
     "drain": (6, "process"),
     "veto": (4, "step"),
+    "non_finite_gradient": (4, "gradient"),
+    "flip_bit": (4, "all"),
     "freeze_shard": (6, "freezer"),
     "freeze_replica": (10, "freezer"),
     "pause_lighthouse": (4, "lighthouse"),
@@ -90,5 +107,5 @@ KINDS = {
     "reset_connections": (12, "network"),
     "partition_one_way": (8, "network"),
     "partition": (10, "network"),
-    "break_link_for_good": (0.5, "network"),
+    "break_link_for_good": (0.5, "all"),
 }

@@ -29,8 +29,8 @@ def draw(rng, done, total):
     # The last lighthouse lives for half of the run, so that a leak can show in it too.
     kinds = [kind for kind in KINDS if kind != "restart_lighthouse" or done < total / 2]
     drawn = rng.choices(kinds, [KINDS[kind][0] for kind in kinds], k=rng.choice([1, 2, 2, 3]))
-    if "break_link_for_good" in drawn:
-        return ["break_link_for_good"]
+    if alone := [kind for kind in drawn if KINDS[kind][1] == "all"]:
+        return alone[:1]
     return list({KINDS[kind][1]: kind for kind in drawn}.values())
 
 
@@ -99,7 +99,17 @@ def check_weights(cluster, steps):
     for log in cluster.folder.glob("?.*.log"):
         found = re.findall(r"result .*", log.read_text())
         checker.require(found == expected != [], f"G1: {log.stem} ends at {found}, not {expected}")
-        checker.require("audit" not in log.read_text(), f"G1: an audit failed on {log.stem}")
+
+
+def check_findings(events, tally):
+    """A NaN may go down with a step that fails anyway. Each flipped bit is found, and no other."""
+
+    def count(kind):
+        return len({event["quorum"] for event in events if event["event"] == kind})
+
+    checker.require(count("stop") == 0, "G10: the job stopped")
+    checker.require(0 < count("non_finite") <= tally["non_finite_gradient"], "G10: no NaN is seen")
+    checker.require(count("damage") == tally["flip_bit"], f"G10: {count('damage')} audits failed")
 
 
 def check_flat(footprints):
@@ -132,6 +142,7 @@ def run(options, folder):
     epochs = checker.check(events, ledger, cluster.births, steps, options.keep_steps)
     checker.check_the_checker(events, ledger, cluster.births, steps, options.keep_steps)
     check_weights(cluster, steps)
+    check_findings(events, tally)
     for kind, count in sorted(tally.items()):
         print(f"{count:6}  {kind}")
     if options.keep_steps:

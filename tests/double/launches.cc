@@ -56,6 +56,16 @@ std::function<void()> Prepare(const FillKernel& fill) {
   };
 }
 
+std::function<void()> Prepare(const FiniteKernel& finite) {
+  const Range flag = Range::OnDevice(kLaunch, finite.flag, 1, 1);
+  const Range input = Range::OnDevice(kLaunch, finite.input, finite.count, finite.element_size);
+  return [argument = finite, flag, input]() mutable {
+    argument.flag = flag.Access().data();
+    argument.input = input.Access().data();
+    RunGrid(StaylineFinite, argument);
+  };
+}
+
 std::function<void()> Prepare(const CombineKernel& combine) {
   constexpr std::array<size_t, 12> kSizes = {4, 8, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2};  // By DType.
   const auto dtype = static_cast<size_t>(combine.dtype);
@@ -134,6 +144,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
   Code found = *code;
   if (name == std::string_view("StaylineCombine")) found.prepare = PrepareAs<CombineKernel>;
   if (name == std::string_view("StaylineFill")) found.prepare = PrepareAs<FillKernel>;
+  if (name == std::string_view("StaylineFinite")) found.prepare = PrepareAs<FiniteKernel>;
   if (name == std::string_view("StaylineQuantize")) found.prepare = PrepareAs<QuantizeKernel>;
   if (found.prepare == nullptr) return CUDA_ERROR_NOT_FOUND;
   *function = functions.Add(std::make_shared<Code>(found));

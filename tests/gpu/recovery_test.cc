@@ -90,12 +90,20 @@ TEST_P(GpuRecovery, HealsLargeState) {
 }
 
 TEST_P(GpuRecovery, TheAuditReadsGpuState) {
-  variables_["STAYLINE_AUDIT_STEPS"] = "5";
   Start("ab");
   AwaitTraining("ab");
   Replica('b').Signal(kCorruptSignal);
   EXPECT_EQ(Replica('a').Wait().code, 1);
   Replica('a').AwaitOutput("'model' has one value on a, another on b");
+}
+
+TEST_P(GpuRecovery, ANanOnTheGpuCostsOneRetry) {
+  Start("ab");
+  AwaitTraining("ab");
+  Replica('b').Signal(kNanSignal);
+  Replica('a').AwaitOutput("the gradient has a NaN");
+  FinishAndCheck("ab");
+  EXPECT_EQ(events_.All(Event::Kind::kNonFinite).size(), 2);
 }
 
 TEST_P(GpuRecovery, ResumesFromACheckpoint) {

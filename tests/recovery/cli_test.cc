@@ -43,6 +43,26 @@ TEST_F(Cli, RunSurvivesItsOwnKillsAndSumsUp) {
   EXPECT_GE(events_.All(Event::Kind::kCommit).size(), 1000);
 }
 
+TEST_F(Cli, RunEndsWithAJobThatStopsAndGivesTheCause) {
+  const TempFolder folder;
+  Process run({"stayline", "run", "--replicas", "3", "--max_replicas", "2", "--checkpoint_dir",
+               folder / "saved", "--", Program("recovery_worker"), "1000", "100"},
+              {{"WORKER_NAN_AT", "50"}});
+  EXPECT_EQ(run.Wait().code, 1);
+  EXPECT_THAT(run.output(), HasSubstr("cause          the job stops at step 50: the gradient of"));
+  EXPECT_THAT(run.output(), HasSubstr("non-finite     5 "));
+  EXPECT_THAT(run.output(), HasSubstr("saved step 50 to"));
+  EXPECT_THAT(run.output(), Not(HasSubstr("restarting")));
+}
+
+TEST_F(Cli, RunStopsIfReplicaZeroNeverStarts) {
+  Process run(RunShell("2", R"([ "$STAYLINE_REPLICA" = replica-1 ] && exec "$WORKER" 10 20)"),
+              {{"WORKER", Program("recovery_worker")}});
+  EXPECT_EQ(run.Wait().code, 1);
+  EXPECT_THAT(run.output(), HasSubstr("it was to start from the state of replica-0"));
+  EXPECT_THAT(run.output(), HasSubstr("steps          0\n"));
+}
+
 TEST_F(Cli, RunPrefixesOutputAndPassesArgumentsAsTheyAre) {
   Command command = RunShell("2", R"(echo "$STAYLINE_REPLICA $0"; printf 'no newline' >&2)");
   command.emplace_back("--replicas $HOME; %s");

@@ -5,9 +5,10 @@
 //
 // With WORKER_GROUP=Baby it uses a Baby group. With WORKER_GPU=nccl or =host its state and its
 // gradient are on a GPU, and that is the backend. WORKER_TIMEOUT is the Manager's timeout, and
-// WORKER_STEP the time that a step takes. To the file WORKER_LEDGER it appends a line "share QUORUM
-// STEP EPOCH SAMPLE..." before each vote, and after each commit "state QUORUM STEP WORD PARENT
-// CUBES": the state's first word after and before it, and the reduced sum of (sample + 1)^3.
+// WORKER_STEP the time that a step takes. At the step WORKER_NAN_AT its gradient is always NaN. To
+// the file WORKER_LEDGER it appends a line "share QUORUM STEP EPOCH SAMPLE..." before each vote,
+// and after each commit "state QUORUM STEP WORD PARENT CUBES": the state's first word after and
+// before it, and the reduced sum of (sample + 1)^3.
 
 #include "tests/recovery/worker.h"
 
@@ -17,6 +18,8 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <optional>
@@ -36,10 +39,14 @@
 namespace stayline::test {
 namespace {
 
+constexpr size_t kWordsPerChunk = heal::kChunkBytes / sizeof(uint64_t);
+
 std::array<std::atomic<bool>, NSIG> signalled;
 sem_t released;
 std::atomic<std::byte*> trapped_page;
 std::atomic<bool> slow;
+// The traps are for the threads that serve joiners. These are the pages that the audit has read.
+std::vector<std::byte*> lifted_pages;
 
 void Say(absl::string_view line) {
   if (write(STDOUT_FILENO, line.data(), line.size()) < 0) _exit(2);
@@ -54,6 +61,8 @@ void OnSignal(int signal, siginfo_t* info, void* /*context*/) {
     sem_post(&released);
   } else if (signal != SIGSEGV) {
     signalled[signal] = true;
+  } else if (gettid() == getpid() && info->si_code == SEGV_ACCERR) {
+    mprotect(lifted_pages.emplace_back(PageOf(info->si_addr)), 1, PROT_READ | PROT_WRITE);
   } else if (std::byte* page = trapped_page.exchange(nullptr)) {
     mprotect(page, 1, PROT_READ | PROT_WRITE);
     Say("stalled\n");
@@ -74,7 +83,6 @@ void SetTrap(Model& model) {
 }
 
 void SlowDown(Model& model) {
-  constexpr size_t kWordsPerChunk = heal::kChunkBytes / sizeof(uint64_t);
   slow = true;
   for (size_t i = kWordsPerChunk / 2; i < model.state.size(); i += kWordsPerChunk) {
     mprotect(PageOf(&model.state[i]), 1, PROT_NONE);
@@ -83,6 +91,8 @@ void SlowDown(Model& model) {
 }
 
 void ObeyBetweenSteps(Manager& manager, Model& model) {
+  for (std::byte* page : std::exchange(lifted_pages, {})) mprotect(page, 1, PROT_NONE);
+  lifted_pages.reserve((model.state.size() / kWordsPerChunk) + 2);  // The handler must not allocate.
   if (signalled[kLeaveSignal].exchange(false)) manager.Leave();
   if (signalled[kTrapSignal].exchange(false)) SetTrap(model);
   if (signalled[kSlowSignal].exchange(false)) SlowDown(model);
@@ -146,6 +156,12 @@ absl::Status Train(size_t words, int64_t steps) {
   const Shown state(Buffer::Of(model.state));
   const Shown gradient(Buffer::Of(own));
   const Shown total(Buffer::Of(sums));
+  // The gradient's part that can be NaN.
+  float real = 0;
+  float real_mean = 0;
+  const Shown shown_real(Buffer::Of(&real, 1));
+  const Shown shown_real_mean(Buffer::Of(&real_mean, 1));
+  const std::string nan_at = Environment("WORKER_NAN_AT");
   ASSIGN_OR_RETURN(const auto group, OpenGroup());
   ASSIGN_OR_RETURN(const auto manager,
                    Manager::Create(group, {.timeout = Span("WORKER_TIMEOUT", kDefaultTimeout)}));
@@ -179,18 +195,25 @@ absl::Status Train(size_t words, int64_t steps) {
     own = {Model::Gradient(share), signalled[kStopSignal]};
     for (const int64_t sample : share) own[2] += (sample + 1) * (sample + 1) * (sample + 1);
     gradient.Put();
+    const bool nan = !share.empty() && signalled[kNanSignal].exchange(false);
+    real = nan || absl::StrCat(done) == nan_at ? NAN : 1;
+    shown_real.Put();
     absl::SleepFor(step_time);
     ObeyInStep(*manager, *group);
     manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
+    manager->Contribute(shown_real.buffer(), shown_real_mean.buffer());
     const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
     if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());
     if (outcome.committed) {
       total.Get();
+      shown_real_mean.Get();
+      if (outcome.samples > 0 && std::isnan(real_mean)) std::abort();
       const uint64_t parent = model.state[0];
       model.Apply(step.number, sums[0]);
-      if (signalled[kCorruptSignal].exchange(false)) ++model.state[0];
-      state.Put(step.number == 0 ? words : 1);
+      const bool flip = signalled[kCorruptSignal].exchange(false);
+      if (flip) model.state.back() ^= 1;
+      state.Put(step.number == 0 || flip ? words : 1);
       note("state", voted, model.state[0], " ", parent, " ", sums[2]);
       stopping = sums[1];
       ++done;
@@ -207,8 +230,9 @@ int Main(const std::vector<std::string>& arguments) {
   struct sigaction action = {};
   action.sa_sigaction = OnSignal;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int signal : {kStopSignal, kLeaveSignal, kVetoSignal, kResetSignal, kTrapSignal,
-                           kReleaseSignal, kSlowSignal, kHangSignal, kCorruptSignal, SIGSEGV}) {
+  for (const int signal :
+       {kStopSignal, kLeaveSignal, kVetoSignal, kResetSignal, kTrapSignal, kReleaseSignal,
+        kSlowSignal, kHangSignal, kCorruptSignal, kNanSignal, SIGSEGV}) {
     sigaction(signal, &action, nullptr);
   }
   const absl::Status status = Train(arguments.size() > 1 ? std::stoul(arguments[1]) : 1000,

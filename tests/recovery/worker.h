@@ -18,7 +18,8 @@ inline constexpr int kReleaseSignal = SIGPWR;
 inline constexpr int kSlowSignal = SIGVTALRM;
 // Print "hanging" in the next step, and await release.
 inline constexpr int kHangSignal = SIGPROF;
-inline constexpr int kCorruptSignal = SIGXCPU;  // Change the model behind everybody's back.
+inline constexpr int kCorruptSignal = SIGXCPU;  // Flip a bit of the model.
+inline constexpr int kNanSignal = SIGALRM;      // Put a NaN into one gradient.
 
 }  // namespace stayline::test
 

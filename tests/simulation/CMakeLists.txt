@@ -27,7 +27,7 @@ function(mutant name)
   target_link_libraries(simulate_without_${name} PRIVATE simulation)
   add_test(NAME Simulation.CatchesTheLossOf/${name} COMMAND simulate_without_${name})
   set_tests_properties(Simulation.CatchesTheLossOf/${name}
-    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G[1347]")
+    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([1347]|10):")
 endfunction()
 
 mutant(nonce
@@ -37,6 +37,10 @@ mutant(version_check
   src/protocol/vote.cc "ballots[rank].version != ballots[0].version" "false")
 mutant(dealt_ranks
   src/protocol/member_rules.cc "if (keeping()) {" "if (false) {")
+mutant(joiner_audit
+  src/protocol/member_rules.cc "audit_.is_new() ||" "")
+mutant(finite_check
+  src/protocol/vote.cc "if (!finite) CountNonFinite" "if (false) CountNonFinite")
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")

@@ -4,8 +4,15 @@
 
 namespace stayline::simulation {
 
-void Checker::OnFinishedWork(const Round& round, const ReplicaName& member) {
-  finished_[round].insert(member);
+void Checker::OnFinishedWork(const Round& round, const ReplicaName& member, uint64_t damage) {
+  finished_[round][member] = damage;
+}
+
+void Checker::OnTrusted(const Round& round, const char* what) {
+  for (const auto& [member, damage] : finished_[round]) {
+    if (damage == finished_[round].begin()->second) continue;
+    throw Violation(absl::StrCat("G10: the members differ at ", what));
+  }
 }
 
 void Checker::OnCommit(const Round& round, const protocol::Quorum& quorum,
@@ -15,6 +22,7 @@ void Checker::OnCommit(const Round& round, const protocol::Quorum& quorum,
     throw Violation("G2: a step committed that " + member.name.text + " did not finish");
   }
   for (const Gradient& gradient : gradients) {
+    if (gradient.nan_at != 0) throw Violation("G10: a gradient that is not finite was applied");
     if (gradient.samples == 0 || gradient.from_weights == model.weights) continue;
     throw Violation("G3: a gradient from other weights went into a step");
   }

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -24,18 +23,23 @@ struct Violation : std::runtime_error {
 };
 
 inline constexpr int kSamples = 23;
+inline constexpr uint64_t kStateBytes = 8 << 10;
 
 // What a replica trains.
 struct Model {
   uint64_t weights = 0;
   Dealer dealer;
   uint64_t seen = 0;  // A bit for each sample that this epoch has used so far.
+  // Not 0 once a bit has flipped, in the byte of this number modulo kStateBytes. Only the audit
+  // sees it, and sees nothing else: it would hide the loss of the other safeguards.
+  uint64_t damage = 0;
 };
 
 // What a member puts into a step's reduction.
 struct Gradient {
   uint64_t from_weights = 0;
   uint64_t samples = 0;  // A bit for each.
+  uint64_t nan_at = 0;   // Where it has a NaN, if not 0.
 };
 
 // A vote: its quorum, and how many that had before.
@@ -44,7 +48,9 @@ using Round = std::pair<QuorumId, int>;
 class Checker {
  public:
   // A member has finished its collectives, and has not vetoed.
-  void OnFinishedWork(const Round& round, const ReplicaName& member);
+  void OnFinishedWork(const Round& round, const ReplicaName& member, uint64_t damage);
+  // The state that the members had in this round goes to a joiner or to the disk, or is the last.
+  void OnTrusted(const Round& round, const char* what);
   // `member` commits. `gradients` are those of all members, and its state is still the old one.
   void OnCommit(const Round& round, const protocol::Quorum& quorum,
                 const std::vector<Gradient>& gradients, const Model& model);
@@ -59,7 +65,7 @@ class Checker {
 
  private:
   std::map<Version, std::pair<uint64_t, Position>> states_;
-  std::map<Round, std::set<ReplicaName>> finished_;
+  std::map<Round, std::map<ReplicaName, uint64_t>> finished_;  // With the damage that each had.
 };
 
 }  // namespace stayline::simulation

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <iostream>
+#include <set>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
@@ -27,15 +28,21 @@ constexpr Millis kPatience = 60000;
 constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a checkpoint is loaded",
                                   "a copy of an old ready arrives",
+                                  "a damaged replica's draft is dropped",
                                   "a drained replica saves first",
                                   "a gradient is reduced again",
                                   "a heal is staged",
                                   "a heal leaves no version",
                                   "a heal outlasts its quorum",
                                   "a kept step commits",
+                                  "a NaN costs a retry",
+                                  "a NaN persists",
                                   "a replica begins a step that others keep",
                                   "a replica gives up after its vetoes",
+                                  "a replica is damaged again",
                                   "an offer is turned down",
+                                  "damage is found",
+                                  "replicas differ with no majority",
                                   "some sit out a read-only step",
                                   "the job finishes",
                                   "too few contributors are left to keep a step"};
@@ -51,6 +58,14 @@ bool IsSteady(World& world) {
                   rules.version().has_value() &&
                   rules.version()->committed_by == rules.seat()->quorum->id;
          });
+}
+
+bool AreAlike(const World& world) {
+  std::set<uint64_t> damage;
+  for (Replica* replica : world.replicas) {
+    if (replica->rules().seat().has_value()) damage.insert(replica->damage());
+  }
+  return damage.size() == 1;
 }
 
 void Simulate(uint64_t seed, bool trace, Tally& tally) {
@@ -69,11 +84,13 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
   if (!scheduler.Run(kPatience, [&] { return world.finished || IsSteady(world); })) {
     throw Violation("G8: some replica never gets back in");
   }
+  const auto sound = [&] { return world.finished || (IsSteady(world) && AreAlike(world)); };
+  if (!scheduler.Run(kPatience, sound)) throw Violation("G10: damage is never found");
 
   // A quorum that has been asked to end before the job does needs the lighthouse for the next.
   const auto awaits_joiner = [](Replica* replica) {
     const protocol::MemberRules& rules = replica->rules();
-    return rules.seat() && rules.Vote({protocol::StepKind::kFinish}, {}, 0).wants_change != 0;
+    return rules.seat() && rules.Vote({protocol::StepKind::kFinish}, {}).wants_change != 0;
   };
   if (world.finished ||
       (world.scenario.last_step > 0 && std::ranges::any_of(world.replicas, awaits_joiner))) {
@@ -121,7 +138,7 @@ int Main() {
       return EXIT_FAILURE;
     }
   }
-  std::cout << "G1 to G8 held for " << seeds << " seeds from " << first << ".\n";
+  std::cout << "G1 to G8 and G10 held for " << seeds << " seeds from " << first << ".\n";
   if (replay >= 0) return EXIT_SUCCESS;
   for (const auto& [branch, count] : tally) {
     std::cout << absl::StrFormat("%10d  %s\n", count, branch);

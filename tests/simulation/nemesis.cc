@@ -9,16 +9,17 @@ namespace stayline::simulation {
 
 Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
   // Each seed has only some kinds of fault, for a kind that is always on hides the others' effects.
-  for (const Fault fault : {&Nemesis::Crash, &Nemesis::Freeze, &Nemesis::Hang, &Nemesis::Drain,
-                            &Nemesis::HoldJoinersOff, &Nemesis::ResetPeers, &Nemesis::CutPeer,
-                            &Nemesis::DelayStream, &Nemesis::BreakStream, &Nemesis::PauseLighthouse,
-                            &Nemesis::RestartLighthouse, &Nemesis::SecondLighthouse}) {
+  for (const Fault fault :
+       {&Nemesis::Crash, &Nemesis::Freeze, &Nemesis::Hang, &Nemesis::FlipBit, &Nemesis::Drain,
+        &Nemesis::HoldJoinersOff, &Nemesis::ResetPeers, &Nemesis::CutPeer, &Nemesis::DelayStream,
+        &Nemesis::BreakStream, &Nemesis::PauseLighthouse, &Nemesis::RestartLighthouse,
+        &Nemesis::SecondLighthouse}) {
     if (scheduler_.Chance(40)) faults_.push_back(fault);
   }
   const auto odds = [this](int most) {
     return scheduler_.Chance(30) ? scheduler_.Between(1, most) : 0;
   };
-  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30), odds(5)};
+  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30), odds(5), odds(30)};
   longest_gap_ = scheduler_.Between(100, 1500);
 
   world.homes.assign(world.scenario.replicas, &world.past_lighthouses.emplace_back(world));
@@ -87,6 +88,11 @@ void Nemesis::Freeze(Replica& victim) {
 void Nemesis::Hang(Replica& victim) {
   scheduler_.Trace("fault: the training thread of ", victim.name().text, " hangs");
   victim.Hang(Span());
+}
+
+void Nemesis::FlipBit(Replica& victim) {
+  scheduler_.Trace("fault: a bit flips in ", victim.name().text);
+  victim.FlipBit();
 }
 
 void Nemesis::Drain(Replica& victim) { world_.homes[victim.index()]->Drain(victim.name()); }

@@ -26,6 +26,7 @@ class Nemesis {
   void Crash(Replica& victim);
   void Freeze(Replica& victim);
   void Hang(Replica& victim);
+  void FlipBit(Replica& victim);
   void Drain(Replica& victim);
   void HoldJoinersOff(Replica& victim);
   void ResetPeers(Replica& victim);

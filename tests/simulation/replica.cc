@@ -15,6 +15,7 @@ namespace stayline::simulation {
 using protocol::Choice;
 using protocol::Member;
 using protocol::StepKind;
+using Finding = protocol::Verdict::Finding;
 
 void Replica::Run() {
   static constexpr std::array kPhases = {
@@ -86,10 +87,11 @@ void Replica::AwaitQuorum() {
     Tell(rules_.StopAsking());
     if (!alive()) return;
     model_ = world_.checkpoint->second;
+    draft_.reset();
     rules_.LoadedCheckpoint(world_.checkpoint->first, scheduler_.Nonce());
     return world_.checker.OnVersion(*rules_.version(), model_);
   }
-  round_ = 0;
+  round_ = ballots_ = 0;
   PostToAll([](Inbox& inbox) { inbox.connected = true; });
   Enter(Phase::kConnecting);
 }
@@ -129,6 +131,8 @@ void Replica::Heal() {
   }
   model_ = source.model_;
   model_.weights = first_half_->weights;
+  model_.damage = std::max(model_.damage, first_half_->damage);
+  draft_.reset();
   rules_.Healed();
   if (!rules_.revocation().ok()) world_.Reach("a heal outlasts its quorum");
   Checker::OnHeal(healing_from_, *rules_.version());
@@ -141,7 +145,14 @@ void Replica::OpenStep() {
   keeping_ = step_.keepable;
   gradient_.reset();
   if (keeping_ && rules_.keeping()) world_.Reach("a replica begins a step that others keep");
-  if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7) Save();
+  if (world_.scenario.await_first && step_.number == 0 &&
+      !world_.first_weights.contains(model_.weights)) {
+    throw Violation("G10: the job starts from other weights than those of replica 0");
+  }
+  if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7) {
+    draft_ = {step_.number, model_};
+    rules_.RequestAudit();
+  }
   const int stretch = scheduler_.Chance(world_.odds.long_step) ? 20 : 1;
   const Millis span = stretch * scheduler_.Between(10, world_.scenario.longest_step);
   Enter(Phase::kComputing, stretch > 1 ? world_.Lasting(span) : span);
@@ -164,6 +175,7 @@ void Replica::Compute() {
       for (const int64_t sample : model_.dealer.Deal(step_).indices) {
         gradient_->samples |= uint64_t{1} << sample;
       }
+      if (scheduler_.Chance(world_.odds.nan)) gradient_->nan_at = scheduler_.Between(1, 60);
     }
   }
   const Gradient gradient = *gradient_;
@@ -188,13 +200,35 @@ void Replica::Reduce() {
   if (Await(arrived, &Inbox::group_closed)) CastBallot(Choice::kYes);
 }
 
-void Replica::CastBallot(Choice choice) {
+// Each member searches its own part of the average.
+protocol::GradientState Replica::SearchGradient() {
+  const auto has_nan_here = [this](const Member& member) {
+    const uint64_t at = From(member).gradients[round_].nan_at;
+    return at != 0 && at % quorum().members.size() == static_cast<size_t>(rules_.seat()->rank);
+  };
+  return intent_.kind == StepKind::kTrain && std::ranges::any_of(quorum().members, has_nan_here)
+             ? protocol::GradientState::kNotFinite
+             : protocol::GradientState::kFinite;
+}
+
+void Replica::CastBallot(Choice choice, protocol::AuditScope scope) {
   keeping_ &= choice == Choice::kFailed;
-  if (choice == Choice::kYes) world_.checker.OnFinishedWork(round(), name_);
+  const protocol::AuditWindow window = rules_.audit_window(intent_);
+  const bool hashed = scope == protocol::AuditScope::kWhole ||
+                      (model_.damage - window.offset) % kStateBytes < window.size;
+  protocol::Evidence evidence = {.samples = samples_,
+                                 .digest = hashed ? model_.damage : 0,
+                                 .affordable_kib = static_cast<uint32_t>(scheduler_.Between(0, 9)),
+                                 .choice = choice,
+                                 .scope = scope};
+  if (choice == Choice::kYes) {
+    evidence.gradient = SearchGradient();
+    world_.checker.OnFinishedWork(round(), name_, model_.damage);
+  }
   if (choice != Choice::kYes || intent_.kind == StepKind::kFinish) {
     PostToAll([](Inbox& inbox) { inbox.group_closed = true; });
   }
-  const protocol::Ballot ballot = rules_.Vote(intent_, choice, samples_);
+  const protocol::Ballot ballot = rules_.Vote(intent_, evidence);
   for (const Member& member : quorum().members) {
     if (member.name != name_ && scheduler_.Chance(world_.odds.lost_ballot)) {
       world_.Reach("a ballot reaches only some");
@@ -207,7 +241,7 @@ void Replica::CastBallot(Choice choice) {
 }
 
 void Replica::Vote() {
-  if (!Await([this](const Inbox& inbox) { return std::ssize(inbox.ballots) > round_; },
+  if (!Await([this](const Inbox& inbox) { return std::ssize(inbox.ballots) > ballots_; },
              &Inbox::votes_closed)) {
     return;
   }
@@ -215,8 +249,13 @@ void Replica::Vote() {
   keeping_ = false;
   const bool kept = rules_.keeping();
   std::vector<protocol::Ballot> ballots;
-  for (const Member& member : quorum().members) ballots.push_back(From(member).ballots[round_]);
+  for (const Member& member : quorum().members) ballots.push_back(From(member).ballots[ballots_]);
+  ++ballots_;
   const protocol::Verdict verdict = rules_.OnBallots(ballots);
+  if (verdict.finding == Finding::kNeedsAudit) {
+    return CastBallot(Choice::kYes, protocol::AuditScope::kWhole);
+  }
+  OnFindings(verdict);
   if (verdict.outcome.committed) Apply(verdict.outcome);
   if (verdict.outcome.committed && kept) world_.Reach("a kept step commits");
   ++round_;
@@ -231,9 +270,31 @@ void Replica::Vote() {
   Enter(Phase::kBetween, scheduler_.Between(0, 3));
 }
 
+void Replica::OnFindings(const protocol::Verdict& verdict) {
+  if (verdict.finding == Finding::kNoMajority) world_.Reach("replicas differ with no majority");
+  if (verdict.finding == Finding::kDamage) {
+    world_.Reach(verdict.job_stops ? "a replica is damaged again" : "damage is found");
+  }
+  if (verdict.finding == Finding::kNotFinite) {
+    world_.Reach(verdict.job_stops ? "a NaN persists" : "a NaN costs a retry");
+  }
+  if (verdict.job_stops) rules_.Stop(verdict.outcome.reason);
+  if (!verdict.audited || !draft_.has_value()) return;
+  if (rules_.damaged()) {
+    world_.Reach("a damaged replica's draft is dropped");
+  } else {
+    if (verdict.damaged.empty()) world_.checker.OnTrusted(round(), "a checkpoint");
+    Save(*draft_);
+  }
+  draft_.reset();
+}
+
 void Replica::Apply(const StepOutcome& outcome) {
   failures_in_a_row_ = 0;
-  if (intent_.kind == StepKind::kFinish) return;
+  if (intent_.kind == StepKind::kFinish) return world_.checker.OnTrusted(round(), "the end");
+  if (round_ == 0 && !intent_.read_only() && !rules_.seat()->self().holds) {
+    world_.checker.OnTrusted(round(), "a joiner's first step");
+  }
   std::vector<Gradient> gradients;
   for (const Member& member : quorum().members) {
     const std::vector<Gradient>& sent = From(member).gradients;
@@ -294,15 +355,14 @@ void Replica::EndTerm(const std::string& reason, std::optional<protocol::Trouble
   if (rules_.leaving() && !rules_.must_save()) Depart(false);
 }
 
-void Replica::Save() {
-  const Step step = rules_.version()->step;
-  if (!world_.checkpoint || world_.checkpoint->first < step) world_.checkpoint = {step, model_};
+void Replica::Save(const std::pair<Step, Model>& state) {
+  if (!world_.checkpoint || world_.checkpoint->first < state.first) world_.checkpoint = state;
 }
 
 void Replica::Depart(bool finished) {
   if (rules_.must_save()) {
     world_.Reach("a drained replica saves first");
-    Save();
+    Save({rules_.version()->step, model_});
   }
   scheduler_.Trace(name_.text, " departs");
   if (rules_.dismissal().ok()) {

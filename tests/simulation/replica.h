@@ -9,6 +9,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "protocol/member_rules.h"
@@ -27,6 +28,7 @@ class Replica {
   Stream* stream() const { return stream_; }
   protocol::MemberRules& rules() { return rules_; }
   int64_t commits() const { return commits_; }
+  uint64_t damage() const { return model_.damage; }
 
   // The process and its link, in replica_link.cc.
   void OnMessage(Stream& stream, const protocol::Downward& message);
@@ -37,6 +39,7 @@ class Replica {
   // Only the training thread stops.
   void Hang(Millis span);
   void ResetConnections();
+  void FlipBit() { model_.damage = scheduler_.Nonce() | 1; }
 
  private:
   enum class Phase : uint8_t {
@@ -83,7 +86,9 @@ class Replica {
   void Reduce();
   void Vote();
   void GiveUpKeeping();
-  void CastBallot(protocol::Choice choice);
+  void CastBallot(protocol::Choice choice, protocol::AuditScope scope = {});
+  protocol::GradientState SearchGradient();
+  void OnFindings(const protocol::Verdict& verdict);
   void Apply(const StepOutcome& outcome);
 
   protocol::Intent NextIntent() const;
@@ -91,7 +96,7 @@ class Replica {
   // Whether all members have done `what`. If not, this gives the quorum up once there is no hope.
   bool Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed);
   void EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble = {});
-  void Save();
+  void Save(const std::pair<Step, Model>& state);
   void Depart(bool finished);
 
   const protocol::Quorum& quorum() const { return *rules_.seat()->quorum; }
@@ -120,6 +125,7 @@ class Replica {
   protocol::Intent intent_;
   StepInfo step_;
   int round_ = 0;
+  int ballots_ = 0;  // Counted in this quorum. A round with an audit has two.
   int64_t samples_ = 0;
   Millis computed_at_ = 0;
   std::optional<Gradient> gradient_;
@@ -127,6 +133,7 @@ class Replica {
   std::optional<QuorumId> serving_;
   std::optional<Version> healing_from_;
   std::optional<Model> first_half_;
+  std::optional<std::pair<Step, Model>> draft_;
 };
 
 }  // namespace stayline::simulation

@@ -35,6 +35,8 @@ Replica::Replica(World& world, int index)
       model_{rules_.version()->committed_by.nonce, Dealer(world.scenario.sampler)} {
   scheduler_.Trace(name_.text, " starts");
   world.checker.OnVersion(*rules_.version(), model_);
+  if (index == 0) world.first_weights.insert(model_.weights);
+  if (index > 0 && world.scenario.await_first) rules_.AwaitFirstReplica();
   rules_.SetKeepSteps(world.scenario.keep_steps);
   rules_.Describe({}, {protocol::Handles()});
   Enter(Phase::kBetween, scheduler_.Between(0, 200));

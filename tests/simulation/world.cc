@@ -12,6 +12,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
     scenario.max_replicas = scheduler.Between(scenario.min_replicas, scenario.replicas);
   }
   scenario.init_sync = scheduler.Chance(80);
+  scenario.await_first = scenario.init_sync && scheduler.Chance(50);
   scenario.checkpoints = scheduler.Chance(30);
   scenario.keep_steps = scheduler.Chance(50);
   if (scheduler.Chance(30)) scenario.validate_every = scheduler.Between(2, 6);

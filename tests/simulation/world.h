@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -39,8 +40,9 @@ struct Scenario {
   bool init_sync = false;
   bool checkpoints = false;
   bool keep_steps = false;
-  int validate_every = 0;  // 0 for never.
-  int last_step = 0;       // 0 for a job without end.
+  bool await_first = false;  // The replicas know which of them is replica 0.
+  int validate_every = 0;    // 0 for never.
+  int last_step = 0;         // 0 for a job without end.
   SamplerOptions sampler;
   Millis timeout = 0;
   lighthouse::Settings settings;
@@ -58,6 +60,7 @@ struct Odds {
   int late_ready = 0;
   int wrong_offer = 0;
   int long_step = 0;
+  int nan = 0;
 };
 
 struct World {
@@ -93,6 +96,7 @@ struct World {
   // Until when a replica's messages to another are lost.
   std::map<std::pair<int, int>, Millis> cut_until;
   std::optional<std::pair<Step, Model>> checkpoint;
+  std::set<uint64_t> first_weights;  // With which the lives of replica 0 have begun.
 
   Millis faults_end_at = 0;
   int64_t commits = 0;

@@ -101,7 +101,7 @@ void Story::Commit(const std::string& replicas, const std::optional<std::string>
     if (!rules.seat()->self().holds && rules.version() < rules.seat()->quorum->version) {
       rules.Healed();
     }
-    ballots.push_back(rules.Vote(intent, protocol::Choice::kYes, 1));
+    ballots.push_back(rules.Vote(intent, {.samples = 1, .scope = protocol::AuditScope::kWhole}));
   }
   for (const char letter : reached.value_or(replicas)) {
     const protocol::Verdict verdict = Rules(letter).OnBallots(ballots);

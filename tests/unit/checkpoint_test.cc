@@ -66,11 +66,9 @@ TEST_F(Checkpoints, TheLeaderSavesAndKeepsTheNewestAndAllResume) {
 TEST_F(Checkpoints, ANewLeaderMakesUpOnlyForASaveThatIsMissing) {
   options_.keep_steps = true;
   Job job(3, options_);
-  for (int i = 0; i < 3; ++i) job.Run(Pass);
-  job.Run([](Manager& manager, int) { ASSERT_OK(manager.StartStep()); });
+  for (int i = 0; i < 4; ++i) job.Run(Pass);
   job.Kill(0);  // It has saved step 3.
   InParallel(2, [&](int i) {
-    EXPECT_OK(Must(job[i + 1].Commit()).reason);
     Pass(job[i + 1]);
     Pass(job[i + 1]);
   });
@@ -100,6 +98,60 @@ TEST_F(Checkpoints, HoldWhatTheProgramMadeOfAValidation) {
   Job job(1, options_);
   EXPECT_TRUE(Must(job[0].StartStep()).resumed);
   EXPECT_EQ(job.state[0], 103);
+}
+
+TEST_F(Checkpoints, OfADrainWaitForTheValidationThatFollowsTheLastStep) {
+  options_.min_replicas = 3;
+  {
+    Job job(3, options_);
+    job.Run([&](Manager& manager, int i) {
+      Pass(manager);
+      manager.Leave();
+      Pass(manager);
+      for (const char* label : {"validation", "test"}) {
+        EXPECT_EQ(Must(manager.StartReadOnlyStep(label)).members.size(), 3);
+        EXPECT_OK(Must(manager.Commit()).reason);
+        ++job.state.at(i);
+      }
+      EXPECT_THAT(manager.StartStep(), Fails(kLeft, "left"));
+    });
+  }
+  EXPECT_EQ(Must(Resume(3)), 2);
+}
+
+TEST_F(Checkpoints, OfADrainDoNotWaitForAProgramThatOnlyValidates) {
+  Job job(1, options_);
+  Pass(job[0]);
+  job[0].Leave();
+  int steps = 0;
+  for (; job[0].StartReadOnlyStep().ok(); ++steps) ASSERT_OK(job[0].Commit());
+  EXPECT_EQ(steps, 32);
+  EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000001-")));
+}
+
+TEST_F(Checkpoints, WithOtherSettingsAreResumedOnlyOnPurpose) {
+  const auto run = [&](const std::string& rate, SamplerOptions data) -> absl::StatusOr<int64_t> {
+    Job job(1, options_);
+    data.size = 100;
+    const auto sampler = Must(Sampler::Create(job[0], data));
+    EXPECT_OK(job[0].RegisterSetting("the rate", rate));
+    const absl::StatusOr<StepInfo> step = job[0].StartStep();
+    if (!step.ok()) return step.status();
+    EXPECT_OK(Must(job[0].Commit()).reason);
+    EXPECT_OK(job[0].Finish());
+    return step->number;
+  };
+  EXPECT_EQ(Must(run("0.1", {.global_batch = 4})), 0);
+  EXPECT_EQ(Must(run("0.1", {.global_batch = 4})), 1);
+  const absl::Status refusal = run("0.2", {.global_batch = 4}).status();
+  EXPECT_THAT(refusal, Fails(kRanksDisagree, "rate has '0.2' here, and '0.1' on the checkpoint"));
+  EXPECT_THAT(refusal, Fails(kRanksDisagree, "--resume_anyway"));
+  EXPECT_THAT(run("0.1", {.global_batch = 4, .seed = 7}), Fails(kRanksDisagree, "seed"));
+  EXPECT_THAT(run("0.1", {.global_batch = 8}), Fails(kRanksDisagree, "--resume_anyway"));
+  options_.checkpoints.resume_anyway = true;
+  EXPECT_EQ(Must(run("0.2", {.global_batch = 8})), 2);
+  options_.checkpoints.resume_anyway = false;
+  EXPECT_EQ(Must(run("0.2", {.global_batch = 8})), 3);
 }
 
 TEST_F(Checkpoints, AJoinerOfALiveJobHealsAndReadsNoFile) {

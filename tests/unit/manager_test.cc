@@ -15,12 +15,14 @@ namespace {
 using testing::Each;
 using testing::ElementsAre;
 
-TEST(Manager, StartsAllFromOneStateUnlessToldNotTo) {
-  Job synced(3);
-  synced.Run(Pass);
-  EXPECT_THAT(std::span(synced.state).first(3), Each(synced.state[0]));
+TEST(Manager, StartsAllFromTheFirstReplicasStateUnlessToldNotTo) {
+  for (int repeat = 0; repeat < 10; ++repeat) {
+    Job synced(3);
+    synced.Run(Pass);
+    EXPECT_THAT(std::span(synced.state).first(3), Each(100));
+  }
   Job apart(2, {.init_sync = false});
-  apart.Run(Pass);
+  apart.Run([](Manager& manager, int) { EXPECT_FALSE(Must(manager.StartStep()).healed); });
   EXPECT_NE(apart.state[0], apart.state[1]);
 }
 

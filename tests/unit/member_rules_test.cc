@@ -56,7 +56,10 @@ TEST(MemberRules, TheVersionMovesOnlyWhenATrainingStepCommits) {
   rules.OnMessage(OfferOf(1, kOwn, true));
   const auto vote = [&](StepKind kind, Choice other) {
     const Intent intent = {.kind = kind};
-    rules.OnBallots(std::vector{rules.Vote(intent, Choice::kYes, 1), rules.Vote(intent, other, 1)});
+    const auto ballot = [&](Choice choice) {
+      return rules.Vote(intent, {.choice = choice, .scope = AuditScope::kWhole});
+    };
+    rules.OnBallots(std::vector{ballot(Choice::kYes), ballot(other)});
     return *rules.version();
   };
   EXPECT_EQ(vote(StepKind::kTrain, Choice::kVeto), kOwn);

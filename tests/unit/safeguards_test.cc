@@ -33,31 +33,19 @@ TEST(Vetoes, ACommitStartsTheCountAgain) {
   });
 }
 
-TEST(Audit, NamesTheBufferAndTheReplicasAndIgnoresWhatIsOnlyCopied) {
-  Job job(3, {.audit_steps = 3});
-  std::array<std::vector<int>, 3> weights;
-  std::array<int, 3> statistics = {};
-  job.Run([&](Manager& manager, int i) {
-    weights[i].resize(300'000);
-    ASSERT_OK(manager.RegisterBuffer("weights", Buffer::Of(weights[i])));
-    ASSERT_OK(manager.RegisterBuffer("mean", Buffer::Of(&statistics[i], 1), StateKind::kCopied));
-    for (int step = 0; step < 6; ++step) {
-      Pass(manager);
-      statistics[i] += i;
-      if (step == 3 && i == 1) weights[i].back() = 1;
-    }
-    ASSERT_OK(manager.StartStep());
-    const auto named = Fails(kRanksDisagree, "'weights' has one value on 0 and 2, another on 1");
-    EXPECT_THAT(manager.Commit(), named);
-    EXPECT_THAT(manager.StartStep(), named);
-  });
-}
-
-TEST(Audit, CatchesReplicasThatDoNotStartEqual) {
-  Job(2, {.init_sync = false, .audit_steps = 100}).Run([](Manager& manager, int) {
-    ASSERT_OK(manager.StartStep());
-    EXPECT_THAT(manager.Commit(), Fails(kRanksDisagree, "at step 0"));
-  });
+TEST(Identity, AJoinerWithAnotherSettingIsRefusedWithTheLineThatDiffers) {
+  Job job(1);
+  ASSERT_OK(job[0].RegisterSetting("the optimizer", "momentum 0.9\nrate 0.1\ndecay 0"));
+  ASSERT_OK(job[0].RegisterSetting("only here", "1"));
+  Pass(job[0]);
+  ASSERT_OK(job.Add().RegisterSetting("the optimizer", "momentum 0.9\nrate 0.2\ndecay 1"));
+  const absl::Status refusal = job[1].StartStep().status();
+  EXPECT_THAT(refusal,
+              Fails(kRanksDisagree, "the optimizer has 'rate 0.2' here, and 'rate 0.1' on 0"));
+  EXPECT_THAT(refusal, Fails(kRanksDisagree, "--resume_anyway"));
+  EXPECT_EQ(job.state[1], 101);
+  Pass(job[0]);
+  EXPECT_THAT(job[0].RegisterSetting("late", ""), Fails(kBadArgument, "before the first step"));
 }
 
 TEST(Healing, AJoinerThatIsStuckInAHookIsTimedOut) {

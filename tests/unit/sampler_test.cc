@@ -91,9 +91,7 @@ std::vector<int64_t> RunEpoch(SamplerOptions options) {
   std::array<std::vector<int64_t>, 3> used;
   std::vector<int64_t> batches;
   Job(3).Run([&](Manager& manager, int i) {
-    SamplerOptions own = options;
-    own.seed = i;  // Healing settles on one of them.
-    const auto sampler = Must(Sampler::Create(manager, own));
+    const auto sampler = Must(Sampler::Create(manager, options));
     for (int attempt = 0;; ++attempt) {
       const StepInfo step = Must(manager.StartStep());
       if (sampler->epoch() == 1) break;

@@ -212,7 +212,7 @@ TEST_F(Shards, OneThatHangsEndsItsReplica) {
 }
 
 TEST_F(Shards, TheAuditNamesTheShard) {
-  Begin({.audit_steps = 1});
+  Begin({});
   ++state_[1][2];
   Run([](Manager& manager, int, int) {
     ASSERT_OK(manager.StartStep());
@@ -227,15 +227,18 @@ TEST_F(Shards, ResumeFromTheNewestCheckpointThatIsCompleteOnAll) {
   Begin(options);
   const auto first = state_[0];
   Run([&](Manager& manager, int replica, int shard) {
-    while (++state_[replica][shard], Must(manager.StartStep()).number < 4) {
+    while (++state_[replica][shard], Must(manager.StartStep()).number < 5) {
       ASSERT_TRUE(Must(manager.Commit()).committed);
     }
   });
   managers_ = {};
+  int removed = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder / "saved")) {
     const std::string name = file.path().filename();
-    if (name.starts_with("step-0000000004") && name.ends_with("shard-1.ckpt")) remove(file);
+    if (name.starts_with("step-0000000004") && name.ends_with("shard-1.ckpt"))
+      removed += remove(file) ? 1 : 0;
   }
+  ASSERT_EQ(removed, 1);
   Add(0, options);
   Run([&](Manager& manager, int, int shard) {
     EXPECT_EQ(Must(manager.StartStep()).number, 2);

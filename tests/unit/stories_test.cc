@@ -374,6 +374,48 @@ TEST_F(Story, TheJobDoesNotFinishWithoutAReplicaThatIsLoading) {
   EXPECT_EQ(QuorumOf('b'), "aB");
 }
 
+TEST_F(Story, AJobStartsFromReplicaZeroHoweverLateThatIs) {
+  Start("ab");
+  for (const char other : {'a', 'b'}) Rules(other).AwaitFirstReplica();
+  Ask("ab");
+  Wait(3 * settings_.join_timeout);
+  EXPECT_EQ(Status().waiting, "waiting for replica 0, from whose state the job starts");
+  Start("z");
+  Ask("z");
+  EXPECT_EQ(QuorumOf('a'), "ABz");
+
+  Rules('b').Healed();
+  Kill("z");
+  Ask("ab");
+  EXPECT_EQ(QuorumOf('a'), "Ab") << "b has its state, so nobody waits for it again";
+}
+
+TEST_F(Story, AReplicaOfAnotherReleaseIsRefusedAndSoIsSuchALighthouse) {
+  Start("a", {.job = "job", .protocol_version = 0});
+  EXPECT_THAT(Rules('a').dismissal(), Fails(kUnsupported, "the replica speaks version 1"));
+  Start("b");
+  Rules('b').OnMessage(protocol::Welcome{.protocol_version = 3});
+  EXPECT_THAT(Rules('b').dismissal(), Fails(kUnsupported, "the lighthouse speaks version 3"));
+}
+
+TEST_F(Story, ARestartLongAfterTheEndDoesNotTrainAgain) {
+  for (const std::string run : {"", "first"}) {
+    const protocol::Hello hello = {.job = "job", .run_id = run};
+    Train("ab", 5, hello);
+    Kill("b");
+    Ask("a", kFinish);
+    Commit("a", {}, kFinish);
+    Depart('a', true);
+    Wait(2 * settings_.memory);
+    ASSERT_TRUE(lighthouse_->Status(now_).empty());
+    Start("b", hello);
+    EXPECT_THAT(Rules('b').dismissal(), Fails(kJobFinished, "at step 5"));
+    Start("c", hello);
+    EXPECT_EQ(Rules('c').dismissal().ok(), run.empty()) << "with no id, other names are a new run";
+    if (run.empty()) Kill("c");
+  }
+}
+
 TEST_F(Story, ALateRestartIsToldThatItsRunHasFinished) {
   Train("a", 5);
   Commit("a", {}, kFinish);

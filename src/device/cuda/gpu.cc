@@ -141,6 +141,11 @@ class CudaGpu final : public Gpu {
     return LaunchOver(fill_, kernel, stream);
   }
 
+  absl::Status Launch(const FiniteKernel& kernel, void* stream) override {
+    RETURN_IF_ERROR(LoadKernels());
+    return LaunchOver(finite_, kernel, stream);
+  }
+
   absl::Status Launch(const QuantizeKernel& kernel, void* stream) override {
     RETURN_IF_ERROR(LoadKernels());
     return LaunchOver(quantize_, kernel, stream);
@@ -155,6 +160,7 @@ class CudaGpu final : public Gpu {
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleLoadData, &module, &stayline_kernel_image[0]));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &combine_, module, "StaylineCombine"));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &quantize_, module, "StaylineQuantize"));
+    RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &finite_, module, "StaylineFinite"));
     return Call(kWhat, cu_.cuModuleGetFunction, &fill_, module, "StaylineFill");
   }
 
@@ -219,6 +225,7 @@ class CudaGpu final : public Gpu {
   Mutex loading_;  // The functions are written under it, and constant once `fill_` is set.
   CUfunction combine_ = nullptr;
   CUfunction quantize_ = nullptr;
+  CUfunction finite_ = nullptr;
   CUfunction fill_ = nullptr;
 };
 

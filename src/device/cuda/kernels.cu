@@ -67,6 +67,16 @@ __device__ void Fill(const FillKernel& kernel) {
   });
 }
 
+template <typename Bits>
+__device__ void FlagNonFinite(const FiniteKernel& kernel) {
+  const auto exponent = static_cast<Bits>(kernel.exponent);
+  ForEachIndex(kernel.count, [&](uint64_t i) {
+    if ((static_cast<const Bits*>(kernel.input)[i] & exponent) == exponent) {
+      *static_cast<uint8_t*>(kernel.flag) = 1;
+    }
+  });
+}
+
 // A warp takes a block at a time, and its threads take the block's elements in turn.
 struct Block {
   uint64_t offset;  // In the quantised form.
@@ -173,6 +183,12 @@ extern "C" __global__ void StaylineFill(FillKernel kernel) {
   if (kernel.element_size == 2) Fill<uint16_t>(kernel);
   if (kernel.element_size == 4) Fill<uint32_t>(kernel);
   if (kernel.element_size == 8) Fill<uint64_t>(kernel);
+}
+
+extern "C" __global__ void StaylineFinite(FiniteKernel kernel) {
+  if (kernel.element_size == 2) FlagNonFinite<uint16_t>(kernel);
+  if (kernel.element_size == 4) FlagNonFinite<uint32_t>(kernel);
+  if (kernel.element_size == 8) FlagNonFinite<uint64_t>(kernel);
 }
 
 // A block of the grid is whole warps.

@@ -17,8 +17,8 @@ inline constexpr absl::StatusCode kDeadline = absl::StatusCode::kDeadlineExceede
 // The group was aborted or is being rebuilt, the quorum was revoked, or the step was vetoed.
 inline constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
 
-// Ranks issued different operations, replicas registered different state or failed an audit, or a
-// checkpoint belongs to another job.
+// Ranks issued different operations; replicas have different state or settings, and healing cannot
+// put that right; or a checkpoint belongs to another job.
 inline constexpr absl::StatusCode kRanksDisagree = absl::StatusCode::kFailedPrecondition;
 
 // The request is well formed, but has no meaning or no implementation.
@@ -27,8 +27,12 @@ inline constexpr absl::StatusCode kUnsupported = absl::StatusCode::kUnimplemente
 // An argument or a setting is wrong, or the call came out of turn.
 inline constexpr absl::StatusCode kBadArgument = absl::StatusCode::kInvalidArgument;
 
-// Bytes from a peer or a checkpoint fail their checksum or make no sense.
+// Bytes from a peer or a checkpoint fail their checksum or make no sense, or the audit has found
+// damaged state.
 inline constexpr absl::StatusCode kCorrupt = absl::StatusCode::kDataLoss;
+
+// A step's gradient has a NaN or an infinity.
+inline constexpr absl::StatusCode kNotFinite = absl::StatusCode::kNotFound;
 
 // The machine or the lighthouse is out of memory, disk, descriptors, ports or places.
 inline constexpr absl::StatusCode kExhausted = absl::StatusCode::kResourceExhausted;

@@ -40,6 +40,9 @@ struct CheckpointOptions {
   int64_t steps = 0;
   // Older ones are removed once a new one is complete.
   int keep = 2;
+  // Resumes from a checkpoint although its settings and signatures are not this run's. All that it
+  // holds replaces this run's values. Default: $STAYLINE_RESUME_ANYWAY, else no.
+  std::optional<bool> resume_anyway = {};
 };
 
 // Under `stayline run` the defaults are all that is needed.
@@ -63,7 +66,8 @@ struct ManagerOptions {
   // replicas the same. Default: $STAYLINE_MIN_REPLICAS, else 1.
   int min_replicas = 0;
 
-  // Fresh replicas copy the state of one of them. Turn this off only if all start out equal.
+  // Fresh replicas copy the state of one of them: that whose $REPLICA_GROUP_ID is 0, for which they
+  // wait, or else the first by name. Turn this off only if all start out equal.
   bool init_sync = true;
   // The steps that the registered state has behind it, if it was loaded from a checkpoint.
   Step initial_step = {};
@@ -84,8 +88,8 @@ struct ManagerOptions {
   int max_replicas = 0;
   // A replica that keeps this many steps in a row from committing stops, with kAborted.
   int max_vetoes = 16;
-  // At each step whose number is a multiple of this, members compare their replicated buffers, and
-  // all stop with kRanksDisagree if those differ. Default: $STAYLINE_AUDIT_STEPS, else never.
+  // The audit compares a part of the replicated buffers in each step. It compares all of them in a
+  // step whose number is a multiple of this. Default: $STAYLINE_AUDIT_STEPS, else none.
   int64_t audit_steps = 0;
   CheckpointOptions checkpoints = {};
 
@@ -114,8 +118,9 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Contribute, AwaitContributions, Commit, AwaitChange, SetSlack and Finish. The
-// other methods may be called from any thread. Subclassing outside Stayline is not supported.
+// StartReadOnlyStep, Contribute, AwaitContributions, RequireEqual, Commit, AwaitChange, SetSlack
+// and Finish. The other methods may be called from any thread. Subclassing outside Stayline is not
+// supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
 // same answers; operations run among the shards of one number. Once a shard is lost, the replica is
@@ -138,6 +143,11 @@ class Manager {
                                       StateKind kind = StateKind::kReplicated) = 0;
   virtual absl::Status RegisterState(const std::string& name, StateHooks hooks) = 0;
 
+  // Records, before the first step, something that makes this job this job and is in no signature,
+  // such as its learning rate. A replica or a checkpoint with another value is refused, with the
+  // first line that differs. A setting that only one of two has is not compared.
+  virtual absl::Status RegisterSetting(const std::string& name, std::string value) = 0;
+
   // As ManagerOptions::initial_step, for state that is loaded between Create and the first step.
   virtual absl::Status SetInitialStep(Step step) = 0;
 
@@ -149,8 +159,10 @@ class Manager {
   // loop may break right after this call.
   //
   // After kDeadline the call may be repeated. kJobFinished and kLeft mean that this replica is
-  // done; kNameTaken and kRanksDisagree are refusals. After any error the registered state may be
-  // out of date or half healed: save state right after a Commit, or after a Finish that succeeded.
+  // done; kNameTaken and kRanksDisagree are refusals. The latter and kNotFinite also say that the
+  // job has stopped, for a fault that retries did not cure. After any error the registered state
+  // may be out of date or half healed: save state right after a Commit, or after a Finish that
+  // succeeded.
   virtual absl::StatusOr<StepInfo> StartStep() = 0;
 
   // Opens a step that changes no state, such as validation. It is voted on like any other, and is
@@ -168,10 +180,14 @@ class Manager {
   //
   // Starts averaging `buffer` in place over the step's contributors; what the other members'
   // buffers hold is ignored. There is no need to wait or to check: Commit does both.
+  //
+  // In a training step this is a gradient: if the result has a NaN or an infinity, the step does
+  // not commit. Commit searches a buffer that is on a GPU, which must stay valid till then.
   virtual Work AllReduce(Buffer buffer, Average average = Average::kOverSamples) = 0;
 
   // Starts any operation among the step's members. In a reduction, a member that does not
-  // contribute adds the operator's identity, and kAvg divides by the number of contributors.
+  // contribute adds the operator's identity, and kAvg divides by the number of contributors. The
+  // result need not be finite.
   //
   // An operation that is refused (kBadArgument, kUnsupported) does not hinder later ones. Unless it
   // was a blocking one, whose caller has seen the refusal, Commit returns that too.
@@ -191,6 +207,18 @@ class Manager {
   // Vetoes the open step: it commits nowhere. The step's other operations may then be skipped.
   virtual void ReportError(const absl::Status& error) = 0;
 
+  // For a program that reduces its gradients with Submit, and searches them itself: the average has
+  // a NaN or an infinity, so the step is not to commit. With `own`, so had this replica's part.
+  virtual void ReportNonFinite(bool own) = 0;
+
+  // Says that the open step's update depends on `value`, such as a learning rate. Members whose
+  // values differ are treated as if their state did. All must give the same names.
+  virtual void RequireEqual(const std::string& name, std::string value) = 0;
+
+  // Has the next vote, of whatever kind of step, compare all replicated buffers. One member's
+  // request is enough.
+  virtual void RequestAudit() = 0;
+
   // Not OK once the open step is known to have failed. Long computations may poll it and go
   // straight to Commit. Shards may find out at different times.
   virtual absl::Status step_status() const = 0;
@@ -203,9 +231,10 @@ class Manager {
   virtual StepInfo step() const = 0;
 
   // Waits for the step's operations and their callbacks, votes, and closes the step. A failure of a
-  // peer or a veto is an outcome, not an error: start the step again. An error means that the
-  // program misused the step (kBadArgument, kUnsupported), an audit failed or a shard is lost, none
-  // of which a retry would cure.
+  // peer, a veto, a gradient that is not finite or damaged state is an outcome, not an error: start
+  // the step again. An error means that the program misused the step (kBadArgument, kUnsupported),
+  // that the replicas differ with no majority (kRanksDisagree) or that a shard is lost, none of
+  // which a retry would cure.
   virtual absl::StatusOr<StepOutcome> Commit() = 0;
 
   // For a member with nothing to do, between steps: sleeps until somebody joins, leaves or dies, or

@@ -19,10 +19,10 @@ namespace stayline {
 
 enum class StateKind : uint8_t {
   // The same on every replica, such as weights. Peers read it in place during a step, so it may
-  // change only between Commit and the next StartStep.
+  // change only between Commit and the next StartStep. The audit compares it.
   kReplicated,
   // May differ between replicas and change during a step, such as BatchNorm statistics. A joiner
-  // gets a snapshot of one peer's.
+  // gets a snapshot of one peer's, and the audit passes it over.
   kCopied,
 };
 
@@ -44,8 +44,8 @@ struct State {
 };
 
 // Describes state that is more than one fixed buffer. The hooks run on the training thread, inside
-// StartStep or Finish, and must not call the Manager. An error from one is returned from there, as
-// kBadArgument.
+// StartStep or Finish, and `save` also inside Commit, for the audit. They must not call the
+// Manager. An error from one is returned from there, as kBadArgument.
 struct StateHooks {
   // Says what has to be equal for two replicas to exchange this state, such as a model's shape.
   // A replica whose signature differs from the job's is refused.

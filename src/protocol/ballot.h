@@ -1,0 +1,68 @@
+// What each member sends to all others at the end of a step. protocol/vote.h counts them. The
+// numbers of the enums are part of the wire format.
+
+#ifndef STAYLINE_PROTOCOL_BALLOT_H_
+#define STAYLINE_PROTOCOL_BALLOT_H_
+
+#include <cstdint>
+#include <type_traits>
+
+#include "protocol/messages.h"
+
+namespace stayline::protocol {
+
+enum class Choice : uint8_t {
+  kYes = 0,
+  kFailed = 1,  // An operation failed, perhaps because another member gave up.
+  kVeto = 2,    // The program reported an error.
+};
+
+// What a member does after the step.
+enum class Course : uint8_t { kStays = 0, kLeaves = 1, kLeavesAndCanSave = 2 };
+
+// What a member has seen of the step's gradient. Later values imply earlier faults.
+enum class GradientState : uint8_t {
+  kFinite = 0,
+  kNotFinite = 1,     // The average has a NaN or an infinity.
+  kOwnNotFinite = 2,  // And so had what this member put into it.
+};
+
+// How much of its state a member has hashed.
+enum class AuditScope : uint8_t {
+  kWindow = 0,      // The step's window, which may be empty.
+  kWantsWhole = 1,  // The same, but all are to hash the whole and vote again.
+  kWhole = 2,
+};
+
+// How many votes a member's state has when members differ.
+enum class Trust : uint8_t {
+  kUnchecked = 0,   // A copy that no audit has seen.
+  kJustHealed = 2,  // A true copy, whose first update no audit has seen.
+  kEstablished = 3,
+};
+
+// Sent as it is.
+struct Ballot {
+  Version version;     // What the member computed its step from.
+  uint64_t label = 0;  // A hash of the step's label, or of the deal of a step that is kept.
+  int64_t samples = 0;
+  StepKind kind = StepKind::kTrain;
+  Choice choice = Choice::kFailed;
+  uint8_t wants_change = 0;  // The member is leaving, or has heard that the quorum should end.
+  Course course = Course::kStays;
+
+  GradientState gradient = GradientState::kFinite;
+  AuditScope scope = AuditScope::kWindow;
+  Trust trust = Trust::kEstablished;
+  uint8_t damaged_before = 0;
+  uint32_t non_finite_tries = 0;  // Of this step, before this one.
+  uint32_t affordable_kib = 0;    // What the member has time to hash in the next step.
+  uint64_t audited_to = 0;        // The end of the latest window.
+  uint64_t digest = 0;            // Of the scope, and of the values that must be equal.
+};
+
+static_assert(std::has_unique_object_representations_v<Ballot>);
+
+}  // namespace stayline::protocol
+
+#endif  // STAYLINE_PROTOCOL_BALLOT_H_
