@@ -1,5 +1,5 @@
 """Catches the mistakes that would let replicas drift apart in silence. Most of them do no harm
-until a replica heals, so the first steps look for them."""
+until a replica heals, so they are looked for before the first step, or else in the first few."""
 
 import traceback
 import weakref
@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stayline import _core
 from stayline._dtensors import local_of
+from stayline._fragments import parameters_of
 from stayline._gradients import Gradients
+from stayline._inventory import Inventory, nested_schedulers
 from stayline._loop import Loop, Participant
 from stayline._operands import all_reduce_of
-from stayline._registry import OWN, SYNCS, Registry
+from stayline._registry import OWN, SYNCS, Piece, Registry
 from stayline._rollback import Memento
+from stayline._tree import Flat
+from stayline._unregistered import Unregistered
 from stayline.errors import BadArgumentError, RanksDisagreeError
 
 _CHECKED_STEPS = 3
@@ -41,6 +46,9 @@ class Guards(Participant):
         self.scaler_seen = False
         # Any that has taken a step, and whether it trains our parameters.
         self._seen: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        # Those that train our parameters, named or not, in the same order on all replicas.
+        self._found: list[Optimizer] = []
+        self.unregistered: Unregistered | None = None
         self._checks_left = _CHECKED_STEPS
         self._items_at_begin: list[tuple[str, object]] = []
         self._group_counts: list[int] = []
@@ -50,9 +58,19 @@ class Guards(Participant):
 
     def close(self) -> None:
         self._hook.remove()
+        if self.unregistered is not None:
+            self.unregistered.close()
+
+    def check_before_first_step(self, inventory: Inventory, flats: dict[Piece, Flat]) -> None:
+        """`flats` has the registered state."""
+        self._found = list(inventory.optimizers.values())
+        self._check_state(flats)
+        self._check_schedulers(inventory, flats)
+        self._check_optimizers(inventory, flats)
 
     def loop_ended(self) -> None:
-        self._after_loop = {p.name: Memento(p) for p in self._registry if p.name != OWN}
+        shared = (p for p in self._registry if p.name != OWN and (self._loop.local or not p.local))
+        self._after_loop = {piece.name: Memento(piece) for piece in shared}
 
     def loop_begins(self) -> None:
         mementos, self._after_loop = self._after_loop, {}
@@ -67,7 +85,6 @@ class Guards(Participant):
         counts = [len(optimizer.param_groups) for optimizer in self.optimizers]
         if not self._loop.started:
             self._group_counts = counts
-            self._check_state()
         elif counts != self._group_counts:
             raise BadArgumentError(
                 "an optimizer has gained a group of parameters, which a restarted replica would "
@@ -93,7 +110,7 @@ class Guards(Participant):
         if self._checks_left:
             self._check_registered(self._items_at_begin)
             self._check_schedules()
-        if self.optimizers:
+        if self._found:
             self._check_same_update()
 
     def end(self, committed: bool) -> None:
@@ -102,7 +119,7 @@ class Guards(Participant):
             self._checks_left -= 1
 
     def _items(self) -> list[tuple[str, object]]:
-        return [item for piece in self._registry for item in piece.flatten().items]
+        return [item for p in self._registry if p.name != OWN for item in p.flatten().items]
 
     def _known_parameters(self) -> set[Tensor]:
         return {p for module in self._registry.modules for p in module.parameters()}
@@ -125,16 +142,53 @@ class Guards(Participant):
                 self._checks_left = _CHECKED_STEPS
                 callers = {frame.f_code for frame, _ in traceback.walk_stack(None)}
                 self.scaler_seen |= torch.amp.GradScaler.step.__code__ in callers
+        if not self._seen[optimizer] and self.unregistered is not None:
+            self.unregistered.check_optimizer(optimizer)
         if self._loop.is_open and self._seen[optimizer] and not self._loop.local:
             raise BadArgumentError(
                 "the optimizer took a step that has not committed; call it after `with step:`, "
                 "`if step.committed:`, or wrap it in a stayline.Optimizer"
             )
 
-    def _check_state(self) -> None:
+    def _check_schedulers(self, inventory: Inventory, flats: dict[Piece, Flat]) -> None:
+        """Inside a state_dict of the program's a scheduler is known by its keys. One there may
+        stand for several that are alike, so it is enough that one is unaccounted for."""
+        parts = [part for part in self._registry.parts if isinstance(part, LRScheduler)]
+        registered = {id(inner) for part in parts for inner in nested_schedulers(part)}
+        items = [item for flat in flats.values() for item in flat.items]
+        theirs = [item for part in parts for item in Flat("", part.state_dict()).items]
+        for scheduler in inventory.schedulers.values():
+            if isinstance(scheduler, LRScheduler) and id(scheduler) not in registered:
+                key = "num_bad_epochs" if hasattr(scheduler, "num_bad_epochs") else "last_epoch"
+                if len(_named(key, items)) <= len(_named(key, theirs)):
+                    raise BadArgumentError(
+                        f"the scheduler would not heal: give the {type(scheduler).__name__} to "
+                        "Manager.register, or put it in the Manager's state_dict"
+                    )
+
+    def _check_optimizers(self, inventory: Inventory, flats: dict[Piece, Flat]) -> None:
+        state = [leaf.tensor for flat in flats.values() for leaf in flat.leaves]
+        in_modules = set(inventory.parameters)
+        named = {p for optimizer in self.optimizers for p in parameters_of(optimizer)}
+        for optimizer in self._found:
+            kind, trained = type(optimizer).__name__, parameters_of(optimizer)
+            for tensor in trained:
+                outside = tensor.requires_grad and tensor not in in_modules
+                if outside and not inventory.is_among(tensor, state):
+                    raise BadArgumentError(
+                        f"the {kind} trains a tensor of shape {list(tensor.shape)} that is in no "
+                        "known module, so nothing averages or heals it; make it a parameter of a "
+                        "registered module that is wrapped in stayline.DistributedDataParallel"
+                    )
+            # Any other is caught once it has state.
+            unsaved = all(piece.transparent for piece in flats) and named.isdisjoint(trained)
+            if unsaved and _will_have_state(optimizer):
+                raise BadArgumentError(f"the optimizer would not heal: {_REGISTER}")
+
+    def _check_state(self, flats: dict[Piece, Flat]) -> None:
         pieces = [
-            [leaf.tensor for leaf in piece.flatten().leaves]
-            for piece in self._registry
+            [leaf.tensor for leaf in flat.leaves]
+            for piece, flat in flats.items()
             if piece.name != SYNCS
         ]
         parameters = {local_of(p).data_ptr() for p in self._known_parameters()}
@@ -176,7 +230,7 @@ class Guards(Participant):
             )
 
     def _check_same_update(self) -> None:
-        rates = [group.get("lr", 0) for o in self.optimizers for group in o.param_groups]
+        rates = [group.get("lr", 0) for o in self._found for group in o.param_groups]
         rates = [rate for rate in rates if not isinstance(rate, Tensor) and rate is not None]
         digest = hash((self.voter, *rates))
         # Each of the two is somebody's own maximum only if all are equal.
@@ -190,6 +244,12 @@ class Guards(Participant):
                 "another has other rates or steps another optimizer; both must follow from the "
                 "step's number or from registered state"
             )
+
+
+def _will_have_state(optimizer: Optimizer) -> bool:
+    if isinstance(optimizer, torch.optim.SGD):
+        return any(group["momentum"] for group in optimizer.param_groups)
+    return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def _named(key: str, items: list[tuple[str, object]]) -> list[object]:

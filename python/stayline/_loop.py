@@ -25,9 +25,17 @@ class Participant:
     def end(self, committed: bool) -> None:
         """Follows every `begin`."""
 
+    def begin_read_only(self) -> None:
+        """As `begin`, for a step that is to change no state."""
+
+    def end_read_only(self) -> None:
+        """Follows every `begin_read_only`."""
+
 
 class Loop:
-    def __init__(self, core: _core.Manager, max_retries: int | None) -> None:
+    def __init__(
+        self, core: _core.Manager, max_retries: int | None, before_first_step: Callable[[], None]
+    ) -> None:
         self.core = core
         self.participants: list[Participant] = []
         # The step as it is now, and as it began. They differ once it has been kept through a loss.
@@ -49,6 +57,8 @@ class Loop:
         self.armed = False
         # The library is in a call that may save or load the state.
         self.healing = False
+        # That call opens a training step, and no read-only one or the finish.
+        self.starts_training = False
         # Dropping the open step would lose something.
         self.touched = False
         self.vetoed = False
@@ -56,6 +66,7 @@ class Loop:
         # Why the last vote failed.
         self.reason: StaylineError | None = None
         self._max_retries = max_retries
+        self._before_first_step: Callable[[], None] | None = before_first_step
         self._failures_in_a_row = 0
         self._disagreements = 0
 
@@ -74,7 +85,7 @@ class Loop:
         if self.finished:
             raise BadArgumentError("there are no more steps: the Manager has finished or shut down")
         if read_only_label is None:
-            self.info = self._between_steps(self.core.start_step)
+            self.info = self._between_steps(self.core.start_step, training=True)
         else:
             self.info = self._between_steps(lambda: self.core.start_read_only_step(read_only_label))
         self.dealt = self.info
@@ -90,6 +101,9 @@ class Loop:
             self.armed = False
             for participant in self.participants:
                 participant.begin()
+        else:
+            for participant in self.participants:
+                participant.begin_read_only()
 
     def open(self) -> None:
         self.start()
@@ -160,21 +174,24 @@ class Loop:
         self.info = self.dealt = self.core.step()
         self.number = self.info.number
 
-    def _between_steps(self, call: Callable[[], _T]) -> _T:
+    def _between_steps(self, call: Callable[[], _T], training: bool = False) -> _T:
         if self.scoped:
             raise BadArgumentError("steps do not nest: leave the `with step:` block first")
         if self.is_open and self.touched:
             self.abandon("the program began another step before it had voted on this one")
         elif self.is_open:
             self._end(committed=False)
-        self.healing = True
+        self.healing, self.starts_training = True, training
         try:
+            if self._before_first_step is not None:
+                self._before_first_step()
+                self._before_first_step = None
             for participant in self.participants:
                 participant.before_start()
             self.started = True
             return call()
         finally:
-            self.healing = False
+            self.healing = self.starts_training = False
 
     def _commit(self) -> bool:
         committed = False
@@ -190,6 +207,9 @@ class Loop:
         return committed
 
     def _end(self, committed: bool) -> None:
-        was_training, self.is_open = self.training, False
-        for participant in self.participants if was_training else ():
-            participant.end(committed)
+        was_open, self.is_open = self.is_open, False
+        for participant in self.participants if was_open else ():
+            if self.info.read_only:
+                participant.end_read_only()
+            else:
+                participant.end(committed)

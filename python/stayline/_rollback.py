@@ -1,41 +1,38 @@
 """Keeps a step that did not commit from changing the state.
 
 A loop that calls scheduler.step() or scaler.update() whatever the vote said would drift from a run
-without failures. Such small changes are undone. Large tensors are only sampled, so a change to one
-is an error.
+without failures. Such changes are undone. Of a large tensor that all replicas hold alike, such as a
+weight, only a digest is kept, so a change to one is an error.
 """
 
+import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from stayline import _tree
 from stayline._loop import Loop, Participant
-from stayline._registry import Piece, Registry
+from stayline._registry import Piece
 from stayline.errors import BadArgumentError
 
 _COPIED_WHOLE = 16 * 1024
-_SAMPLES = 256
 
 
-def _is_small(leaf: _tree.Leaf) -> bool:
-    return len(leaf.memory) <= _COPIED_WHOLE
-
-
-def _sample(leaf: _tree.Leaf) -> Tensor:
-    # An odd stride visits every byte of an element, and a small change reaches only the lowest.
-    return leaf.memory if _is_small(leaf) else leaf.memory[:: len(leaf.memory) // _SAMPLES | 1]
+def digest(memory: Tensor) -> int:
+    """Of all the bytes in a contiguous tensor of uint8."""
+    return int.from_bytes(hashlib.sha1(memory.cpu().numpy().data).digest()[:8], "little")
 
 
 class Memento:
-    """A piece of state as it is now."""
+    """A piece of state as it is now. Its large tensors that may change in a step, such as buffers,
+    are copied `with_buffers`, and otherwise are free to change."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: Piece, with_buffers: bool = False) -> None:
         self._piece = piece
         self._flat = piece.flatten()
-        self._samples = [_sample(leaf).clone() for leaf in self._flat.leaves]
+        self._records = [_record(leaf, with_buffers) for leaf in self._flat.leaves]
 
     def changed(self) -> bool:
         now = self._piece.flatten()
@@ -49,41 +46,53 @@ class Memento:
             return False
         present = {leaf.spec.name: leaf for leaf in now.leaves}
         tensors = [
-            _restored(old, sample) if differs else present.get(old.spec.name, old).tensor
-            for old, sample, differs in zip(self._flat.leaves, self._samples, changed, strict=True)
+            _restored(old, record) if differs else present.get(old.spec.name, old).tensor
+            for old, record, differs in zip(self._flat.leaves, self._records, changed, strict=True)
         ]
         self._piece.load_state_dict(_tree.assemble(self._flat.text, tensors))
         return True
 
     def _compare(self, now: _tree.Flat) -> Iterator[bool]:
-        """Whether each of the old tensors has changed. Large buffers are free to."""
+        """Whether each of the old tensors has changed."""
         present = {leaf.spec.name: leaf for leaf in now.leaves}
-        for old, sample in zip(self._flat.leaves, self._samples, strict=True):
+        for old, record in zip(self._flat.leaves, self._records, strict=True):
             new = present.get(old.spec.name, old)
-            same = new.spec == old.spec and torch.equal(_sample(new), sample)
-            yield not same and (_is_small(old) or not old.spec.copied)
+            if record is None or new.spec != old.spec:
+                yield record is not None
+            elif isinstance(record, Tensor):
+                yield not torch.equal(new.memory, record)
+            else:
+                yield digest(new.memory) != record
 
 
-def _restored(old: _tree.Leaf, sample: Tensor) -> Tensor:
-    if not _is_small(old):
+def _record(leaf: _tree.Leaf, with_buffers: bool) -> Tensor | int | None:
+    if len(leaf.memory) <= _COPIED_WHOLE or (leaf.spec.copied and with_buffers):
+        return leaf.memory.clone()
+    return None if leaf.spec.copied else digest(leaf.memory)
+
+
+def _restored(old: _tree.Leaf, record: Tensor | int | None) -> Tensor:
+    if not isinstance(record, Tensor):
         raise BadArgumentError(
             f"{old.spec.name} was changed after a step that did not commit; change state only "
             "`if step.committed:` or `if optimizer.committed:`"
         )
     copy = _tree.Leaf.to_fill(old.spec, None)
-    copy.memory.copy_(sample)
+    copy.memory.copy_(record)
     return copy.tensor
 
 
 class Rollback(Participant):
-    def __init__(self, loop: Loop, registry: Registry) -> None:
+    def __init__(self, loop: Loop, pieces: Callable[[], Iterable[Piece]]) -> None:
         self._loop = loop
-        self._registry = registry
+        self._pieces = pieces
         self._mementos: dict[str, Memento] = {}
 
     def end(self, committed: bool) -> None:
         if self._loop.reason is not None:
-            self._mementos = {piece.name: Memento(piece) for piece in self._registry}
+            # Replicas that train by themselves send a failed sync again at once.
+            with_buffers = not self._loop.local
+            self._mementos = {piece.name: Memento(piece, with_buffers) for piece in self._pieces()}
 
     def before_start(self) -> None:
         for name, memento in self._mementos.items():

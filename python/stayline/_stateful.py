@@ -32,6 +32,13 @@ def parts_of(thing: Any) -> Iterator[object]:
         yield thing
 
 
+def is_transparent(part: object) -> bool:
+    """Its state is its own, and cannot be that of some optimizer of which we do not know."""
+    if isinstance(part, nn.Module):
+        return True
+    return not hasattr(part, "load_state_dict") or type(part).__module__.startswith("torch.")
+
+
 def loose_tensors(thing: object) -> list[Tensor]:
     """Those that lie in dicts and lists, other than parameters."""
     leaves = tree_leaves(thing) if isinstance(thing, dict | list) else []

@@ -27,6 +27,7 @@ class WorldSizeMode(enum.Enum):
 class TorchftMethods:
     _loop: Loop
     _registry: Registry
+    _loaded_own_checkpoint = False
 
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[Any], object], state_dict: Callable[[], object]
@@ -131,4 +132,5 @@ class TorchftMethods:
         if not self._loop.healing:
             self._loop.core.set_initial_step(state_dict["step"])
             self._loop.number = state_dict["step"]
+            self._loaded_own_checkpoint = True
         self._loop.batches = state_dict["batches_committed"]

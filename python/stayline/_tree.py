@@ -23,7 +23,19 @@ _AS_THEY_ARE = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {t.__name__: t for t in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {t.__name__: t for t in (dict, Counter, OrderedDict)}
 _FACTORIES: dict[str, Any] = {t.__name__: t for t in (dict, float, int, list, set)}
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """It has memory of its own, with its elements at strides."""
+    has_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return has_memory and plain and (tensor.is_cpu or tensor.is_cuda)
+
+
+def has_known_factory(container: object) -> bool:
+    return (
+        not isinstance(container, defaultdict) or container.default_factory in _FACTORIES.values()
+    )
 
 
 class Spec(NamedTuple):
@@ -74,10 +86,11 @@ class Leaf:
 
 
 class Flat:
-    """`value`, taken apart. `changes` says whether the tensor at an address does during a step."""
+    """`value`, taken apart. `changes` says whether the tensor with an address and a name may
+    change during a step, or differ between replicas."""
 
     def __init__(
-        self, name: str, value: object, changes: Callable[[int], bool] = lambda _: False
+        self, name: str, value: object, changes: Callable[[int, str], bool] = lambda *_: False
     ) -> None:
         self.leaves: list[Leaf] = []
         # Each string key at any depth, with its value.
@@ -102,7 +115,7 @@ class Flat:
             return {"module": [self._pairs(value, path), self._encode(value._metadata, path)]}
         if kind in _MAPPINGS.values():
             return {kind.__name__: self._pairs(value, path)}
-        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        if kind is defaultdict and has_known_factory(value):
             return {"defaultdict": [value.default_factory.__name__, self._pairs(value, path)]}
         if kind is deque:
             return {"deque": [self._encode(list(value), path), value.maxlen]}
@@ -135,9 +148,7 @@ class Flat:
         if tensor.is_sparse:
             parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self._encode(parts, path)}
-        has_memory = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-        if not (has_memory and plain and (tensor.is_cpu or tensor.is_cuda)):
+        if not is_dense(tensor):
             raise TypeError(
                 f"{path} is a {type(tensor).__name__} of {tensor.dtype} on {tensor.device} in "
                 f"layout {tensor.layout}; state may hold dense and COO tensors on the CPU or a GPU"
@@ -146,7 +157,7 @@ class Flat:
         view = (address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         index = self._tied.setdefault(view, len(self.leaves)) if address else len(self.leaves)
         if index == len(self.leaves):
-            copied = self._changes(address) or path[:-2].endswith(_STATISTICS)
+            copied = self._changes(address, path)
             self.leaves.append(Leaf.of(path, tensor, copied))
         return {"tensor": index}
 

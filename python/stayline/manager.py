@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -12,16 +12,21 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from stayline import _core, _evaluation, _optimizer_state, _runtime, _stateful
+from stayline import _core, _evaluation, _optimizer_state, _runtime, _settings, _stateful
+from stayline._attributes import storage_of
 from stayline._buffers import Buffers
 from stayline._gradients import Gradients
 from stayline._guards import Guards
+from stayline._inventory import Inventory
 from stayline._loop import Loop
-from stayline._registry import OWN, Registry
+from stayline._registry import OWN, Piece, Registry
 from stayline._rollback import Rollback
 from stayline._runtime import Duration
 from stayline._syncs import Syncs
 from stayline._torchft import TorchftMethods, WorldSizeMode
+from stayline._tree import Flat
+from stayline._unlisted import Unlisted
+from stayline._unregistered import Unregistered
 from stayline.ddp import DistributedDataParallel
 from stayline.errors import BadArgumentError, JobFinished, LeftJob, StaylineError
 from stayline.loader import Loader
@@ -119,12 +124,14 @@ class Manager(TorchftMethods):
         self._timeout = timedelta(seconds=min(_seconds(timeout, quorum_timeout) or 600, 2**31))
         self._pg = ProcessGroupWrapper() if pg is None else pg
         core = _core.Manager.create(self._pg._group(lighthouse), options)
-        self._loop = loop = Loop(core, max_retries)
+        self._loop = loop = Loop(core, max_retries, self._before_first_step)
         self._registry = Registry(loop)
         self._gradients = Gradients(loop)
-        self._buffers = Buffers(loop)
+        self._buffers = Buffers(loop, self._registry, self._has_samples)
         self._guards = Guards(loop, self._registry, self._gradients)
         self._loader: Loader | None = None
+        self._inventory: Inventory | None = None
+        self._unlisted: Unlisted | None = None
         # The number of the step at which a loop has run to its end.
         self._complete_at: int | None = None
         self._last_step: Step | None = None
@@ -132,7 +139,7 @@ class Manager(TorchftMethods):
         self._stopping = False
         # So were the peers from which this replica has healed.
         self._peers_stopped = False
-        rollback = Rollback(loop, self._registry)
+        rollback = Rollback(loop, self._undoable_pieces)
         loop.participants += [
             self._gradients,
             self._buffers,
@@ -158,6 +165,16 @@ class Manager(TorchftMethods):
                 self._add_loader(name, thing)
             elif thing is not None:
                 self._add_state(name, thing)
+
+    def register_local(self, **state: object) -> None:
+        """As `register`, for state that is each replica's own, such as a running loss or a
+        generator. The audit does not compare it, a commit leaves a module's buffers as they are,
+        and a joiner starts from one peer's."""
+        for name, thing in state.items():
+            if isinstance(thing, Loader | Syncs):
+                raise BadArgumentError(f"{name!r} is the job's; give it to Manager.register")
+            if thing is not None:
+                self._add_state(name, thing, local=True)
 
     def steps(self, until: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Training steps, until the job has committed `until` of them or the loader has done
@@ -205,15 +222,17 @@ class Manager(TorchftMethods):
         does all of the work alone.
         """
         part_of = _evaluation.Measurement(measure, dataset, batch_size, loader_options).part
-        with _evaluation.evaluating(self._registry.modules):
-            if self._loop.finished:
+        evaluating = partial(_evaluation.evaluating, self._registry.modules)
+        if self._loop.finished:
+            with evaluating():
                 return _evaluation.total([part_of(None)])
-            while True:
-                with self.read_only_step(label) as step:
-                    own = part_of(step)
-                    parts = _evaluation.gather(self.group, own)
-                if step.committed:
-                    return _evaluation.total(parts)
+        while True:
+            # State moves when the step starts, and is to have the modes in which the models train.
+            with self.read_only_step(label) as step, evaluating():
+                own = part_of(step)
+                parts = _evaluation.gather(self.group, own)
+            if step.committed:
+                return _evaluation.total(parts)
 
     @cached_property
     def group(self) -> ManagedProcessGroup:
@@ -245,6 +264,8 @@ class Manager(TorchftMethods):
             broke_out = self._last_step is not None and self._last_step._committed is not None
             self._stopping = broke_out or self._peers_stopped
             self._loop.finish()
+            if self._guards.unregistered is not None:
+                self._guards.unregistered.close()
 
     def shutdown(self, wait: bool = True) -> None:
         """Disconnects, as happens at exit. Unless this replica has finished or left, the others see
@@ -294,24 +315,31 @@ class Manager(TorchftMethods):
     def _epoch(self) -> int:
         return 0 if self._loader is None else self._loader.epoch
 
-    def _add_state(self, name: str, thing: object) -> None:
+    def _add_state(self, name: str, thing: object, local: bool = False) -> None:
         if isinstance(thing, Syncs):
             return
         if isinstance(thing, DistributedDataParallel):
             thing = thing.module
         _stateful.check(name, thing)
-        self._registry.add(
+        piece = self._registry.add(
             name,
             partial(_stateful.state_of, thing),
             partial(_stateful.restore, thing),
             partial(_stateful.signature_of, thing),
         )
         self._guards.loose += _stateful.loose_tensors(thing)
-        for part in _stateful.parts_of(thing):
+        parts = list(_stateful.parts_of(thing))
+        piece.local, piece.transparent = local, all(map(_stateful.is_transparent, parts))
+        self._registry.parts += parts
+        self._registry.local_parts += parts if local else []
+        for i, part in enumerate(parts):
             if isinstance(part, Loader):
                 raise BadArgumentError(f"a loader needs a name of its own, and is inside {name!r}")
             if isinstance(part, torch.nn.Module):
                 self._registry.modules.append(part)
+                self._registry.module_names.setdefault(
+                    part, name if part is thing else f"{name}[{i}]"
+                )
             elif isinstance(part, torch.optim.Optimizer):
                 self._add_optimizer(part)
             elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():
@@ -332,12 +360,68 @@ class Manager(TorchftMethods):
         loader._attach(name, self._loop, self._registry, self._gradients)
         self._loader = loader
 
-    def _own_state(self) -> dict[str, object]:
+    def _has_samples(self) -> bool:
+        return self._gradients._weight > 0
+
+    def _before_first_step(self) -> None:
+        """Finds all that takes part in training, and refuses what would not heal. It runs again if
+        it has raised."""
+        # State that cannot travel is to show now, and not when the first replica fails.
+        flats = {piece: piece.flatten() for piece in self._registry if piece.name != OWN}
+        inventory = self._inventory = self._take_inventory(flats.values())
+        self._guards.check_before_first_step(inventory, flats)
+        self._unlisted = Unlisted(self._loop, inventory)
+        self._buffers.follow(self._unlisted.module_scopes)
+        self._registry.changes_in_a_step = self._buffers.changes_in_a_step
+        self._registry.prepare = self._unlisted.prepare
+        self._guards.unregistered = Unregistered(self._loop, self._registry, inventory)
+        self._loop.participants += [self._unlisted, self._guards.unregistered]
+
+    def _take_inventory(self, flats: Iterable[Flat]) -> Inventory:
+        leaves = [leaf for flat in flats for leaf in flat.leaves]
+        storages = {storage_of(leaf.tensor): leaf.spec.name for leaf in reversed(leaves)}
+        averaged = [*self._gradients.parameters, *self._guards.synced]
+        return Inventory(self._registry, averaged, self._guards.optimizers, storages)
+
+    def _settings(self) -> dict[str, str]:
+        """What makes this job this job. For before the first step, which may replace the state."""
+        inventory = self._inventory or self._take_inventory(
+            piece.flatten() for piece in self._registry if piece.name != OWN
+        )
+        return _settings.settings_of(
+            inventory.modules,
+            inventory.optimizers,
+            inventory.schedulers,
+            moved_on=self._loaded_own_checkpoint,
+        )
+
+    def _undoable_pieces(self) -> list[Piece]:
+        """Where a step opens at the forward pass, what the program has set in a module since the
+        last may be meant for this one."""
+        pieces = [piece for piece in self._registry if piece.name != OWN]
+        if (unlisted := self._unlisted) is None:
+            return pieces
+
+        def state() -> dict[str, object]:
+            modules = unlisted.save_modules() if self._loop.driven_by_steps else {}
+            return self._counters() | unlisted.save_updaters() | modules
+
+        return [*pieces, Piece(OWN, state, self._load_own_state, str, self._registry)]
+
+    def _counters(self) -> dict[str, object]:
         trained = [p.requires_grad for p in self._gradients.parameters]
         return {"batches": self._loop.batches, "trained": trained, "stopping": self._stopping}
+
+    def _own_state(self) -> dict[str, object]:
+        exchange = {"exchange": [self._buffers.exchanging, self._buffers.needed]}
+        return self._counters() | exchange | (self._unlisted.save() if self._unlisted else {})
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
         self._loop.batches = state["batches"]
         self._peers_stopped = state.get("stopping", False)
         for parameter, trained in zip(self._gradients.parameters, state["trained"], strict=True):
             parameter.requires_grad_(trained)
+        if "exchange" in state:
+            self._buffers.exchanging, self._buffers.needed = state["exchange"]
+        if self._unlisted is not None:
+            self._unlisted.load(state)

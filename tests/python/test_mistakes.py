@@ -93,10 +93,9 @@ def test_an_optimizer_that_is_not_registered(manager, model):
 
 def test_a_scheduler_that_is_not_registered(manager, model):
     optimizer = stayline.Optimizer(manager, torch.optim.SGD(model.parameters()))
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    loss_of(model, DATA).backward()
+    _scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(ValueError, match="scheduler would not heal"):
-        optimizer.step()
+        loss_of(model, DATA)
 
 
 def test_a_scaler_that_is_not_registered(manager, model):
@@ -149,6 +148,12 @@ def test_a_large_change_after_a_failed_step(manager, model):
     manager.register(average=(average := torch.ones(100_000, device=DEVICE)))
     with pytest.raises(ValueError, match="average was changed after a step that did not commit"):
         train(manager, model, after=lambda _: average.mul_(0.99999), inside=stayline.Step.veto)
+
+
+def test_one_element_of_a_large_tensor_that_changes_after_a_failed_step(manager, model):
+    manager.register(table=(table := torch.ones(100_000, device=DEVICE)))
+    with pytest.raises(ValueError, match="table was changed after a step that did not commit"):
+        train(manager, model, lambda _: table.data[12_345].add_(1), stayline.Step.veto)
 
 
 def test_a_backward_pass_outside_a_step(manager, model):

@@ -111,7 +111,7 @@ def test_an_optimizer_s_state_keeps_its_own_dtype(job):
         optimizer = torch.optim.SGD([parameter])
         if is_source:
             optimizer.state[parameter]["master"] = torch.tensor([1.0001, 2.0001])
-        manager.register(optimizer=optimizer)
+        manager.register(parameter=parameter, optimizer=optimizer)
         return lambda: optimizer.state[parameter]["master"]
 
     assert_same(healed(job, register)(), torch.tensor([1.0001, 2.0001]))
