@@ -6,7 +6,6 @@ its tensors being in the registered state.
 """
 
 import gc
-import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,40 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from stayline import _tree
+from stayline import _heap, _tree
 from stayline._attributes import is_data, storage_of
 from stayline._copies import same_bits
 from stayline._dtensors import local_of
 from stayline._fragments import parameters_of
-from stayline._registry import Registry
+from stayline._registry import OWN, Registry
 from stayline._scopes import is_wrapper
-
-
-def _classes() -> set[type]:
-    """Those of modules, and all that have a `step`, since a scheduler may have any base."""
-    wanted: set[type] = set()
-    visited: set[tuple[int, bool]] = set()
-    pending: list[tuple[type, bool]] = [(object, False)]
-    while pending:
-        kind, inherited = pending.pop()
-        if (id(kind), inherited) not in visited:
-            visited.add((id(kind), inherited))
-            inherited = inherited or kind is nn.Module or callable(vars(kind).get("step"))
-            if inherited:
-                wanted.add(kind)
-            pending += [(child, inherited) for child in type.__subclasses__(kind)]
-    return wanted
-
-
-def _live_objects() -> list[Any]:
-    # The list of all objects must be gone before another thread runs, which may be building one of
-    # its tuples. So it is made and used up inside one call that runs no Python code.
-    wanted = {id(kind) for kind in _classes()}
-    everything = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    objects, again = itertools.tee(everything)
-    found = list(itertools.compress(objects, map(wanted.__contains__, map(id, map(type, again)))))
-    del objects, again
-    return [thing for thing in found if type(getattr(thing, "__dict__", None)) is dict]
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
@@ -82,10 +54,12 @@ def _plain(values: Mapping[str, Any]) -> str:
 
 class Inventory:
     """`parameters` are those that are averaged, and `optimizers` those that the program has named.
-    `storages` has the name of each tensor of the registered state."""
+    `storages` has the name of each tensor of the registered state. `objects`, from a Heap, is
+    emptied."""
 
     def __init__(
         self,
+        objects: list[Any],
         registry: Registry,
         parameters: Sequence[Tensor],
         optimizers: Sequence[Optimizer],
@@ -95,20 +69,22 @@ class Inventory:
         self.storages = storages
         self.optimizers: dict[str, Optimizer] = {}
         self.schedulers: dict[str, Any] = {}
-        self._search()
-        registered = {
-            id(inner)
-            for part in registry.parts
-            for inner in (nested_schedulers(part) if isinstance(part, LRScheduler) else [part])
-        }
-        registered |= {id(optimizer) for optimizer in optimizers}
-        if any(
-            id(t) not in registered for t in [*self.optimizers.values(), *self.schedulers.values()]
+        self._find_modules([thing for thing in objects if isinstance(thing, nn.Module)])
+        steppers = [thing for thing in objects if not isinstance(thing, nn.Module)]
+        objects.clear()
+        self._find_updaters(steppers)
+        # What the program has dropped may live on in a cycle, and on some replicas only. A
+        # collection is slow, so it is left out if the registered state leads to all that was found.
+        doubtful = {*map(id, self.optimizers.values()), *map(id, self.schedulers.values())}
+        doubtful -= {*map(id, optimizers), *map(id, registry.parts)}
+        if doubtful and doubtful - _heap.within_reach(
+            [*registry.parts, *(p.state_dict for p in registry if p.name != OWN)]
         ):
-            # What the program has dropped may live on in a cycle, and on some replicas only.
             self.optimizers, self.schedulers = {}, {}
+            references = _heap.references_to(steppers)
+            del steppers
             gc.collect()
-            self._search()
+            self._find_updaters(_heap.alive(references))
 
     def is_among(self, tensor: Tensor, state: list[Tensor]) -> bool:
         """Whether `state` has it or a copy, other than that of an equal known parameter."""
@@ -121,11 +97,9 @@ class Inventory:
         ]
         return equal[0] > equal[1]
 
-    def _search(self) -> None:
-        objects = _live_objects()
-        self._find_modules([thing for thing in objects if isinstance(thing, nn.Module)])
-        self._find_optimizers([thing for thing in objects if isinstance(thing, Optimizer)])
-        self._find_schedulers([t for t in objects if not isinstance(t, nn.Module | Optimizer)])
+    def _find_updaters(self, steppers: list[Any]) -> None:
+        self._find_optimizers([thing for thing in steppers if isinstance(thing, Optimizer)])
+        self._find_schedulers([thing for thing in steppers if not isinstance(thing, Optimizer)])
 
     def _find_modules(self, modules: list[nn.Module]) -> None:
         names = self._registry.module_names

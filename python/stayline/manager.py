@@ -17,6 +17,7 @@ from stayline._attributes import storage_of
 from stayline._buffers import Buffers
 from stayline._gradients import Gradients
 from stayline._guards import Guards
+from stayline._heap import Heap
 from stayline._inventory import Inventory
 from stayline._loop import Loop
 from stayline._registry import OWN, Piece, Registry
@@ -130,6 +131,7 @@ class Manager(TorchftMethods):
         self._buffers = Buffers(loop, self._registry, self._has_samples)
         self._guards = Guards(loop, self._registry, self._gradients)
         self._loader: Loader | None = None
+        self._heap = Heap()
         self._inventory: Inventory | None = None
         self._unlisted: Unlisted | None = None
         # The number of the step at which a loop has run to its end.
@@ -352,6 +354,7 @@ class Manager(TorchftMethods):
         if optimizer not in self._guards.optimizers:
             self._guards.optimizers.append(optimizer)
             _optimizer_state.keep_dtypes(optimizer, when=lambda: self._loop.healing)
+            self._heap.search_ahead()
 
     def _add_loader(self, name: str, loader: Loader) -> None:
         self._registry.check_open("a loader")
@@ -366,9 +369,10 @@ class Manager(TorchftMethods):
     def _before_first_step(self) -> None:
         """Finds all that takes part in training, and refuses what would not heal. It runs again if
         it has raised."""
+        objects = self._heap.objects()
         # State that cannot travel is to show now, and not when the first replica fails.
         flats = {piece: piece.flatten() for piece in self._registry if piece.name != OWN}
-        inventory = self._inventory = self._take_inventory(flats.values())
+        inventory = self._inventory = self._take_inventory(objects, flats.values())
         self._guards.check_before_first_step(inventory, flats)
         self._unlisted = Unlisted(self._loop, inventory)
         self._buffers.follow(self._unlisted.module_scopes)
@@ -377,16 +381,16 @@ class Manager(TorchftMethods):
         self._guards.unregistered = Unregistered(self._loop, self._registry, inventory)
         self._loop.participants += [self._unlisted, self._guards.unregistered]
 
-    def _take_inventory(self, flats: Iterable[Flat]) -> Inventory:
+    def _take_inventory(self, objects: list[Any], flats: Iterable[Flat]) -> Inventory:
         leaves = [leaf for flat in flats for leaf in flat.leaves]
         storages = {storage_of(leaf.tensor): leaf.spec.name for leaf in reversed(leaves)}
         averaged = [*self._gradients.parameters, *self._guards.synced]
-        return Inventory(self._registry, averaged, self._guards.optimizers, storages)
+        return Inventory(objects, self._registry, averaged, self._guards.optimizers, storages)
 
     def _settings(self) -> dict[str, str]:
         """What makes this job this job. For before the first step, which may replace the state."""
         inventory = self._inventory or self._take_inventory(
-            piece.flatten() for piece in self._registry if piece.name != OWN
+            self._heap.objects(), (p.flatten() for p in self._registry if p.name != OWN)
         )
         return _settings.settings_of(
             inventory.modules,
