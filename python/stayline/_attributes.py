@@ -100,6 +100,8 @@ def _first_gpu(arrays: Iterable[Any]) -> torch.device | None:
 
 def storage_of(tensor: Tensor) -> int:
     """Identifies the memory under a tensor and its views. It is 0 if there is none."""
+    if nn.parameter.is_lazy(tensor):
+        return 0
     local = local_of(tensor)
     return local.untyped_storage().data_ptr() if _tree.is_dense(local) else 0
 
@@ -153,7 +155,11 @@ class _Copier:
         if isinstance(value, Tensor):
             local = local_of(value)
             derived = value.requires_grad or isinstance(value, nn.Parameter)
-            if derived or not (local.is_sparse or _tree.is_dense(local)):
+            if (
+                derived
+                or nn.parameter.is_lazy(value)
+                or not (local.is_sparse or _tree.is_dense(local))
+            ):
                 raise _NotDataError
             if (storage := storage_of(value)) and storage in self._borrowed:
                 raise _NotDataError

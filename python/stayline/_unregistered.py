@@ -132,6 +132,7 @@ class Unregistered(Participant):
         self._heads: list[tuple[_Watched, str, object]] = []
         # Those that step on this thread, between steps. Another thread's gradients cannot be read.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._accepted = weakref.WeakSet(inventory.optimizers.values())
         self._gradients: list[tuple[Optimizer, list[object]]] = []
         self._given_gradients: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         for reference in inventory.other_modules:
@@ -181,10 +182,18 @@ class Unregistered(Participant):
         loop = self._loop
         if loop.is_open or loop.local or loop.finished or threading.get_ident() != self._thread:
             return
+        if optimizer in self._accepted:
+            return
         self._optimizers.add(optimizer)
-        if optimizer in self._given_gradients:
+        if optimizer not in self._given_gradients:
+            return
+        trained = [p for p in parameters_of(optimizer) if p.requires_grad]
+        if all(self._is_saved("", tensor) for tensor in trained[:1] + trained[-1:]):
+            self._optimizers.discard(optimizer)
+            self._accepted.add(optimizer)
+        else:
             raise BadArgumentError(
-                f"a {type(optimizer).__name__} trains tensors that get gradients in the steps, and "
+                f"{type(optimizer).__name__} trains tensors that get gradients in the steps, and "
                 "nothing averages or heals them; make them parameters of a module that is wrapped "
                 "in stayline.DistributedDataParallel, and register it and the optimizer"
             )

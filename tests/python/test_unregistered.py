@@ -75,6 +75,7 @@ def test_an_optimizer_is_refused_before_the_first_step(manager, model):
 
 
 def test_what_the_program_has_dropped_is_not_refused(manager, model):
+    _never_run = nn.LazyLinear(1)
     cycle = [lr_scheduler.ReduceLROnPlateau(torch.optim.Adam(model.parameters()))]
     cycle.append(cycle)
     del cycle
