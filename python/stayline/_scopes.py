@@ -53,6 +53,11 @@ def is_wrapper(thing: object) -> bool:
     return type(thing).__module__.startswith(("stayline.", "torch._dynamo."))
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """TorchScript keeps a module's attributes in C++, and takes no hooks."""
+    return not isinstance(module._buffers, dict)
+
+
 def submodules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Under the names that they have without torch.compile."""
     for path, module in root.named_modules():
@@ -82,7 +87,7 @@ class Scopes:
         self.found.append(
             Scope(f"{name} buffers", module._buffers, none, self._borrowed, module, True)
         )
-        if isinstance(module, torch.jit.ScriptModule):
+        if is_scripted(module):
             return
         computed = {
             key.removesuffix(suffix)

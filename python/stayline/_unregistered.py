@@ -27,7 +27,7 @@ from stayline._inventory import Inventory, own_tensors
 from stayline._loop import Loop, Participant
 from stayline._registry import OWN, Registry
 from stayline._rollback import digest
-from stayline._scopes import is_wrapper
+from stayline._scopes import is_scripted, is_wrapper
 from stayline.errors import BadArgumentError
 
 _HEAD = 64
@@ -205,7 +205,7 @@ class Unregistered(Participant):
         made_with = {key for key, value in list(vars(module).items()) if isinstance(value, Tensor)}
         if made_with:
             self._made_with[id(module)] = made_with
-        if is_wrapper(module) or isinstance(module, torch.jit.ScriptModule):
+        if is_wrapper(module) or is_scripted(module):
             return
         if _is_torch_s(module) and not (module._parameters or module._buffers or module._modules):
             return

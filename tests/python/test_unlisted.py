@@ -474,3 +474,16 @@ def test_what_an_update_depends_on_heals(job, build):
         for updater in updaters:
             updater.step()
     assert_near(results[0], weights(net))
+
+
+def test_a_failed_step_leaves_a_compiled_module_as_it_was(manager):
+    net = torch.compile(make_model(nn.BatchNorm1d(5), nn.Linear(5, 1)), backend="eager")
+    manager.register(model=(model := stayline.DistributedDataParallel(manager, net)))
+    assert "model parameters" in manager._settings()
+    before = weights(net)
+    with next(manager.steps()) as step:
+        loss_of(model, DATA).backward()
+        assert not torch.equal(weights(net), before)
+        step.veto()
+    next(manager.steps())
+    assert torch.equal(weights(net), before)
