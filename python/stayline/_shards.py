@@ -34,6 +34,15 @@ class Shards:
         dist.all_reduce(number, group=self.mesh.get_group())
         return int(number)
 
+    def extremes(self, own: list[int]) -> tuple[list[int], list[int]]:
+        """The least and the greatest of each number over the shards."""
+        if self.count == 1:
+            return own, own
+        both = torch.tensor([[-number for number in own], own], device=self.mesh.device_type)
+        dist.all_reduce(both, dist.ReduceOp.MAX, group=self.mesh.get_group())
+        negated, greatest = both.tolist()
+        return [-number for number in negated], greatest
+
 
 def sharded_units(root: nn.Module) -> list[Any]:
     """The modules that have been through fully_shard, which a program cannot do unimported."""

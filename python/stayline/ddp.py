@@ -71,11 +71,11 @@ class DistributedDataParallel(nn.Module):
         return output
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Backward passes in here only add to the step's gradients, which stay out of sight until
-        they are averaged."""
-        return (
-            contextlib.nullcontext() if self._manager is None else self._manager._gradients.held()
-        )
+        """Backward passes in here only add to this replica's gradients of this model. Until those
+        are averaged, `.grad` may be read or cleared, but not changed."""
+        if self._manager is None:
+            return contextlib.nullcontext()
+        return self._manager._gradients.held(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as an average of the weights, is a model that trains with nobody."""

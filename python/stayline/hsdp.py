@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stayline._dtensors import is_dtensor
-from stayline._gradients import Gradients
 from stayline._loop import Participant
 from stayline._shards import Shards, reshard, sharded_units
 from stayline.errors import BadArgumentError
@@ -61,11 +60,10 @@ def hybrid_shard(
         )
 
     reshard(module)
-    gradients = manager._gradients
-    gradients.add(module, int(bucket_cap_mb * 2**20), Shards(mesh))
+    manager._gradients.add(module, int(bucket_cap_mb * 2**20), Shards(mesh))
     manager._registry.modules.append(module)
     manager._buffers.add(module)
-    manager._loop.participants.append(_Units(module, gradients))
+    manager._loop.participants.append(_Resharder(module))
     # A step that opens here may heal, which has to come before FSDP gathers the parameters.
     module.register_forward_pre_hook(lambda *_: manager._before_forward(module), prepend=True)
     module.register_forward_hook(lambda _, __, output: manager._after_forward(output))
@@ -91,25 +89,12 @@ def _mesh_of(module: nn.Module) -> DeviceMesh:
     return mesh
 
 
-class _Units(Participant):
-    """FSDP averages over the shards as if their samples were equally many. So each shard's whole
-    gradients are weighed first, on the parameters that FSDP gathers for a forward pass."""
+class _Resharder(Participant):
+    """After a forward pass alone, some parameters stay gathered. With no batch in the next step,
+    they would miss its update."""
 
-    def __init__(self, root: nn.Module, gradients: Gradients) -> None:
+    def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._gradients = gradients
-        self._passed_over: set[Tensor] = {p for p in root.parameters() if is_dtensor(p)}
-        for unit in sharded_units(root):
-            unit.register_forward_pre_hook(self._hook_gathered)
 
     def before_start(self) -> None:
-        # After a forward pass alone, some stay gathered. With no batch in the next step, they would
-        # miss its update.
         reshard(self._root)
-
-    @torch._disable_dynamo
-    def _hook_gathered(self, unit: nn.Module, _: object) -> None:
-        for parameter in unit.parameters():
-            if parameter.requires_grad and parameter not in self._passed_over:
-                self._passed_over.add(parameter)
-                parameter.register_hook(self._gradients.weigh_whole)

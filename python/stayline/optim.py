@@ -29,13 +29,15 @@ class OptimizerWrapper(torch.optim.Optimizer):
         self.manager = manager
         self.committed = False
         """Whether the last call of `step` committed. Change other state only if so."""
-        self._zeroed_for = self._applied = 0
+        # The steps that it was last zeroed for and applied in, and the backward passes before that.
+        self._zeroed_for = self._applied = self._zeroed_after = 0
         manager._add_optimizer(optim)
         manager._guards.wrappers.append(self)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         loop = self.manager._loop
-        if loop.is_open and loop.touched and self._zeroed_for == loop.serial and not loop.scoped:
+        self._zeroed_after = self.manager._gradients.passes
+        if loop.is_open and loop.touched and not loop.scoped and self._starts_over():
             loop.abandon("the program cleared its gradients without calling the optimizer's step")
         self.optim.zero_grad(set_to_none)
         if loop.is_open:
@@ -66,6 +68,18 @@ class OptimizerWrapper(torch.optim.Optimizer):
                 self._unscale(scale)
             self.optim.step()
         return loss
+
+    def _starts_over(self) -> bool:
+        """Whether a `zero_grad` in the open step is meant for the next one. It is not if it only
+        clears one model's gradients, one batch's, or some that no other replica has seen."""
+        loop, gradients = self.manager._loop, self.manager._gradients
+        if self._zeroed_for != loop.serial:
+            return False
+        if loop.core.error() is not None:
+            return True
+        wrappers = [w for w in self.manager._guards.wrappers if isinstance(w, OptimizerWrapper)]
+        all_zeroed = all(wrapper._zeroed_after == gradients.passes for wrapper in wrappers)
+        return all_zeroed and not gradients.accumulating
 
     def _unscale(self, scale: Tensor) -> None:
         inverse = scale.double().reciprocal().float()
