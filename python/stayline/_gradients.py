@@ -86,14 +86,14 @@ class Gradients(Participant):
         # Each model's parameters by position, and those of the models that are under no_sync.
         self._positions: dict[nn.Module, frozenset[int]] = {}
         self._holds: list[frozenset[int]] = []
-        self._reset()
+        self._reset(committed=False)
 
-    def _reset(self) -> None:
+    def _reset(self, committed: bool) -> None:
         self._sums.reset()
-        self._rounds.reset()
+        self._rounds.reset(committed)
         self._pass: _Pass | None = None
         self._batch: _Batch | None = None
-        self._skipped_batch = False
+        self._had_batch = self._skipped_batch = False
         # The last pass, of this batch if there is one, did not say that other samples would follow.
         self._pass_was_final = False
         # The gradients from before the loader's loop, with which each of its batches starts.
@@ -117,14 +117,16 @@ class Gradients(Participant):
 
     def averages(self) -> list[Tensor]:
         """The flat tensors into which the last round has averaged all gradients, with zeros for the
-        unused. From `before_vote` on, that round is the step's last. Most `.grad` are views of
-        them; those in half precision are rounded copies."""
+        unused. From `before_vote` until the step ends, that round is the step's last. Most `.grad`
+        are views of them; those in half precision are rounded copies."""
         return [bucket.mean for bucket in self._reducer.reduced]
 
     @property
     def accumulating(self) -> bool:
-        """The program is inside a loader's batch, or has gradients that are not averaged yet."""
-        return self._batch is not None or bool(self._sums.placeholders)
+        """The program is inside a loader's batch, or has gradients that are not averaged yet. With
+        an empty share it counts as inside, since that is where the other replicas may be."""
+        had_none = self._rounds.phase is Phase.AFTER_LOADER and not self._had_batch
+        return had_none or self._batch is not None or bool(self._sums.placeholders)
 
     @contextlib.contextmanager
     def held(self, module: nn.Module) -> Iterator[None]:
@@ -140,7 +142,7 @@ class Gradients(Participant):
         """The program is at work on a loader's batch of `count` samples, `own` on this shard."""
         self._enter_loader()
         self._sums.weigh(count, own)
-        self._pass_was_final = False
+        self._had_batch, self._pass_was_final = True, False
         if self._initial:
             self._sums.show_copies(self._initial)
         batch = self._batch = _Batch(last, held=not last or self._rounds.deferred)
@@ -166,8 +168,8 @@ class Gradients(Participant):
         # It may be meant for further samples, or for another loss on the same ones.
         if sums.open and self._pass_was_final:
             raise BadArgumentError(
-                "weigh came after a backward pass that was not inside no_sync(); weigh once for all "
-                "the losses on the same samples, and if other samples follow, use no_sync()"
+                "weigh came after a backward pass that was not inside no_sync(); weigh once for "
+                "all the losses on the same samples, and if other samples follow, use no_sync()"
             )
         sums.weigh(count, own)
 
@@ -192,14 +194,13 @@ class Gradients(Participant):
         if layout != self._layout:
             self._layout = layout
             self._rebuild()
-        self._reducer.reduced = []
         self._clear()
 
     def before_vote(self) -> None:
         self._end_phase(needs_round=True)
 
     def end(self, committed: bool) -> None:
-        self._reset()
+        self._reset(committed)
         if not committed:
             self._clear()
         # The retry starts as this try did, wherever it was broken off.

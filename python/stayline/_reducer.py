@@ -65,6 +65,7 @@ class Reducer:
         """Forgets all that was added or sent."""
         for slot in self.slots.values():
             slot.empty()
+        self.reduced = []
         self._await_all()
 
     def was_sent(self, slot: Slot) -> bool:
@@ -118,7 +119,9 @@ class Reducer:
             return None
         sent = torch.tensor(own, dtype=torch.int64, device="cpu")
         received = sent.new_empty(len(self._loop.info.members), len(own))
-        operation = _core.Operation(_core.Kind.all_gather, buffer_of(sent), buffer_of(received))
+        operation = _core.Operation(
+            _core.Kind.all_gather, buffer_of(sent), outputs=[buffer_of(received)]
+        )
         operation.blocking = True
         failed = self._loop.submit(operation).wait() or self._loop.core.error()
         return None if failed else received.tolist()

@@ -5,10 +5,10 @@ has only the first. One round needs no notice: the step's first, and the first o
 An ordinary step has no other, and nothing in here communicates for it.
 
 Before any further round the replicas confer: each says whether it has new gradients, and what its
-program has done to the averages. If a replica was not in a backward pass at the first round, it
-cannot know whether more will come. Then all confer at the end of each phase too, until none needs
-a round. So they do once a program is known to have several. Before that, replicas that differ in
-their number of passes fail one step, and get it right in the retry.
+program has done to the averages. That works only if the others do not go on to the vote meanwhile,
+so the first round settles whether all will confer at the end of each phase, until none needs a
+round. They do in a process's first step, if some replica was not in a backward pass at that round,
+and once the program is known to need it. A need that comes unexpected costs one retry.
 """
 
 import enum
@@ -18,21 +18,20 @@ from torch import Tensor
 
 from stayline._edits import Averages, Edits
 from stayline._loop import Loop
-from stayline._reducer import Reducer
+from stayline._reducer import Reducer, Round
 from stayline._sums import Sums
 from stayline.errors import BadArgumentError
 
+_RETRY = "the program makes its gradients in a new way, which the retry will allow for"
+
 
 class Phase(enum.IntEnum):
-    BEFORE_LOADER = enum.auto()
-    IN_LOADER = enum.auto()
-    AFTER_LOADER = enum.auto()
+    BEFORE_LOADER, IN_LOADER, AFTER_LOADER = range(3)
 
 
 class _Report(NamedTuple):
     """What a replica says when they confer."""
 
-    phase: int
     has_new: int
     # Its samples are in the averages, and so are those of batches that it has settled.
     has_part: int
@@ -52,14 +51,16 @@ class Rounds:
         self._parameters = parameters
         self._reducer = reducer
         self._sums = sums
+        self._first_step = True
         # What the program has been seen to do. Both spread to all replicas with each round.
         self._several = False
         self.deferred = False
         """It clears or assigns gradients within a batch, which an average that has other batches in
         it would not allow. So the round waits for the end of the loader's loop."""
-        self.reset()
+        self.reset(committed=False)
 
-    def reset(self) -> None:
+    def reset(self, committed: bool) -> None:
+        self._first_step &= not committed
         self.phase = Phase.BEFORE_LOADER
         self.averaged = False
         """The round that needs no notice is over."""
@@ -119,28 +120,26 @@ class Rounds:
 
     def _confer(self, edits: Edits, has_new: bool) -> list[_Report]:
         """Each replica's report, or none if the step has failed."""
-        expected, self._confers = self._confers, True
-        self._several |= not expected
+        self._several |= has_new or (bool(edits.cleared) and self.phase is Phase.IN_LOADER)
+        alone = len(self._loop.info.members) == 1
+        if not (self._confers or alone) and self._loop.core.error() is None:
+            self._loop.veto(_RETRY)
         digests = _digest(edits.cleared), _digest(edits.changed + edits.assigned)
-        own = _Report(self.phase, has_new, self._has_part, self._has_settled, *digests)
+        own = _Report(has_new, self._has_part, self._has_settled, *digests)
         rows = self._reducer.gather([*own, *self._freezing()]) or []
         reports = [_Report(*row[: len(own)]) for row in rows]
-        if any(report.phase != self.phase for report in reports):
-            self._retry_or_raise(
-                not expected,
-                "only some replicas ran a backward pass outside the loader's loop; all must",
-            )
-        elif self._conflict(reports):
-            deferrable = self.phase is Phase.IN_LOADER and not self.deferred
-            self.deferred |= deferrable
-            self._retry_or_raise(
-                deferrable,
-                "only some replicas cleared or changed gradients that had been averaged; do it on "
-                "all, or put the backward passes before it inside no_sync()",
-            )
-        elif not any(report.has_new for report in reports):
+        if self._conflict(reports):
+            if self.phase is not Phase.IN_LOADER or self.deferred:
+                raise BadArgumentError(
+                    "only some replicas cleared or changed gradients that had been averaged; do it "
+                    "on all, or put the backward passes before it inside no_sync()"
+                )
+            self.deferred = True
+            self._loop.veto(_RETRY)
+            return []
+        if not any(report.has_new for report in reports):
             self._adopt_freezing([row[len(own) :] for row in rows])
-        return reports if self._loop.core.error() is None else []
+        return reports
 
     @staticmethod
     def _conflict(reports: list[_Report]) -> bool:
@@ -155,11 +154,6 @@ class Rounds:
                 and len({bool(report.changed) for report in parts}) > 1
             )
         )
-
-    def _retry_or_raise(self, retry: bool, problem: str) -> None:
-        if not retry:
-            raise BadArgumentError(problem)
-        self._loop.veto("the step's gradients have to be averaged in another way")
 
     def _freezing(self) -> list[int]:
         """For each parameter, 1 if the loader's loop has unfrozen it and -1 if it has frozen it."""
@@ -176,22 +170,33 @@ class Rounds:
                     parameter.requires_grad_(change > 0)
 
     def _reduce(self, weight: int, in_backward: bool) -> None:
-        loop, sums = self._loop, self._sums
-        flags = bytes((self._several, self.deferred))
-        result = self._reducer.average(weight, in_backward, flags, sums.gathered is not None)
+        sums = self._sums
+        flags = [self._first_step, self._several, self.deferred, *(p is self.phase for p in Phase)]
+        result = self._reducer.average(weight, in_backward, bytes(flags), sums.gathered is not None)
         self._has_settled |= sums.settled > 0
         sums.settled, sums.open = 0, sums.weight
         self.averaged, self.edits = True, Edits()
         if result is not None:
-            members = len(loop.info.members)
-            self._several |= bool(result.flags[0])
-            self.deferred |= bool(result.flags[1])
-            self._counted = result.counted
-            self._has_part = result.counted and (sums.open > 0 or self.phase is Phase.AFTER_LOADER)
-            self._thorough |= result.with_samples < members or 0 < result.in_backward < members
-            self._confers |= self._thorough or bool(result.flags[0])
-            if result.flags[1] and result.in_backward and self.phase is Phase.IN_LOADER:
-                loop.veto("the step's gradients have to be averaged in another way")
-            elif not result.with_samples and members < len(loop.dealt.members):
-                loop.veto("the replicas that had the step's samples are lost")
+            self._learn(result)
         sums.averages = Averages(self._reducer.published, self._thorough)
+
+    def _learn(self, result: Round) -> None:
+        loop, members = self._loop, len(self._loop.info.members)
+        first_step, several, deferred, *phases = map(bool, result.flags)
+        if sum(phases) > phases[self.phase]:
+            raise BadArgumentError(
+                "only some replicas ran a backward pass before the loader's loop; all must"
+            )
+        self._several |= several
+        self.deferred |= deferred
+        self._counted = result.counted
+        self._has_part = result.counted and (
+            self._sums.open > 0 or self.phase is Phase.AFTER_LOADER
+        )
+        # One that has run no pass has not run the code that may follow a pass either.
+        self._thorough |= result.with_samples < members or 0 < result.in_backward < members
+        self._confers |= self._thorough or first_step or several
+        if deferred and result.in_backward and self.phase is Phase.IN_LOADER:
+            loop.veto(_RETRY)
+        elif not result.with_samples and members < len(loop.dealt.members):
+            loop.veto("the replicas that had the step's samples are lost")
