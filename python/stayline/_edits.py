@@ -82,14 +82,15 @@ def of_placeholders(left: Mapping[int, Placeholder], now: list[Tensor | None]) -
     and are as new afterwards."""
     edits = Edits()
     for index, placeholder in left.items():
-        copy, zeroed = placeholder.copy, placeholder.zeroed
+        if (copy := placeholder.copy) is None and now[index] is placeholder:
+            continue
+        zeroed = placeholder.zeroed
         placeholder.copy, placeholder.zeroed = None, False
         if now[index] is None:
             edits.cleared.append(index)
             continue
         gradient = now[index] = copy if now[index] is placeholder else now[index]
-        if gradient is None:
-            continue
+        assert gradient is not None
         if copy is not None and not zeroed and _equal(gradient, placeholder.read()):
             continue
         if _is_zero(gradient):

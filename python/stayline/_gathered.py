@@ -31,6 +31,7 @@ class GatheredParameters:
         self._parameters = parameters
         self._on_gradient = on_gradient
         self._gathered: dict[int, Tensor] = {}
+        self._hooked: set[Tensor] = set()
         self._names: dict[int, str] = {}
         self._unit_names: list[str] = []
         self._sends_zeros = True
@@ -116,9 +117,11 @@ class GatheredParameters:
         self._calls.append(unit)
         for parameters, name, index in places:
             parameter = parameters[name]
-            known = parameter is self._parameters[index] or parameter is self._gathered.get(index)
-            if parameter.requires_grad and not known:
-                self._gathered[index] = parameter
+            if not parameter.requires_grad or parameter is self._parameters[index]:
+                continue
+            self._gathered[index] = parameter
+            if parameter not in self._hooked:
+                self._hooked.add(parameter)
                 parameter.register_hook(partial(self._weigh_gradient, index))
 
     @torch._disable_dynamo

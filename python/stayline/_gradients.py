@@ -9,12 +9,13 @@ replica's own gradients in Sums, and asks Rounds to have them averaged, which th
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
@@ -37,6 +38,12 @@ _NOT_AVERAGED_YET = (
 )
 
 
+@torch._disable_dynamo
+def _uncompiled(hook: Callable[..., None], *args: object) -> None:
+    """As a decorator on the hooks themselves, this would slow down every backward pass."""
+    hook(*args)
+
+
 @dataclass(slots=True)
 class _Pass:
     """One call of `backward`, or of torch.autograd.grad."""
@@ -46,6 +53,8 @@ class _Pass:
     # It has come to a parameter, and to one that is not held.
     reached: bool = False
     ends_round: bool = False
+    batch_is_held: bool = False
+    # Buckets are sent as soon as they are full.
     overlaps: bool = False
     # It has gone through a model's outputs, and through those for a loader's batch.
     through_outputs: bool = False
@@ -332,8 +341,9 @@ class Gradients(Participant):
             torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
         return self._pass
 
-    @torch._disable_dynamo
-    def _pass_output(self, of_batch: bool, _: Tensor) -> None:
+    def _pass_output(self, of_batch: bool, gradient: Tensor) -> None:
+        if is_dynamo_compiling():
+            return _uncompiled(self._pass_output, of_batch, gradient)
         with self._lock:
             running = self._begin_pass()
         running.through_outputs = True
@@ -341,9 +351,8 @@ class Gradients(Participant):
 
     def _approach(self, _: Tensor) -> None:
         if self._pass is None and self._sums.shown:
-            self._begin_early()
+            _uncompiled(self._begin_early)
 
-    @torch._disable_dynamo
     def _begin_early(self) -> None:
         with self._lock:
             self._begin_pass()
@@ -369,11 +378,12 @@ class Gradients(Participant):
         sums.count()
         if batch is not None:
             batch.passes += 1
-        held = self._holds or (batch is not None and batch.held)
-        running.overlaps = not (held or self._rounds.averaged)
+            running.batch_is_held = batch.held
+        running.overlaps = not (self._holds or running.batch_is_held or self._rounds.averaged)
 
-    @torch._disable_dynamo
-    def _arrive(self, index: int, _: Tensor) -> None:
+    def _arrive(self, index: int, parameter: Tensor) -> None:
+        if is_dynamo_compiling():
+            return _uncompiled(self._arrive, index, parameter)
         loop = self._loop
         if not loop.training:
             if self._pass is not None or loop.armed:
@@ -399,19 +409,15 @@ class Gradients(Participant):
             if self.shards is not None and slot.use == UNUSED:
                 running.new.add(index)
             slot.take(self._sums.factor)
-            if not running.overlaps:
-                running.ends_round = running.ends_round or not self._is_held(index)
-            elif not slot.arrived:
+            if running.overlaps and not slot.arrived:
                 running.ends_round = True
                 self._reducer.send_ready(slot, self._sums.weight)
+            elif not (running.ends_round or running.batch_is_held):
+                running.ends_round = not any(index in positions for positions in self._holds)
 
-    def _is_held(self, index: int) -> bool:
-        if self._batch is not None and self._batch.held:
-            return True
-        return any(index in positions for positions in self._holds)
-
-    @torch._disable_dynamo
     def _end_pass(self) -> None:
+        if is_dynamo_compiling():
+            return _uncompiled(self._end_pass)
         sums, rounds = self._sums, self._rounds
         running, self._pass = self._pass, None
         used = None if sums.gathered is None else sums.gathered.end_pass()

@@ -27,13 +27,17 @@ class Sums:
         self._parameters = parameters
         self._reducer = reducer
         self.gathered: GatheredParameters | None = None
+        self.placeholders: dict[int, Placeholder] = {}
+        # All that have been made, to be used again.
         self._spare: dict[int, Placeholder] = {}
         self.reset()
 
     def reset(self) -> None:
         # What is in `.grad`: one of the two, or neither.
         self.averages: Averages | None = None
-        self.placeholders: dict[int, Placeholder] = {}
+        for placeholder in self.placeholders.values():
+            placeholder.copy, placeholder.zeroed = None, False
+        self.placeholders = {}
         # The samples of the settled batches, and of the gradients that are still open.
         self.settled = self.open = 0
         # FSDP holds gradients of a settled batch.
@@ -94,7 +98,6 @@ class Sums:
                     placeholder = self._spare[index] = Placeholder.of(
                         slot.parameter, gradient_dtype(slot.parameter), partial(self.read, index)
                     )
-                placeholder.copy, placeholder.zeroed = None, False
                 slot.parameter.grad = self.placeholders[index] = placeholder
 
     def show_copies(self, gradients: dict[int, Tensor]) -> None:

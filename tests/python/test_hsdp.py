@@ -290,3 +290,94 @@ def with_mistakes(rank, options):
 
 def test_mistakes_are_named(job, replicas):
     replicas[0].run(with_mistakes, job.options)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(5, 4) for _ in range(4))
+
+    def forward(self, batch, chosen=None):
+        """Samples 0 and 1 have the first expert, 2 and 3 the next, and so on. None has the last."""
+        indices, inputs = batch[0].tolist(), batch[1].to(DEVICE)
+        choices = [index // 2 % 3 if chosen is None else chosen for index in indices]
+        outputs = [self.experts[choice](x) for choice, x in zip(choices, inputs, strict=True)]
+        return torch.stack(outputs)
+
+
+def one_loss(model, batch):
+    model(batch).square().mean().backward()
+
+
+def two_losses(model, batch):
+    one_loss(model, batch)
+    model[0].experts[0].zero_grad()
+    model[0].experts[2].zero_grad()
+    model(batch).sin().mean().backward()
+
+
+def cleared_while_fsdp_holds_them(model, batch):
+    sync = getattr(model, "set_requires_gradient_sync", lambda _: None)
+    sync(False)
+    one_loss(model, batch)
+    sharded = getattr(model, "sharded", None) or list(model.parameters())
+    for parameter in sharded[:2]:
+        parameter.grad = None
+    sync(True)
+    model(batch).sin().mean().backward()
+
+
+def with_experts(rank, shard, passes, micro_batch):
+    with shard.manager() as manager:
+        model = stayline.hybrid_shard(manager, make_model(Experts()), device=DEVICE.type)
+        model.sharded = list(model.parameters())
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+        loader = stayline.DataLoader(DATA, global_batch=11, micro_batch=micro_batch, shuffle=False)
+        manager.register(model=model, optimizer=optimizer, loader=loader)
+        for step in manager.steps(4):
+            with step:
+                for batch in loader:
+                    passes(model, batch)
+            if step.committed:
+                update(model, optimizer)
+    return whole(model)
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1])
+@pytest.mark.parametrize("passes", [one_loss, two_losses, cleared_while_fsdp_holds_them])
+def test_shards_and_batches_that_use_different_parameters(
+    job, replicas, tmp_path, passes, micro_batch
+):
+    def run(index):
+        shard = Shard(job.options, tmp_path / "gate", index)
+        return replicas[index].run(with_experts, shard, passes, micro_batch)
+
+    with ThreadPoolExecutor(2) as threads:
+        found = [result for results in threads.map(run, range(2)) for result in results]
+    assert_identical(found)
+    # AdamW would decay an expert that got zeros in place of no gradient.
+    optimizer = torch.optim.AdamW((model := make_model(Experts())).parameters(), 0.05)
+    for batch in slice(11), slice(11, 22), slice(22, 23), slice(11):
+        optimizer.zero_grad()
+        passes(model, DATA[batch])
+        update(model, optimizer)
+    assert_near(found[0], flat(model), within=1e-10)
+
+
+def with_gradients_that_fsdp_cannot_reduce(rank, options):
+    with stayline.Manager(
+        stayline.ProcessGroupGloo(), **options, rank=rank, world_size=2
+    ) as manager:
+        model = make_model(Experts())[0]
+        stayline.hybrid_shard(manager, model, model.experts, device=DEVICE.type)
+        manager.register(model=model)
+        model.set_requires_gradient_sync(False)
+        with pytest.raises(ValueError, match="FSDP still holds"), next(manager.steps()):
+            model(DATA[:4]).sum().backward()
+        model.set_requires_gradient_sync(True)
+        with pytest.raises(ValueError, match=r"\(experts.0, experts.1\)"), next(manager.steps()):
+            model(DATA[:1], rank).sum().backward()
+
+
+def test_gradients_that_fsdp_cannot_reduce_are_refused(job, replicas):
+    replicas[0].run(with_gradients_that_fsdp_cannot_reduce, job.options | {"replica_id": "one"})
