@@ -185,7 +185,6 @@ void BindManager(nb::module_& module) {
            [](const Replica& self, const std::string& name, std::string value) {
              self.get()->RequireEqual(name, std::move(value));
            })
-      .def("request_audit", [](const Replica& self) { self.get()->RequestAudit(); })
       .def("error", [](const Replica& self) { return ExceptionOf(self.get()->step_status()); })
       .def("flight_record", [](const Replica& self) { return self.get()->FlightRecord(); })
       .def("step", [](const Replica& self) { return self.get()->step(); })
@@ -202,7 +201,10 @@ void BindManager(nb::module_& module) {
       .def("set_slack",
            [](const Replica& self, absl::Duration slack) { self.get()->SetSlack(slack); })
       .def("set_shrink_only", [](const Replica& self, bool on) { self.get()->SetShrinkOnly(on); })
-      .def("finish", [](const Replica& self) { self.Await(std::mem_fn(&Manager::Finish)); })
+      .def("finish",
+           [](const Replica& self, bool audit) {
+             self.Await([&](Manager& manager) { return manager.Finish(audit); });
+           })
       .def("cancel", [](const Replica& self) { self.give_up()(); })
       .def("close", &Replica::Close);
 }

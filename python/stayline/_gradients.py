@@ -124,11 +124,25 @@ class Gradients(Participant):
                 self._sums.gathered = GatheredParameters(shards, self.parameters, self._reach_whole)
             self._sums.gathered.add(module)
 
-    def averages(self) -> list[Tensor]:
-        """The flat tensors into which the last round has averaged all gradients, with zeros for the
-        unused. From `before_vote` until the step ends, that round is the step's last. Most `.grad`
-        are views of them; those in half precision are rounded copies."""
+    @property
+    def weight(self) -> int:
+        """The samples of which this replica has gradients in the open step."""
+        return self._sums.weight
+
+    def untouched_averages(self) -> list[Tensor] | None:
+        """After `before_vote`: flat tensors that are the same on all members, and hold all that is
+        in `.grad`. None if the program has changed that, or if it was rounded to float16."""
+        published = self._reducer.published
+        for index, parameter in enumerate(self.parameters):
+            if (gradient := parameter.grad) is not published.get(index):
+                return None
+            if gradient is not None and (gradient._version or gradient.dtype is torch.float16):
+                return None
         return [bucket.mean for bucket in self._reducer.reduced]
+
+    def on_send(self, inspect: Callable[[Tensor], None] | None) -> None:
+        """`inspect` is given this replica's part of each bucket, before that is averaged."""
+        self._reducer.inspect = inspect
 
     @property
     def accumulating(self) -> bool:

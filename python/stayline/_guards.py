@@ -12,18 +12,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from stayline import _core
 from stayline._dtensors import local_of
 from stayline._fragments import parameters_of
 from stayline._gradients import Gradients
 from stayline._inventory import Inventory, nested_schedulers
 from stayline._loop import Loop, Participant
-from stayline._operands import all_reduce_of
 from stayline._registry import OWN, SYNCS, Piece, Registry
 from stayline._rollback import Memento
 from stayline._tree import Flat
 from stayline._unregistered import Unregistered
-from stayline.errors import BadArgumentError, RanksDisagreeError
+from stayline.errors import BadArgumentError
 
 _CHECKED_STEPS = 3
 _REGISTER = "give it to Manager.register, or put it in the Manager's state_dict"
@@ -71,6 +69,9 @@ class Guards(Participant):
     def loop_ended(self) -> None:
         shared = (p for p in self._registry if p.name != OWN and (self._loop.local or not p.local))
         self._after_loop = {piece.name: Memento(piece) for piece in shared}
+
+    def changed_since_loop(self) -> bool:
+        return any(memento.changed() for memento in self._after_loop.values())
 
     def loop_begins(self) -> None:
         mementos, self._after_loop = self._after_loop, {}
@@ -144,7 +145,9 @@ class Guards(Participant):
                 self.scaler_seen |= torch.amp.GradScaler.step.__code__ in callers
         if not self._seen[optimizer] and self.unregistered is not None:
             self.unregistered.check_optimizer(optimizer)
-        if self._loop.is_open and self._seen[optimizer] and not self._loop.local:
+        # PyTorch's distributed state_dict takes an empty step, and the audit calls it at the vote.
+        loop = self._loop
+        if loop.is_open and self._seen[optimizer] and not (loop.local or loop.healing):
             raise BadArgumentError(
                 "the optimizer took a step that has not committed; call it after `with step:`, "
                 "`if step.committed:`, or wrap it in a stayline.Optimizer"
@@ -232,18 +235,9 @@ class Guards(Participant):
     def _check_same_update(self) -> None:
         rates = [group.get("lr", 0) for o in self._found for group in o.param_groups]
         rates = [rate for rate in rates if not isinstance(rate, Tensor) and rate is not None]
-        digest = hash((self.voter, *rates))
-        # Each of the two is somebody's own maximum only if all are equal.
-        own = [digest, ~digest]
-        found = torch.tensor(own, device="cpu")
-        operation = all_reduce_of(found, _core.ReduceOp.MAX)
-        operation.blocking = True
-        if self._loop.submit(operation).wait() is None and found.tolist() != own:
-            raise RanksDisagreeError(
-                f"at step {self._loop.number} this replica has the learning rates {rates}, and "
-                "another has other rates or steps another optimizer; both must follow from the "
-                "step's number or from registered state"
-            )
+        self._loop.core.require_equal("learning rates", str([float(rate) for rate in rates]))
+        if len(self.wrappers) > 1:
+            self._loop.core.require_equal("optimizer that steps", str(self.voter))
 
 
 def _will_have_state(optimizer: Optimizer) -> bool:

@@ -55,7 +55,7 @@ class Loop:
         self.scoped = False
         # A step is to be opened as soon as one is needed.
         self.armed = False
-        # The library is in a call that may save or load the state.
+        # The library is in a call that may read or load the state.
         self.healing = False
         # That call opens a training step, and no read-only one or the finish.
         self.starts_training = False
@@ -63,6 +63,9 @@ class Loop:
         self.touched = False
         self.vetoed = False
         self.user_communicated = False
+        self._user_operations: list[_core.Work] = []
+        # The step's number as the program was told it, before any had been opened.
+        self.number_told: int | None = None
         # Why the last vote failed.
         self.reason: StaylineError | None = None
         self._max_retries = max_retries
@@ -101,6 +104,10 @@ class Loop:
             self.armed = False
             for participant in self.participants:
                 participant.begin()
+            # Its loop may already be over, or it may have chosen its batch by that number.
+            if self.info.resumed and self.number_told not in (None, self.number):
+                self.veto("the program had read the step's number before it resumed")
+            self.number_told = None
         else:
             for participant in self.participants:
                 participant.begin_read_only()
@@ -126,7 +133,14 @@ class Loop:
             self.require_open("a collective")
             self.user_communicated = True
         self.touched = True
-        return self.core.submit(operation)
+        work = self.core.submit(operation)
+        if by_user:
+            self._user_operations.append(work)
+        return work
+
+    def await_user_operations(self) -> None:
+        for work in self._user_operations:
+            work.wait()
 
     def await_contributions(self) -> bool:
         """Returns whether they are in."""
@@ -168,8 +182,8 @@ class Loop:
         self.veto(reason)
         self._commit()
 
-    def finish(self) -> None:
-        self._between_steps(self.core.finish)
+    def finish(self, audit: bool) -> None:
+        self._between_steps(lambda: self.core.finish(audit))
         self.armed, self.finished = False, True
         self.info = self.dealt = self.core.step()
         self.number = self.info.number
@@ -194,7 +208,7 @@ class Loop:
             self.healing = self.starts_training = False
 
     def _commit(self) -> bool:
-        committed = False
+        committed, self.healing = False, True
         try:
             self.reason, contributors = self.core.commit()
             committed = self.reason is None
@@ -203,11 +217,12 @@ class Loop:
                 self.number += 1
                 self.batches += contributors
         finally:
+            self.healing = False
             self._end(committed)
         return committed
 
     def _end(self, committed: bool) -> None:
-        was_open, self.is_open = self.is_open, False
+        was_open, self.is_open, self._user_operations = self.is_open, False, []
         for participant in self.participants if was_open else ():
             if self.info.read_only:
                 participant.end_read_only()

@@ -5,6 +5,7 @@ used and which replicas took part. A parameter that was frozen when the step beg
 those buckets. If it gets a gradient all the same, it is reduced by itself after them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,7 @@ class Reducer:
         # The buckets of the last round, and the gradients that it left, by position.
         self.reduced: list[Bucket] = []
         self.published: dict[int, Tensor] = {}
+        self.inspect: Callable[[Tensor], None] | None = None
 
     def plan(self, cap_bytes: int) -> None:
         """Lays out the parameters that require gradients now."""
@@ -134,6 +136,8 @@ class Reducer:
         """Every bucket leaves through here. With no weight, its contents are ignored."""
         if weight:
             bucket.complete()
+            if self.inspect is not None:
+                self.inspect(bucket.flat)
         operation = all_reduce_of(bucket.flat, _core.ReduceOp.AVG, bucket.mean)
         operation.weight = weight
         operation.blocking = blocking and bucket.flat.is_cpu

@@ -5,15 +5,15 @@ without failures. Such changes are undone. Of a large tensor that all replicas h
 weight, only a digest is kept, so a change to one is an error.
 """
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from stayline import _tree
+from stayline import _core, _tree
 from stayline._loop import Loop, Participant
+from stayline._operands import buffer_of
 from stayline._registry import Piece
 from stayline.errors import BadArgumentError
 
@@ -22,7 +22,7 @@ _COPIED_WHOLE = 16 * 1024
 
 def digest(memory: Tensor) -> int:
     """Of all the bytes in a contiguous tensor of uint8."""
-    return int.from_bytes(hashlib.sha1(memory.cpu().numpy().data).digest()[:8], "little")
+    return _core.digest(buffer_of(memory))
 
 
 class Memento:

@@ -102,6 +102,8 @@ class TorchftMethods:
     def current_step(self) -> int:
         """Training steps that the job has committed, as far as this replica knows."""
         self._loop.open_if_armed()
+        if not (self._loop.started or self._loop.healing):
+            self._loop.number_told = self._loop.number
         return self._loop.number
 
     def batches_committed(self) -> int:

@@ -20,7 +20,7 @@ class AbortedError(StaylineError):
 
 
 class RanksDisagreeError(StaylineError):
-    """Ranks issued different operations, or replicas hold different state."""
+    """Ranks issued different operations, or replicas hold different state or settings."""
 
 
 class UnsupportedError(StaylineError, NotImplementedError):
@@ -32,7 +32,12 @@ class BadArgumentError(StaylineError, ValueError):
 
 
 class CorruptError(StaylineError):
-    """Bytes from a peer or a checkpoint fail their checksum or make no sense."""
+    """Bytes from a peer or a checkpoint fail their checksum or make no sense, or the audit has
+    found damaged state."""
+
+
+class NonFiniteError(StaylineError):
+    """A step's gradient has a NaN or an infinity."""
 
 
 class ExhaustedError(StaylineError):
@@ -72,6 +77,7 @@ _CLASSES: dict[int, type[BaseException]] = {
     1: LeftJob,
     3: BadArgumentError,
     4: DeadlineError,
+    5: NonFiniteError,
     6: NameTakenError,
     8: ExhaustedError,
     9: RanksDisagreeError,

@@ -15,6 +15,8 @@ from torch.utils.data import Dataset
 from stayline import _core, _evaluation, _optimizer_state, _runtime, _settings, _stateful
 from stayline._attributes import storage_of
 from stayline._buffers import Buffers
+from stayline._finite import FiniteCheck
+from stayline._fragments import parameters_of
 from stayline._gradients import Gradients
 from stayline._guards import Guards
 from stayline._heap import Heap
@@ -87,6 +89,7 @@ class Manager(TorchftMethods):
         checkpoint_every: Duration | None = None,
         checkpoint_steps: int = 0,
         checkpoint_keep: int = 2,
+        resume_anyway: bool | None = None,
         drain_on_sigterm: bool | None = None,
         watchdog: Duration | None = None,
         keep_steps: bool | None = None,
@@ -117,6 +120,7 @@ class Manager(TorchftMethods):
             checkpoint_every=_seconds(checkpoint_every),
             checkpoint_steps=checkpoint_steps,
             checkpoint_keep=checkpoint_keep,
+            resume_anyway=resume_anyway,
             drain_on_sigterm=drain_on_sigterm,
             watchdog=_seconds(watchdog),
             keep_steps=keep_steps,
@@ -177,6 +181,13 @@ class Manager(TorchftMethods):
                 raise BadArgumentError(f"{name!r} is the job's; give it to Manager.register")
             if thing is not None:
                 self._add_state(name, thing, local=True)
+
+    def register_settings(self, **values: object) -> None:
+        """Adds to what makes this job this job, before the first step. A replica or a checkpoint
+        with another value is refused. Those of models, optimizers, schedulers and the loader are
+        recorded without this. Values are compared by their `repr`."""
+        for name, value in values.items():
+            self._loop.core.register_setting(f"the setting {name}", repr(value))
 
     def steps(self, until: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Training steps, until the job has committed `until` of them or the loader has done
@@ -260,14 +271,10 @@ class Manager(TorchftMethods):
         self._loop.core.set_shrink_only(on)
 
     def finish(self) -> None:
-        """Ends the job: all that get here hold its last state, and a replica that is restarted too
-        late gets JobFinished. Raises LeftJob if the others train on."""
-        if not self._loop.finished:
-            broke_out = self._last_step is not None and self._last_step._committed is not None
-            self._stopping = broke_out or self._peers_stopped
-            self._loop.finish()
-            if self._guards.unregistered is not None:
-                self._guards.unregistered.close()
+        """Ends the job: all that get here hold its last state, which has been audited, and a
+        replica that is restarted too late gets JobFinished. Raises LeftJob if the others train on.
+        """
+        self._finish(audit=True)
 
     def shutdown(self, wait: bool = True) -> None:
         """Disconnects, as happens at exit. Unless this replica has finished or left, the others see
@@ -275,7 +282,7 @@ class Manager(TorchftMethods):
         failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
         try:
             if wait and self._complete_at == self._loop.number and not failing:
-                self.finish()
+                self._finish_at_exit()
         except (JobFinished, LeftJob, StaylineError) as error:
             logging.getLogger("stayline").warning("the job was not finished: %s", error)
         finally:
@@ -294,7 +301,7 @@ class Manager(TorchftMethods):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                self.finish()
+                self._finish_at_exit()
         finally:
             self.shutdown(wait=False)
 
@@ -313,6 +320,19 @@ class Manager(TorchftMethods):
     def _after_forward(self, output: object) -> None:
         if torch.is_grad_enabled():
             self._gradients.watch(output)
+
+    def _finish(self, audit: bool) -> None:
+        if not self._loop.finished:
+            broke_out = self._last_step is not None and self._last_step._committed is not None
+            self._stopping = broke_out or self._peers_stopped
+            self._loop.finish(audit)
+            if self._guards.unregistered is not None:
+                self._guards.unregistered.close()
+
+    def _finish_at_exit(self) -> None:
+        """What follows the loop may be for one replica alone, as when it loads the best weights."""
+        if not self._loop.finished:
+            self._finish(audit=not self._guards.changed_since_loop())
 
     def _epoch(self) -> int:
         return 0 if self._loader is None else self._loader.epoch
@@ -364,7 +384,7 @@ class Manager(TorchftMethods):
         self._loader = loader
 
     def _has_samples(self) -> bool:
-        return self._gradients._weight > 0
+        return self._gradients.weight > 0
 
     def _before_first_step(self) -> None:
         """Finds all that takes part in training, and refuses what would not heal. It runs again if
@@ -380,6 +400,19 @@ class Manager(TorchftMethods):
         self._registry.prepare = self._unlisted.prepare
         self._guards.unregistered = Unregistered(self._loop, self._registry, inventory)
         self._loop.participants += [self._unlisted, self._guards.unregistered]
+        if not self._loop.local:
+            self._loop.participants.append(self._finite_check(inventory, flats.values()))
+        for name, value in self._settings().items():
+            self._loop.core.register_setting(name, value)
+
+    def _finite_check(self, inventory: Inventory, flats: Iterable[Flat]) -> FiniteCheck:
+        trained = [p for o in inventory.optimizers.values() for p in parameters_of(o)]
+        wrapped = set(self._gradients.parameters)
+        unwrapped = [p for p in trained or inventory.parameters if p not in wrapped]
+        # A scaler may be inside a state_dict of the program's.
+        keys = (key for flat in flats for key, _ in flat.items)
+        scaled = any(key.endswith("_growth_tracker") for key in keys)
+        return FiniteCheck(self._loop, self._gradients, unwrapped, scaled)
 
     def _take_inventory(self, objects: list[Any], flats: Iterable[Flat]) -> Inventory:
         leaves = [leaf for flat in flats for leaf in flat.leaves]

@@ -12,6 +12,7 @@
 namespace stayline {
 namespace {
 
+using protocol::AuditScope;
 using protocol::Intent;
 using protocol::MemberRules;
 using protocol::StepKind;
@@ -23,7 +24,8 @@ constexpr const char* kIfStatesDiffer =
     "one kind of device; and register what is each replica's own with register_local or as kCopied";
 constexpr const char* kIfNotFinite =
     "Look at that step's samples and at the learning rate. A program that scales its loss must "
-    "register its GradScaler, or reduce with Manager::Submit";
+    "register its GradScaler, or else clear its gradients before the vote; in C++ it must reduce "
+    "them with Submit";
 
 }  // namespace
 
@@ -105,7 +107,9 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   auto [step, kept] = council_->With(
       [&](MemberRules& rules) { return std::pair(rules.Plan(intent), rules.keeping()); });
   RETURN_IF_ERROR(checkpointer_.SaveIfDue(step));
-  if (audit_steps_ > 0 && !step.read_only && step.number % audit_steps_ == 0) RequestAudit();
+  if (audit_steps_ > 0 && !step.read_only && step.number % audit_steps_ == 0) {
+    council_->With(std::mem_fn(&MemberRules::RequestAudit));
+  }
   auditor_.BeginStep();
   step.resumed = origin_ == Origin::kCheckpoint;
   step.healed = std::exchange(origin_, Origin::kNone) != Origin::kNone;
@@ -156,8 +160,6 @@ void StepLoop::ReportNonFinite(bool own) {
 void StepLoop::RequireEqual(const std::string& name, std::string value) {
   auditor_.AddValue(name, std::move(value));
 }
-
-void StepLoop::RequestAudit() { council_->With(std::mem_fn(&MemberRules::RequestAudit)); }
 
 absl::Status StepLoop::step_status() const {
   const std::shared_ptr<OpenStep> step = open_step();
@@ -255,7 +257,7 @@ void StepLoop::SetSlack(absl::Duration slack) {
   council_->With([this](MemberRules& rules) { rules.SetSlack(next_slack_); });
 }
 
-absl::Status StepLoop::Finish() {
+absl::Status StepLoop::Finish(bool audit) {
   RETURN_IF_ERROR(DropUntouchedStep());
   const Intent intent = {.kind = StepKind::kFinish};
   auditor_.BeginStep();
@@ -273,7 +275,8 @@ absl::Status StepLoop::Finish() {
       step_ = last;
     }
     if (term_->healing()) term_->Oversee([] { return true; });
-    const Verdict verdict = Vote(intent, {});
+    const Verdict verdict =
+        Vote(intent, {.evidence = {.scope = audit ? AuditScope::kWindow : AuditScope::kDeclined}});
     if (verdict.somebody_trains) {
       council_->Depart(false).IgnoreError();
       return Error(kLeft,

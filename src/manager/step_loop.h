@@ -42,7 +42,6 @@ class StepLoop final : public Manager {
   void ReportError(const absl::Status& error) override;
   void ReportNonFinite(bool own) override;
   void RequireEqual(const std::string& name, std::string value) override;
-  void RequestAudit() override;
   absl::Status step_status() const override;
   std::string FlightRecord() const override { return equipment_.group->FlightRecord(); }
   StepInfo step() const override;
@@ -52,7 +51,7 @@ class StepLoop final : public Manager {
   void Leave() override;
   void SetShrinkOnly(bool shrink_only) override;
   void SetSlack(absl::Duration slack) override;
-  absl::Status Finish() override;
+  absl::Status Finish(bool audit) override;
 
  private:
   static absl::Status NoOpenStep(absl::string_view what);

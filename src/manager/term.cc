@@ -190,9 +190,8 @@ Verdict Term::Vote(const protocol::Intent& intent, OpenStep::Result own) {
 }
 
 Verdict Term::AuditAndVote(const protocol::Intent& intent, OpenStep::Result own, Auditor& auditor) {
-  const auto [window, wanted] = council_.With([&](MemberRules& rules) {
-    return std::pair(rules.audit_window(intent), rules.WantsAudit(intent));
-  });
+  const protocol::AuditWindow window =
+      council_.With([&](MemberRules& rules) { return rules.audit_window(intent); });
   own.evidence.digest = auditor.HashValues();
   // A shard's hooks may run collectives, so all shards call them or none.
   if (window.size > 0 && council_.crew().Agree("end its step", own.error).ok()) {
@@ -200,7 +199,6 @@ Verdict Term::AuditAndVote(const protocol::Intent& intent, OpenStep::Result own,
   }
   if (intent.kind == protocol::StepKind::kTrain)
     own.evidence.affordable_kib = auditor.AffordableKib();
-  if (wanted) own.evidence.scope = protocol::AuditScope::kWantsWhole;
   Verdict verdict = Vote(intent, own);
   if (verdict.finding != Verdict::Finding::kNeedsAudit) return verdict;
 

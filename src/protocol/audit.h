@@ -42,7 +42,7 @@ class AuditRecord {
   // The state is now one of this replica's own making, or a copy of its peers'.
   void OnLoaded(Step step);
   void OnHealed(const Version& version);
-  // The next vote, of whatever kind, is to compare the whole state.
+  // The whole state is to be compared at the next chance.
   void Request() { requested_ = true; }
   // The whole state at `step` is that of the majority; or it is not.
   void OnPassed(Step step);

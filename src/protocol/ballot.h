@@ -32,6 +32,7 @@ enum class AuditScope : uint8_t {
   kWindow = 0,      // The step's window, which may be empty.
   kWantsWhole = 1,  // The same, but all are to hash the whole and vote again.
   kWhole = 2,
+  kDeclined = 3,  // The program has changed the state on purpose, so there is nothing to compare.
 };
 
 // How many votes a member's state has when members differ.
@@ -55,7 +56,8 @@ struct Ballot {
   AuditScope scope = AuditScope::kWindow;
   Trust trust = Trust::kEstablished;
   uint8_t damaged_before = 0;
-  uint32_t non_finite_tries = 0;  // Of this step, before this one.
+  uint16_t non_finite_tries = 0;  // Of this step, before this one.
+  uint16_t just_healed = 0;       // This is its first vote since.
   uint32_t affordable_kib = 0;    // What the member has time to hash in the next step.
   uint64_t audited_to = 0;        // The end of the latest window.
   uint64_t digest = 0;            // Of the scope, and of the values that must be equal.

@@ -183,6 +183,7 @@ bool MemberRules::MustStage() const {
 void MemberRules::Healed() {
   version_ = seat_->quorum->version;
   audit_.OnHealed(*version_);
+  just_healed_ = true;
   non_finite_tries_ = 0;
 }
 
@@ -241,8 +242,8 @@ AuditWindow MemberRules::audit_window(const Intent& intent) const {
 }
 
 bool MemberRules::WantsAudit(const Intent& intent) const {
-  if (audit_.requested()) return true;
   if (intent.read_only()) return false;
+  if (audit_.requested()) return true;
   if (intent.kind == StepKind::kFinish) return !audit_.passed_at(version_->step);
   return audit_.is_new() || (leaving_ && identity_.keeps_checkpoints);
 }
@@ -264,6 +265,7 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .trust = audit_.trust(),
           .damaged_before = audit_.damaged_before(),
           .non_finite_tries = non_finite_tries_,
+          .just_healed = just_healed_,
           .affordable_kib = evidence.affordable_kib,
           .audited_to = audited_to_ + audit_window(intent).size,
           .digest = evidence.digest};
@@ -271,6 +273,7 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
 
 Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
   Verdict verdict = Count(seat_->quorum->members, ballots);
+  just_healed_ = false;
   if (verdict.finding == Verdict::Finding::kNeedsAudit) {
     audit_.Request();  // It stands if the quorum breaks before the next ballots have come.
     return verdict;
@@ -308,8 +311,9 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
   deal_ = {seat_->quorum, true};
   term_.in_lockstep = true;
   vetoes_in_a_row_ = 0;
-  term_.read_only_steps = verdict.somebody_trains ? 0 : term_.read_only_steps + 1;
-  if (verdict.somebody_trains) {
+  const bool trained = ballots[0].kind == StepKind::kTrain;
+  term_.read_only_steps = trained ? 0 : term_.read_only_steps + 1;
+  if (trained) {
     version_ = {Step(version_->step + 1), seat_->quorum->id};
     non_finite_tries_ = 0;
     term_.window = NextWindow(ballots);

@@ -97,10 +97,8 @@ class MemberRules {
   void CountVeto(const absl::Status& error);
   // What to hash for the step's first ballot. The same on all members.
   AuditWindow audit_window(const Intent& intent) const;
-  // The next vote, of whatever kind, compares the whole state.
+  // The next vote that is no read-only one compares the whole state.
   void RequestAudit() { audit_.Request(); }
-  // Whether this replica wants that of the step's vote, for this or any other reason.
-  bool WantsAudit(const Intent& intent) const;
   // From an audit that this replica has failed until it has healed.
   bool damaged() const { return audit_.damaged(); }
   Ballot Vote(const Intent& intent, const Evidence& evidence) const;
@@ -137,6 +135,7 @@ class MemberRules {
   bool Fits(const Quorum& quorum) const;
   void Sit(std::shared_ptr<const Quorum> quorum);
   bool SitsIn(QuorumId id) const { return seat_.has_value() && seat_->quorum->id == id; }
+  bool WantsAudit(const Intent& intent) const;
   void OnFindings(std::span<const Ballot> ballots, const Verdict& verdict);
   void OnCommit(std::span<const Ballot> ballots, Verdict& verdict);
   void Dismiss(const absl::Status& reason);
@@ -165,7 +164,8 @@ class MemberRules {
   std::optional<Deal> deal_;  // Of the next training step. It outlasts the seat.
 
   int vetoes_in_a_row_ = 0;
-  uint32_t non_finite_tries_ = 0;
+  uint16_t non_finite_tries_ = 0;
+  bool just_healed_ = false;  // No vote has been counted since.
   bool leaving_ = false;
   // The last vote showed that others will train on with this state, or that another will save it.
   bool state_is_safe_ = true;

@@ -97,7 +97,8 @@ void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> 
   };
   const bool equal = all_have(&Ballot::digest, ballots[0].digest);
   const bool finite = all_have(&Ballot::gradient, GradientState::kFinite);
-  if (ballots.size() > 1 && !all_have(&Ballot::scope, AuditScope::kWhole)) {
+  const bool declined = std::ranges::count(ballots, AuditScope::kDeclined, &Ballot::scope) > 0;
+  if (ballots.size() > 1 && !declined && !all_have(&Ballot::scope, AuditScope::kWhole)) {
     // A flipped bit in a weight may be why the gradient is not finite.
     if (equal && finite && all_have(&Ballot::scope, AuditScope::kWindow)) return;
     verdict.finding = Verdict::Finding::kNeedsAudit;
@@ -127,10 +128,11 @@ Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballot
     (ballots[rank].choice == Choice::kVeto ? vetoers : failed).push_back(members[rank].name.text);
   }
 
-  Verdict verdict = {
-      .counted = true,
-      .vetoed = !vetoers.empty(),
-      .somebody_trains = std::ranges::count(ballots, StepKind::kTrain, &Ballot::kind) > 0};
+  Verdict verdict = {.counted = true,
+                     .vetoed = !vetoers.empty(),
+                     .somebody_trains = std::ranges::any_of(ballots, [](const Ballot& ballot) {
+                       return ballot.kind == StepKind::kTrain && ballot.just_healed == 0;
+                     })};
   StepOutcome& outcome = verdict.outcome;
   outcome.reason = CheckSameStep(members, ballots);
   if (!vetoers.empty()) outcome.reason.Update(Error(kAborted, "vetoed by ", JoinNames(vetoers)));

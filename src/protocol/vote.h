@@ -14,7 +14,7 @@
 namespace stayline::protocol {
 
 // The job stops when one step has had a gradient that is not finite this many times.
-inline constexpr uint32_t kMaxNonFiniteTries = 5;
+inline constexpr int kMaxNonFiniteTries = 5;
 
 // What a replica, or one of its shards, has found out by the end of a step.
 struct Evidence {
@@ -48,12 +48,14 @@ struct Verdict {
   bool counted = false;  // All ballots came.
   bool vetoed = false;
   bool quorum_ends = true;
-  bool somebody_trains = false;  // At least one ballot is for a training step.
+  // At least one member means to train. One that has just healed may not: its program chose the
+  // step before it knew how far the job had come.
+  bool somebody_trains = false;
 
   Finding finding = Finding::kNone;
   bool audited = false;  // All members but the `damaged` are known to hold one state.
   std::vector<Rank> damaged;
-  uint32_t non_finite_tries = 0;
+  uint16_t non_finite_tries = 0;
   bool job_stops = false;  // No retry can cure the finding.
 };
 

@@ -215,10 +215,6 @@ class Manager {
   // values differ are treated as if their state did. All must give the same names.
   virtual void RequireEqual(const std::string& name, std::string value) = 0;
 
-  // Has the next vote, of whatever kind of step, compare all replicated buffers. One member's
-  // request is enough.
-  virtual void RequestAudit() = 0;
-
   // Not OK once the open step is known to have failed. Long computations may poll it and go
   // straight to Commit. Shards may find out at different times.
   virtual absl::Status step_status() const = 0;
@@ -260,7 +256,10 @@ class Manager {
   // Ends the job. On success this replica holds the job's last state, as do all that finished with
   // it, and a replica that is restarted too late will be told kJobFinished. If others turn out to
   // train on, the job is left to them, and the result is kLeft.
-  virtual absl::Status Finish() = 0;
+  //
+  // That state is audited first, unless a member says not to: its program has changed the state
+  // since the last step, on purpose and perhaps on that replica alone.
+  virtual absl::Status Finish(bool audit = true) = 0;
 
  protected:
   Manager() = default;
