@@ -26,21 +26,27 @@ struct BoundSampler {
 };
 
 void Make(BoundSampler* self, const Replica& replica, std::string name, int64_t size,
-          int64_t global_batch, int64_t replica_batch, bool shuffle, uint64_t seed) {
-  const SamplerOptions options = {size,    global_batch, replica_batch,
-                                  shuffle, seed,         std::move(name)};
+          int64_t global_batch, int64_t replica_batch, bool shuffle, uint64_t seed,
+          int64_t fixed_batch) {
+  const SamplerOptions options = {size, global_batch,    replica_batch, shuffle,
+                                  seed, std::move(name), fixed_batch};
   new (self) BoundSampler{replica, Check(Sampler::Create(*replica.get(), options))};
 }
 
 }  // namespace
 
 void BindSampler(nb::module_& module) {
+  nb::class_<SampleShare>(module, "SampleShare")
+      .def_ro("indices", &SampleShare::indices)
+      .def_ro("seed", &SampleShare::seed)
+      .def_ro("epoch", &SampleShare::epoch);
+
   nb::class_<BoundSampler>(module, "Sampler")
       .def("__init__", Make, nb::keep_alive<1, 2>())
-      .def("share", [](const BoundSampler& self,
-                       const StepInfo& step) { return self.get().Share(step).indices; })
+      .def("share",
+           [](const BoundSampler& self, const StepInfo& step) { return self.get().Share(step); })
       .def("forecast", [](const BoundSampler& self, const StepInfo& step,
-                          int ahead) { return self.get().Forecast(step, ahead); })
+                          int ahead) { return self.get().ForecastShare(step, ahead); })
       .def("epoch", [](const BoundSampler& self) { return self.sampler->epoch(); })
       .def("save",
            [](const BoundSampler& self) {

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from stayline._randomness import Seeded, family
+from stayline._requests import Request, RequestLoader
 from stayline.errors import BadArgumentError
 from stayline.process_group import ManagedProcessGroup
 from stayline.step import Step
@@ -45,16 +47,28 @@ class Measurement:
             raise BadArgumentError(f"batch_size is {self.batch_size}; it must be positive")
 
     def part(self, step: Step | None) -> bytes:
-        """Whole batches are shared out, so each is the same whoever is up."""
+        """Whole batches are shared out, so each is the same whoever is up. So are the random
+        numbers of its samples and of `measure`, which follow from the option `seed`."""
+        options = dict(self.loader_options)
+        seed = int(options.pop("seed", 0))
+        samples, collating, measuring, workers = (
+            family("evaluation", purpose, seed)
+            for purpose in ("samples", "collate", "compute", "workers")
+        )
         indices = range(len(self.dataset))
         starts = indices[:: self.batch_size]
         part = range(len(starts)) if step is None else step.split(len(starts))
-        batches = [list(indices[i : i + self.batch_size]) for i in starts[part.start : part.stop]]
+        own = starts[part.start : part.stop]
+        requests = [
+            Request(list(indices[i : i + self.batch_size]), samples, collating + i) for i in own
+        ]
+        batches = RequestLoader(self.dataset, requests.__iter__, options).start(workers + own.start)
         totals: dict[str, Any] = {}
-        for batch in DataLoader(self.dataset, batch_sampler=batches, **self.loader_options):
+        for start, batch in zip(own, batches, strict=True):
             if step is not None and step._loop.may_stop_early:
                 break
-            _add(totals, self.measure(batch))
+            with Seeded(measuring + start):
+                _add(totals, self.measure(batch))
         lists = {key: value for key, value in totals.items() if isinstance(value, list)}
         sums = {key: value.tolist() for key, value in totals.items() if key not in lists}
         return json.dumps([part.start, sums, lists], default=lambda array: array.tolist()).encode()

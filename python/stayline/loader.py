@@ -1,17 +1,20 @@
-"""Loaders that use each sample exactly once an epoch, whoever fails."""
+"""Loaders that use each sample exactly once an epoch, and with the same random numbers, whoever
+fails."""
 
 import itertools
 from collections.abc import Iterator, Sized
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 from torch.utils import data
 
-from stayline import _core
+from stayline import _core, _sample_order
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
 from stayline._prefetch import Prefetcher
+from stayline._randomness import Seeded, family, program_seed
 from stayline._registry import Registry
+from stayline._requests import Request
 from stayline.errors import BadArgumentError
 
 __all__ = ["DataLoader", "Loader"]
@@ -20,11 +23,23 @@ _T = TypeVar("_T")
 _OURS_TO_CHOOSE = ("batch_size", "sampler", "batch_sampler", "drop_last", "in_order")
 
 
+class _Batch(NamedTuple):
+    size: int
+    # Its stream of random numbers is the `place`th of a family that follows from `seed`. No other
+    # batch of the job has the same two.
+    seed: int
+    place: int
+
+
 class Loader(Participant):
     """Inside `with step:`, iterating gives this replica's share of the step: any number of batches,
     none included. Call `backward` once for each, on the mean over the batch. The loader weighs
     them, and has the gradients averaged during the last. Under hybrid_shard each shard gets a
     part of each batch.
+
+    While a sample is loaded, the global generators of PyTorch, NumPy and `random` follow from the
+    loader's seed, the epoch and the sample. While the program has a batch they follow from that
+    batch, the loader's seed and torch.manual_seed's. Afterwards they are as they were.
     """
 
     def __init__(self, micro_batch: int | None) -> None:
@@ -33,14 +48,21 @@ class Loader(Participant):
         self._micro_batch = micro_batch
         self._attached = False
         self._served = False
+        self._program_seed: int | None = None
+        self._seeded: Seeded | None = None
 
     @property
     def epoch(self) -> int:
         """Whole epochs done."""
         raise NotImplementedError
 
+    def settings(self) -> dict[str, str]:
+        """What must be equal on all replicas, and when the job resumes. It loads no sample."""
+        raise NotImplementedError
+
     def close(self) -> None:
         """The Manager does this when it shuts down."""
+        self._restore_generators()
 
     def __iter__(self) -> Iterator[Any]:
         if not self._attached:
@@ -49,6 +71,11 @@ class Loader(Participant):
         if not self._loop.training:
             raise BadArgumentError("a loader serves training steps; see Manager.evaluate")
         return self._serve()
+
+    def before_start(self) -> None:
+        # A restarted replica comes this way too, whatever its loop does to the seed later.
+        if self._program_seed is None:
+            self._program_seed = program_seed()
 
     def begin(self) -> None:
         self._served = False
@@ -59,6 +86,9 @@ class Loader(Participant):
                 "the step has not gone through its batches, and their samples would be lost; write "
                 "`for batch in loader:` inside it, with no break"
             )
+
+    def end(self, committed: bool) -> None:
+        self._restore_generators()
 
     def _attach(self, name: str, loop: Loop, registry: Registry, gradients: Gradients) -> None:
         if self._attached:
@@ -71,20 +101,35 @@ class Loader(Participant):
     def _register(self, name: str, registry: Registry) -> None:
         raise NotImplementedError
 
-    def _batches(self) -> tuple[list[int], Iterator[Any]]:
-        """The size of each batch of the open step, and the batches."""
+    def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
+        """The batches of the open step, and this shard's part of each, loaded."""
         raise NotImplementedError
 
     def _serve(self) -> Iterator[Any]:
-        sizes, batches = self._batches()
-        for i, size in enumerate(sizes, 1):
+        self._restore_generators()
+        batches, loaded = self._batches()
+        for i, batch in enumerate(batches, 1):
             if self._loop.may_stop_early:
                 return
-            batch = next(batches)
-            with self._gradients.batch(size, len(self._part(size)), last=i == len(sizes)):
-                yield batch
+            samples = next(loaded)
+            own = len(self._part(batch.size))
+            with self._gradients.batch(batch.size, own, last=i == len(batches)):
+                self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
+                with self._seeded:
+                    yield samples
         self._gradients.flush()
         self._served = True
+
+    def _restore_generators(self) -> None:
+        """The program may hold on to an iterator that it has left in the middle of a batch."""
+        if self._seeded is not None:
+            self._seeded.restore()
+
+    def _stream(self, batch: _Batch, *purpose: int | str) -> int:
+        """Shards that each have the whole batch, as under tensor parallelism, draw alike."""
+        shards = self._gradients.shards
+        shard = 0 if shards is None else shards.mesh.get_local_rank()
+        return family(*purpose, batch.seed, shard) + batch.place
 
     def _cut(self, samples: list[_T]) -> list[list[_T]]:
         """Into batches that differ in size by one at most."""
@@ -111,10 +156,15 @@ class Loader(Participant):
 class DataLoader(Loader):
     """Batches of a data set with a length, by way of PyTorch's DataLoader, which gets `options`.
 
-    Give one of two sizes. With `global_batch` a step's samples do not depend on who is up, so
-    failures do not change the result. With `replica_batch` each replica's work is constant. A share
-    of more than `micro_batch` samples comes in several batches. The last step of an epoch may be
-    short. Each epoch has an order of its own, drawn from `seed`.
+    Give one of two sizes. With `global_batch` a step's samples do not depend on who is up. With
+    `replica_batch` each replica's work is constant. A share of more than `micro_batch` samples
+    comes in several batches. The last step of an epoch may be short. Each epoch has an order of its
+    own, drawn from `seed`.
+
+    Dropout, BatchNorm and a `collate_fn` also depend on how a step's samples are cut into batches.
+    With `fixed_batch`, which divides `global_batch` and takes the place of `micro_batch`, they are
+    always cut into batches of that size, and each is seeded by `seed` and its place alone. Then
+    failures do not change the gradients.
     """
 
     def __init__(
@@ -124,6 +174,7 @@ class DataLoader(Loader):
         global_batch: int | None = None,
         replica_batch: int | None = None,
         micro_batch: int | None = None,
+        fixed_batch: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         **options: Any,
@@ -138,12 +189,23 @@ class DataLoader(Loader):
             )
         if (global_batch is None) == (replica_batch is None):
             raise BadArgumentError("give either global_batch or replica_batch")
+        if fixed_batch is not None:
+            if micro_batch is not None:
+                raise BadArgumentError("give micro_batch or fixed_batch, not both")
+            if fixed_batch < 1 or not global_batch or global_batch % fixed_batch:
+                raise BadArgumentError(
+                    f"fixed_batch is {fixed_batch} and global_batch is {global_batch}; the second "
+                    "must be a positive multiple of the first"
+                )
+            # Any replica may get any batch, and each may have a torch.manual_seed of its own.
+            self._program_seed = 0
         self.dataset = dataset
+        self._fixed_batch = fixed_batch or 0
         self._size = len(dataset)
         self._global_batch = global_batch or 0
-        self._settings = (self._size, self._global_batch, replica_batch or 0, shuffle, seed % 2**64)
+        self._options = (self._size, self._global_batch, replica_batch or 0, shuffle, seed % 2**64)
         self._sampler: _core.Sampler | None = None
-        self._share: list[int] = []
+        self._share: _core.SampleShare
         self._prefetcher = Prefetcher(dataset, options, self._forecast)
 
     @property
@@ -156,6 +218,10 @@ class DataLoader(Loader):
             raise BadArgumentError("with replica_batch, an epoch's steps depend on who is up")
         return -(-self._size // self._global_batch)
 
+    def settings(self) -> dict[str, str]:
+        """The sampler has the size, the seed and the batch."""
+        return _sample_order.describe(self.dataset)
+
     def state_dict(self) -> dict[str, str]:
         """The position, for a checkpoint of your own."""
         return {"position": self._registered().save().hex()}
@@ -165,6 +231,7 @@ class DataLoader(Loader):
         self._registered().restore(bytes.fromhex(state_dict["position"]))
 
     def close(self) -> None:
+        super().close()
         self._prefetcher.close()
 
     def begin(self) -> None:
@@ -177,13 +244,29 @@ class DataLoader(Loader):
         return self._sampler
 
     def _register(self, name: str, registry: Registry) -> None:
-        self._sampler = _core.Sampler(self._loop.core, name, *self._settings)
+        self._sampler = _core.Sampler(self._loop.core, name, *self._options, self._fixed_batch)
 
-    def _batches(self) -> tuple[list[int], Iterator[Any]]:
-        batches = self._cut(self._share)
-        loaded = self._prefetcher.load(self._loop.number, [self._to_load(b) for b in batches])
-        return [len(batch) for batch in batches], loaded
+    def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
+        batches, requests = self._plan(self._share)
+        return batches, self._prefetcher.load(self._loop.number, requests)
 
-    def _forecast(self, number: int) -> list[list[int]]:
+    def _forecast(self, number: int) -> list[Request]:
         share = self._registered().forecast(self._loop.info, number - self._loop.number)
-        return [self._to_load(batch) for batch in self._cut(share)]
+        return self._plan(share)[1]
+
+    def _plan(self, share: _core.SampleShare) -> tuple[list[_Batch], list[Request]]:
+        """A batch is known by its first sample, which no other of its epoch has."""
+        earlier = share.epoch * self._size
+        samples = family("samples", share.seed) + earlier
+        batches, requests = [], []
+        for indices in self._cut(share.indices):
+            batches.append(batch := _Batch(len(indices), share.seed, earlier + indices[0]))
+            requests.append(
+                Request(self._to_load(indices), samples, self._stream(batch, "collate"))
+            )
+        return batches, requests
+
+    def _cut(self, samples: list[_T]) -> list[list[_T]]:
+        if size := self._fixed_batch:
+            return [samples[begin : begin + size] for begin in range(0, len(samples), size)]
+        return super()._cut(samples)

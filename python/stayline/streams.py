@@ -1,7 +1,7 @@
 """Training on data that can only be read in order, such as files of records or a topic's log."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,27 +9,39 @@ from torch.utils.data import default_collate
 
 from stayline import _core
 from stayline._operands import all_reduce_of
+from stayline._randomness import SampleSeeder, Seed, collate, family
 from stayline._registry import Registry
 from stayline.errors import BadArgumentError
-from stayline.loader import Loader
+from stayline.loader import Loader, _Batch
 
 __all__ = ["StreamLoader"]
+
+_END = object()
 
 
 class _Reader:
     """An open partition. It keeps the records from `cursor` on until a step has committed them."""
 
-    def __init__(self, records: Iterable[Any], cursor: int) -> None:
+    def __init__(self, read: Callable[[int], Iterable[Any]], cursor: int, streams: int) -> None:
         self.cursor = cursor
         self.held: list[Any] = []
         self.broken = False
-        self._records = iter(records)
+        # The stream of random numbers of the partition's first record. The others follow.
+        self.streams = streams
+        self._read = read
+        self._records: Iterator[Any] | None = None
 
-    def has(self, index: int) -> bool:
-        missing = max(index + 1 - len(self.held), 0)
+    def has(self, index: int, seed: Seed | None) -> bool:
         # A generator that has raised would seem to have ended.
         self.broken = True
-        self.held += itertools.islice(self._records, missing)
+        while len(self.held) <= index:
+            if seed is not None:
+                seed(self.streams + self.cursor + len(self.held))
+            if self._records is None:
+                self._records = iter(self._read(self.cursor))
+            if (record := next(self._records, _END)) is _END:
+                break
+            self.held.append(record)
         self.broken = False
         return index < len(self.held)
 
@@ -41,6 +53,9 @@ class StreamLoader(Loader):
     the first `cursor`. Cursors move when a step commits, and heal with the rest of the state. Each
     replica takes up to `replica_batch` records a step, from its partitions in turn, so there should
     be several for each. When all have run out, the epoch ends and they start over.
+
+    What `read` draws while it makes a record follows from `seed`, the epoch, the partition and the
+    record's position, provided that it draws nothing for the records that it leaves out.
     """
 
     def __init__(
@@ -51,6 +66,7 @@ class StreamLoader(Loader):
         replica_batch: int,
         micro_batch: int | None = None,
         collate_fn: Callable[[list[Any]], Any] = default_collate,
+        seed: int = 0,
     ) -> None:
         super().__init__(micro_batch)
         if partitions < 1 or replica_batch < 1:
@@ -61,6 +77,8 @@ class StreamLoader(Loader):
         self._read = read
         self._batch = replica_batch
         self._collate = collate_fn
+        self._seed = int(seed)
+        self._seeder = SampleSeeder(probe=True)
         self._epoch = 0
         self._cursors = [0] * partitions
         self._ended = [False] * partitions
@@ -77,6 +95,13 @@ class StreamLoader(Loader):
         """The records of each partition that this epoch has committed."""
         return list(self._cursors)
 
+    def settings(self) -> dict[str, str]:
+        return {
+            "partitions": str(len(self._cursors)),
+            "replica_batch": str(self._batch),
+            "seed": str(self._seed),
+        }
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch, "cursors": self.cursors, "ended": list(self._ended)}
 
@@ -85,9 +110,10 @@ class StreamLoader(Loader):
             raise BadArgumentError(f"the state has {saved} partitions, not {len(self._cursors)}")
         self._epoch = state_dict["epoch"]
         self._cursors, self._ended = list(state_dict["cursors"]), list(state_dict["ended"])
-        self.close()
+        self._readers.clear()
 
     def close(self) -> None:
+        super().close()
         self._readers.clear()
 
     def before_vote(self) -> None:
@@ -95,6 +121,7 @@ class StreamLoader(Loader):
         self._loop.submit(all_reduce_of(self._moves, _core.ReduceOp.SUM))
 
     def end(self, committed: bool) -> None:
+        super().end(committed)
         if not committed:
             return
         for partition, (taken, ended) in enumerate(self._moves.tolist()):
@@ -113,23 +140,39 @@ class StreamLoader(Loader):
         signature = f"{len(self._cursors)} partitions"
         registry.add(name, self.state_dict, self.load_state_dict, lambda: signature)
 
-    def _batches(self) -> tuple[list[int], Iterator[Any]]:
+    def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
+        cuts = self._cut(self._seeder.load(self._take, discard=self._forget_readers))
+        batches = []
+        for cut in cuts:
+            partition, index = cut[0]
+            reader = self._readers[partition]
+            batches.append(_Batch(len(cut), reader.streams, reader.cursor + index))
+        return batches, map(self._load, batches, cuts)
+
+    def _load(self, batch: _Batch, cut: list[tuple[int, int]]) -> Any:
+        records = [self._readers[partition].held[index] for partition, index in self._to_load(cut)]
+        return collate(self._collate, records, self._stream(batch, "collate"))
+
+    def _forget_readers(self) -> None:
+        self._readers.clear()
+
+    def _take(self, seed: Seed | None) -> list[tuple[int, int]]:
+        """Reads the open step's records. Returns their partitions, and where those hold them."""
         self._readers = {p: self._reader(p) for p in self._own_partitions()}
         taken = dict.fromkeys(self._readers, 0)
         # The one that is furthest behind goes first, so that none starves.
         turns = sorted(self._readers, key=self._cursors.__getitem__)
-        records: list[Any] = []
+        records: list[tuple[int, int]] = []
         while turns and len(records) < self._batch:
             partition = turns.pop(0)
-            if self._readers[partition].has(taken[partition]):
-                records.append(self._readers[partition].held[taken[partition]])
+            if self._readers[partition].has(taken[partition], seed):
+                records.append((partition, taken[partition]))
                 taken[partition] += 1
                 turns.append(partition)
         moves = self._moves.zero_().numpy()
         for partition, count in taken.items():
-            moves[partition] = count, not self._readers[partition].has(count)
-        batches = self._cut(records)
-        return [len(b) for b in batches], (self._collate(self._to_load(b)) for b in batches)
+            moves[partition] = count, not self._readers[partition].has(count, seed)
+        return records
 
     def _own_partitions(self) -> list[int]:
         info = self._loop.info
@@ -142,4 +185,5 @@ class StreamLoader(Loader):
         reader, cursor = self._readers.get(partition), self._cursors[partition]
         if reader is not None and reader.cursor == cursor and not reader.broken:
             return reader
-        return _Reader(self._read(partition, cursor), cursor)
+        streams = family("records", self._seed, self._epoch, partition)
+        return _Reader(partial(self._read, partition), cursor, streams)

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -28,6 +29,8 @@ class Dealer {
 
  private:
   int64_t BatchSize(const StepInfo& step) const;
+  // Where in the epoch's order one contributor's part of the step's batch lies.
+  std::vector<IndexRange> PositionsOf(int64_t part, const StepInfo& step) const;
 
   SamplerOptions options_;
   Position position_;

@@ -21,6 +21,11 @@ absl::Status Check(const SamplerOptions& options) {
     return Error(kBadArgument, "the sampler needs either a positive global_batch or a positive ",
                  "replica_batch; they are ", options.global_batch, " and ", options.replica_batch);
   }
+  if (const int64_t fixed = options.fixed_batch;
+      fixed != 0 && (fixed < 0 || options.global_batch == 0 || options.global_batch % fixed != 0)) {
+    return Error(kBadArgument, "fixed_batch is ", fixed, " and global_batch is ",
+                 options.global_batch, "; the second must be a positive multiple of the first");
+  }
   return absl::OkStatus();
 }
 
@@ -35,8 +40,8 @@ class ManagedSampler final : public Sampler {
     return share;
   }
 
-  std::vector<int64_t> Forecast(const StepInfo& step, int ahead) const override {
-    return dealer_->Forecast(step, ahead).indices;
+  SampleShare ForecastShare(const StepInfo& step, int ahead) const override {
+    return dealer_->Forecast(step, ahead);
   }
 
   int64_t epoch() const override { return dealer_->position().epoch(); }

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import os
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import ConcatDataset, Dataset, Subset, random_split
 
 import stayline
 from support import Died, eventually, make_model
@@ -48,6 +50,7 @@ def consume(job, make_loader, epochs=2, **faults):
         {"global_batch": 8},
         {"replica_batch": 3, "micro_batch": 2},
         {"global_batch": 8, "micro_batch": 2, "num_workers": 2},
+        {"global_batch": 8, "fixed_batch": 4},
     ],
     ids=str,
 )
@@ -171,6 +174,9 @@ def test_mistakes_with_loaders(manager):
         ({"batch_size": 4}, "give global_batch or replica_batch"),
         ({}, "either global_batch or replica_batch"),
         ({"global_batch": 4, "micro_batch": 0}, "micro_batch is 0"),
+        ({"global_batch": 4, "fixed_batch": 3}, "positive multiple"),
+        ({"replica_batch": 4, "fixed_batch": 2}, "global_batch is None"),
+        ({"global_batch": 4, "fixed_batch": 2, "micro_batch": 2}, "not both"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             stayline.DataLoader(range(8), **options)
@@ -213,3 +219,64 @@ def test_validation_after_the_end_and_its_mistakes(manager):
     assert manager.evaluate(lambda batch: {"sum": batch.sum()}, range(5), 2) == {"sum": 10}
     with pytest.raises(ValueError, match="no more steps"):
         next(manager.steps())
+
+
+class Files(Dataset):
+    def __init__(self, folder, names, record=str):
+        self.folder = str(folder)
+        self.cache = [None] * len(names)
+        self.samples = [record(os.path.join(folder, name)) for name in names]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        raise AssertionError("a sample was loaded")
+
+
+class Wrapping(Dataset):
+    def __init__(self, inner):
+        self.inner, self.itself = inner, self
+
+    def __len__(self):
+        return len(self.inner)
+
+
+def settings(dataset):
+    return stayline.DataLoader(dataset, global_batch=1).settings()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda d: d, Wrapping, lambda d: ConcatDataset([range(3), Subset(d, range(4))])],
+    ids=["bare", "wrapped", "nested"],
+)
+@pytest.mark.parametrize(
+    "record", [str, lambda path: (path, 3), lambda path: {"in": os.path.dirname(path), "at": path}]
+)
+def test_settings_show_the_order_of_the_samples_and_not_their_folder(wrap, record):
+    def split(seed):
+        return random_split(range(20), [10, 10], torch.Generator().manual_seed(seed))[0]
+
+    names = [f"{i}.png" for i in range(6)]
+    here = settings(wrap(Files("/here", names, record)))
+    assert here == settings(wrap(Files("/over/there", names, record)))
+    assert here != settings(wrap(Files("/here", names[::-1], record)))
+    assert settings(wrap(split(1))) == settings(wrap(split(1))) != settings(wrap(split(2)))
+
+
+def test_settings_show_the_order_of_files_with_many_samples_each(tmp_path):
+    def packed(*names):
+        dataset = Wrapping(range(100))
+        dataset.files, dataset.notes = [tmp_path / name for name in names], list(names)
+        return settings(dataset)
+
+    for name in "ab":
+        (tmp_path / name).touch()
+    assert list(packed("a", "b")) == ["order of the files in dataset.files"]
+    assert packed("a", "b") != packed("b", "a")
+
+
+def test_a_stream_s_settings_are_its_own():
+    loader = stayline.StreamLoader(read, 7, replica_batch=3, seed=5)
+    assert loader.settings() == {"partitions": "7", "replica_batch": "3", "seed": "5"}

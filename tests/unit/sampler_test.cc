@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "sampler/dealer.h"
 #include "sampler/permutation.h"
 #include "sampler/position.h"
 #include "tests/support/job.h"
@@ -85,6 +86,56 @@ TEST(Position, RefusesForeignBytes) {
   EXPECT_THAT(Position::Decode("\x08\x01\x10\x05\x28\x09"), Fails(kBadArgument, "not a sampler's"));
 }
 
+// Checkpoints store it.
+TEST(Dealer, HasASignatureThatNamesFixedBatchesOnlyIfThereAreAny) {
+  EXPECT_EQ(Dealer({.size = 9, .global_batch = 4}).Signature(),
+            "9 shuffled samples in batches of 4");
+  EXPECT_EQ(Dealer({.size = 9, .global_batch = 4, .fixed_batch = 2}).Signature(),
+            "9 shuffled samples in batches of 4, cut every 2");
+}
+
+// Deals a step to a random number of replicas, of which some hand their shares back. Returns the
+// shares that were used.
+std::vector<SampleShare> DealAtRandom(Dealer& dealer, std::mt19937& random) {
+  StepInfo step = {.number = Step(static_cast<int64_t>(random() % 100))};
+  const auto size = static_cast<int>(1 + (random() % 7));
+  for (int rank = 0; rank < size; ++rank) step.contributors.emplace_back(rank);
+  StepOutcome outcome;
+  std::vector<SampleShare> used;
+  for (const Rank rank : step.contributors) {
+    if (random() % 3 == 0) continue;
+    step.rank = rank;
+    used.push_back(dealer.Deal(step));
+    outcome.contributors.push_back({rank, std::ssize(used.back().indices)});
+  }
+  dealer.Advance(step, outcome);
+  return used;
+}
+
+TEST(Dealer, DealsEachFixedBatchWholeAndOnceWhateverIsHandedBack) {
+  constexpr int64_t kSize = 203;
+  constexpr int64_t kFixed = 4;
+  std::mt19937 random(1);
+  Dealer dealer({.size = kSize, .global_batch = 20, .seed = 5, .fixed_batch = kFixed});
+  const auto cut = [](const std::vector<int64_t>& indices, auto& batches) {
+    for (auto at = indices.begin(); at != indices.end(); at += std::ssize(batches.back())) {
+      batches.emplace_back(at, at + std::min<int64_t>(indices.end() - at, int64_t{kFixed}));
+    }
+  };
+  for (int64_t epoch = 0; epoch < 20; ++epoch) {
+    std::vector<std::vector<int64_t>> expected;
+    std::vector<std::vector<int64_t>> found;
+    cut(Order(kSize, 5, epoch), expected);
+    while (dealer.position().epoch() == epoch) {
+      for (const SampleShare& share : DealAtRandom(dealer, random)) {
+        EXPECT_EQ(share.epoch, epoch);
+        cut(share.indices, found);
+      }
+    }
+    EXPECT_THAT(found, testing::UnorderedElementsAreArray(expected));
+  }
+}
+
 // Trains three replicas for an epoch, and returns the sizes of its batches. Replica 1 gives its
 // share back in the second step, and replica 2 vetoes the third once.
 std::vector<int64_t> RunEpoch(SamplerOptions options) {
@@ -150,6 +201,10 @@ TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
   EXPECT_THAT(create({.size = 9}).status(), Fails(kBadArgument, "either"));
   EXPECT_THAT(create({.size = 9, .global_batch = 1, .replica_batch = 1}).status(),
               Fails(kBadArgument, "either"));
+  EXPECT_THAT(create({.size = 9, .global_batch = 4, .fixed_batch = 3}).status(),
+              Fails(kBadArgument, "multiple"));
+  EXPECT_THAT(create({.size = 9, .replica_batch = 4, .fixed_batch = 2}).status(),
+              Fails(kBadArgument, "global_batch is 0"));
   const auto sampler = Must(create({.size = 9, .global_batch = 2, .shuffle = false}));
   const auto other = Must(create({.size = 8, .global_batch = 2, .name = "other"}));
   Pass(job[0]);

@@ -30,17 +30,26 @@ struct SamplerOptions {
 
   // The name under which the position is registered with the Manager.
   std::string name = "sampler";
+
+  // If set, an epoch's order is cut into batches of this size, and a share is made of whole ones,
+  // one after another; only an epoch's last may be short. Then what is computed from a batch as a
+  // whole, as by BatchNorm, does not depend on who is up either. It must divide `global_batch`.
+  int64_t fixed_batch = 0;
 };
 
 // One replica's part of a step's batch.
 struct SampleShare {
   // Indices into the data set. Empty for a member that does not contribute, and for some that do
-  // when the batch is smaller than the quorum.
+  // when the step has fewer samples, or fixed batches, than contributors.
   std::vector<int64_t> indices = {};
   // Samples in all shares together. A batch never crosses epochs, so an epoch's last may be short.
   int64_t batch_size = 0;
   // indices.size() / batch_size: the shares' means, weighted so, add up to the batch's mean.
   double weight = 0;
+  // The job's seed, and the epoch that the share is from. Random numbers that follow from these and
+  // a sample's index are the same whoever draws them.
+  uint64_t seed = 0;
+  int64_t epoch = 0;
 };
 
 // The position in the data is replicated state: it heals, and every training step that commits
@@ -60,7 +69,10 @@ class Sampler {
 
   // What Share will give `ahead` steps after `step`, which is open, if nobody fails, joins or
   // leaves till then. For loading samples before they are needed.
-  virtual std::vector<int64_t> Forecast(const StepInfo& step, int ahead) const = 0;
+  virtual SampleShare ForecastShare(const StepInfo& step, int ahead) const = 0;
+  std::vector<int64_t> Forecast(const StepInfo& step, int ahead) const {
+    return ForecastShare(step, ahead).indices;
+  }
 
   // Whole epochs done. Healing changes it, so read it after StartStep.
   virtual int64_t epoch() const = 0;
