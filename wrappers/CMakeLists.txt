@@ -16,7 +16,7 @@ target_link_options(stayline-baby PRIVATE LINKER:--as-needed)
 stayline_layer(wrappers
   SOURCES baby/arena.cc baby/baby_communicator.cc baby/child_process.cc baby/nursery.cc
           baby/packer.cc baby/process_group_baby.cc error_swallowing_process_group.cc
-          fault_injecting_process_group.cc metrics.cc process_group_dummy.cc
+          fault_injecting_process_group.cc linger.cc metrics.cc process_group_dummy.cc
           process_group_wrapper.cc rebuilder.cc
   USES stayline_group
   PRIVATE stayline_baby_cord stayline_backends)

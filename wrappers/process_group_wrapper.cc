@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<ProcessGroupWrapper>> ProcessGroupWrapper::Create
     return OpenCommunicator(options, std::move(connections), claim->gpu());
   };
   return std::make_shared<Forwarding<ProcessGroupWrapper>>(
-      std::make_shared<Rebuilder>(std::move(switchboard), claim, open));
+      std::make_shared<Rebuilder>(std::move(switchboard), claim, open, options.abort_timeout));
 }
 
 }  // namespace stayline

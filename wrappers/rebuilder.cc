@@ -1,27 +1,40 @@
 #include "wrappers/rebuilder.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "group/alone.h"
 
 namespace stayline {
 
-Rebuilder::Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open)
-    : switchboard_(std::move(switchboard)), claim_(std::move(claim)), open_(std::move(open)) {}
+Rebuilder::Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open,
+                     absl::Duration linger_timeout)
+    : switchboard_(std::move(switchboard)),
+      claim_(std::move(claim)),
+      open_(std::move(open)),
+      linger_timeout_(linger_timeout) {}
 
 // Callbacks of pending operations may still call the group, so end them while it is whole.
-Rebuilder::~Rebuilder() { Retire(std::stop_source(), "the group was closed"); }
+Rebuilder::~Rebuilder() { Close(std::stop_source(), "the group was closed", linger_timeout_); }
 
 absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
   const MutexLock one_at_a_time(configuring_);
   std::stop_source cancel;
-  Retire(cancel, "the group is being rebuilt");
-
   const std::stop_callback forward(options.cancel, [&cancel] { cancel.request_stop(); });
+  Close(cancel, "the group is being rebuilt", std::min(linger_timeout_, options.timeout));
+
   ConfigureOptions cancellable = options;
   cancellable.cancel = cancel.get_token();
-  absl::StatusOr<std::unique_ptr<Communicator>> made = switchboard_.Connect(cancellable, open_);
+  absl::StatusOr<std::unique_ptr<Communicator>> made = switchboard_.Connect(
+      cancellable,
+      [this](host::Connections connections) -> absl::StatusOr<std::unique_ptr<Communicator>> {
+        ASSIGN_OR_RETURN(std::unique_ptr<Linger> linger, Linger::Open(connections));
+        ASSIGN_OR_RETURN(std::unique_ptr<Communicator> opened, open_(std::move(connections)));
+        linger_ = std::move(linger);
+        return opened;
+      });
 
   const MutexLock lock(mutex_);
   // An Abort may have come too late to stop Connect, and must still count.
@@ -78,6 +91,14 @@ Rank Rebuilder::rank() const {
 int Rebuilder::size() const {
   const MutexLock lock(mutex_);
   return size_;
+}
+
+void Rebuilder::Close(const std::stop_source& cancel, const std::string& reason,
+                      absl::Duration timeout) {
+  const std::unique_ptr<Linger> linger = std::move(linger_);
+  if (linger != nullptr) linger->BeginClosing();
+  Retire(cancel, reason);
+  if (linger != nullptr) linger->AwaitDelivery(SteadyNow() + timeout, cancel.get_token());
 }
 
 void Rebuilder::Retire(const std::stop_source& cancel, const std::string& reason) {

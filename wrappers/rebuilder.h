@@ -11,6 +11,7 @@
 #include "group/communicator.h"
 #include "group/device_claim.h"
 #include "stayline/process_group.h"
+#include "wrappers/linger.h"
 
 namespace stayline {
 
@@ -19,7 +20,10 @@ class Rebuilder final : public ProcessGroup {
  public:
   using Opener = std::function<absl::StatusOr<std::unique_ptr<Communicator>>(host::Connections)>;
 
-  Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open);
+  // When a communicator that has not failed is closed or replaced, its last messages get
+  // `linger_timeout` to reach their receivers.
+  Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open,
+            absl::Duration linger_timeout);
   ~Rebuilder() override;
 
   std::string handle() const override { return switchboard_.handle(); }
@@ -35,11 +39,15 @@ class Rebuilder final : public ProcessGroup {
   // Ends the present communicator, and waits until all of its operations have ended too. From here
   // on Abort stops `cancel`.
   void Retire(const std::stop_source& cancel, const std::string& reason);
+  // Retires it, and then waits up to `timeout` for its last messages, unless `cancel` is stopped.
+  void Close(const std::stop_source& cancel, const std::string& reason, absl::Duration timeout);
 
   host::Switchboard switchboard_;
   const std::shared_ptr<DeviceClaim> claim_;
   const Opener open_;
+  const absl::Duration linger_timeout_;
   Mutex configuring_ ABSL_ACQUIRED_BEFORE(mutex_);
+  std::unique_ptr<Linger> linger_;  // For Configure, under `configuring_`, and for the destructor.
 
   mutable Mutex mutex_;
   CondVar idle_;

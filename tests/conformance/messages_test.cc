@@ -1,6 +1,7 @@
 // What is particular to sends and receives.
 
 #include <numeric>
+#include <thread>
 
 #include "tests/conformance/team.h"
 
@@ -100,6 +101,56 @@ TEST_P(Messages, AHeldBackSenderNoticesThatItsReceiverHasFailed) {
     barrier.timeout = absl::Milliseconds(300);
     EXPECT_EQ(group.Run(barrier).code(), kDeadline);
   });
+}
+
+// A send of so many ends before its receive has begun. Over TCP, most of them are then still in the
+// sender's kernel.
+constexpr size_t kBuffered = 100'000;
+
+// Rank 0 closes with a message unread, upon which TCP would reset the connection. Its wait for the
+// receiver runs out.
+TEST_P(Messages, ArriveAfterTheirSenderHasClosed) {
+  Groups groups(2, std::get<Wiring>(GetParam()), std::get<Base>(GetParam()),
+                {.abort_timeout = absl::Milliseconds(200)});
+  groups.Configure();
+  std::vector<int> values = Counting(0, kBuffered);
+  ASSERT_OK(groups[0].Send(Buffer::Of(values), Rank(1)));
+  ASSERT_OK(groups[1].Send(Buffer::Of(values.data(), 1), Rank(0)));
+  groups.ranks[0].reset();
+
+  std::ranges::fill(values, -1);
+  ASSERT_OK(groups[1].Recv(Buffer::Of(values), Rank(0)));
+  EXPECT_TRUE(values == Counting(0, kBuffered));
+  EXPECT_THAT(groups[1].Recv({}, Rank(0)), Fails(kPeerLost, "lost rank 0"));
+}
+
+// TCP would reset the connection when something comes for a rank that has closed.
+TEST_P(Messages, ArriveThoughTheReceiverSendsToARankThatIsClosing) {
+  Groups groups(2, std::get<Wiring>(GetParam()), std::get<Base>(GetParam()),
+                {.abort_timeout = kPatience});
+  groups.Configure();
+  std::vector<int> values = Counting(0, kBuffered);
+  ASSERT_OK(groups[0].Send(Buffer::Of(values), Rank(1)));
+  const Work unmatched = groups[0].Submit(Operation::Recv({}, Rank(1), 7));
+  const std::jthread closing([&] { groups.ranks[0].reset(); });
+  ASSERT_EQ(unmatched.Wait().code(), kAborted);
+
+  ASSERT_OK(groups[1].Send(Buffer::Of(values.data(), 1), Rank(0)));
+  std::ranges::fill(values, -1);
+  ASSERT_OK(groups[1].Recv(Buffer::Of(values), Rank(0)));
+  EXPECT_TRUE(values == Counting(0, kBuffered));
+}
+
+// A wait for the receiver would never end.
+TEST_P(Messages, DoNotHoldUpARankThatHasAborted) {
+  Groups groups(2, std::get<Wiring>(GetParam()), std::get<Base>(GetParam()),
+                {.abort_timeout = absl::Hours(1)});
+  groups.Configure();
+  std::vector<int> values = Counting(0, kBuffered);
+  ASSERT_OK(groups[0].Send(Buffer::Of(values), Rank(1)));
+  groups[0].Abort("the test says so");
+  groups.ranks[0].reset();
+  EXPECT_THAT(groups[1].Barrier(), Fails(kPeerLost, "lost rank 0"));
 }
 
 TEST_P(Messages, ThatNeverComeTimeOut) {

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/host/socket_channel.h"
 #include "base/pacer.h"
 #include "base/spinner.h"
 #include "base/status.h"
@@ -44,9 +45,7 @@ BabyCommunicator::BabyCommunicator(host::Connections& connections,
                   [this] {
                     child_->Kill();
                     child_->cord().socket().Shutdown();
-                    for (const host::Links& links : lanes_) {
-                      for (const Rank peer : roster().peers()) links[peer].socket.Shutdown();
-                    }
+                    ShutdownLanes();
                     replies_.Wake();
                   }),
       thread_([this] {
@@ -128,6 +127,19 @@ absl::Status BabyCommunicator::Place(const std::shared_ptr<Order>& order) {
   queue.held.push_back(order);
   Release(queue).IgnoreError();  // The thread will meet the same error.
   return absl::OkStatus();
+}
+
+void BabyCommunicator::ShutdownLanes() const {
+  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
+    for (const Rank peer : roster().peers()) {
+      const net::Socket& socket = lanes_[lane][peer].socket;
+      if (lane == host::kMessageLane) {
+        host::ShutdownWrites(socket);
+      } else {
+        socket.Shutdown();
+      }
+    }
+  }
 }
 
 void BabyCommunicator::Begin(Order& order) {

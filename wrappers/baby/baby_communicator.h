@@ -56,6 +56,8 @@ class BabyCommunicator final : public Communicator {
   };
 
   absl::Status Place(const std::shared_ptr<Order>& order);
+  // As the child's backend would.
+  void ShutdownLanes() const;
   void Begin(Order& order);
   // Posts what can be posted, and returns whether anything is left.
   absl::StatusOr<bool> Release(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -124,8 +124,9 @@ absl::StatusOr<std::shared_ptr<ProcessGroupBaby>> ProcessGroupBaby::Create(
   const auto family = std::make_shared<Family>(backend, options, claim, std::move(arena));
   RETURN_IF_ERROR(family->AwaitFirstChild());
   const auto open = [family](host::Connections made) { return family->Open(std::move(made)); };
-  return std::make_shared<Baby>(std::make_shared<Rebuilder>(std::move(switchboard), claim, open),
-                                *family);
+  return std::make_shared<Baby>(
+      std::make_shared<Rebuilder>(std::move(switchboard), claim, open, backend.abort_timeout),
+      *family);
 }
 
 }  // namespace stayline

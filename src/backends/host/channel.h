@@ -13,7 +13,7 @@
 namespace stayline::host {
 
 // An ordered stream of bytes to and from one peer. No call waits. For one thread at a time, except
-// for Shutdown.
+// for the two shutdowns.
 class Channel {
  public:
   virtual ~Channel() = default;
@@ -40,6 +40,9 @@ class Channel {
 
   // Ends the stream, and wakes a sleeper on either side. May be called from any thread.
   virtual void Shutdown() = 0;
+  // The same for the peer, but this side's sleeper need not wake. What has been written is still
+  // delivered if the peer writes more.
+  virtual void ShutdownWrites() = 0;
 };
 
 }  // namespace stayline::host

@@ -45,7 +45,7 @@ void Courier::Post(Transfer transfer) {
 void Courier::Shutdown() {
   const MutexLock lock(mutex_);
   shut_down_ = true;
-  for (const Rank peer : roster_.peers()) channels_[peer]->Shutdown();
+  for (const Rank peer : roster_.peers()) channels_[peer]->ShutdownWrites();
   eventfd_write(doorbell_.get(), 1);
 }
 

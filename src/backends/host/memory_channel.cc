@@ -136,6 +136,7 @@ class MemoryChannel final : public Channel {
   }
 
   void Shutdown() override { socket_.Shutdown(); }
+  void ShutdownWrites() override { socket_.Shutdown(); }
 
  private:
   std::byte* At(size_t offset) const { return &memory_.bytes()[offset]; }

@@ -1,5 +1,7 @@
 #include "backends/host/socket_channel.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -64,6 +66,7 @@ class SocketChannel final : public Channel {
   }
 
   void Shutdown() override { socket_.Shutdown(); }
+  void ShutdownWrites() override { host::ShutdownWrites(socket_); }
 
  private:
   static size_t Moved(const absl::StatusOr<size_t>& result, absl::Status& error) {
@@ -87,6 +90,8 @@ class SocketChannel final : public Channel {
 };
 
 }  // namespace
+
+void ShutdownWrites(const net::Socket& socket) { shutdown(socket.fd(), SHUT_WR); }
 
 std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t chunk_bytes) {
   return std::make_unique<SocketChannel>(std::move(socket), chunk_bytes + kReadAhead);

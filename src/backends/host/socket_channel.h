@@ -13,6 +13,9 @@ namespace stayline::host {
 // Write use the caller's memory directly.
 std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t chunk_bytes);
 
+// Channel::ShutdownWrites, for the socket under a channel of either kind.
+void ShutdownWrites(const net::Socket& socket);
+
 }  // namespace stayline::host
 
 #endif  // STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
