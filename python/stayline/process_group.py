@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stayline import _core, _rendezvous, _runtime
+from stayline._between_steps import BetweenSteps
 from stayline._group import ProcessGroup
 from stayline._operands import Operands
 from stayline._runtime import Duration
@@ -111,7 +112,8 @@ class ProcessGroupWrapper(ProcessGroup):
         return self._group().flight_record()
 
     def shutdown(self) -> None:
-        """Aborts what is in flight, and closes the group for good."""
+        """Aborts what is in flight, and closes the group for good. Messages whose sends have
+        ended are still delivered, for which it waits 10 seconds at most."""
         if self._opened is not None:
             self._opened.close()
 
@@ -199,44 +201,28 @@ class ManagedProcessGroup(ProcessGroup):
     does not commit. In a reduction, a member that does not contribute adds nothing.
 
     Once registered it also takes all-reduces between steps, for logging. Each is a read-only step
-    of its own. If that fails, or the step before it did, the tensors keep this replica's values."""
+    of its own. If that fails it is repeated among the replicas that are left."""
 
     _IN_STEP = True
 
     def __init__(self, manager: "Manager") -> None:
         super().__init__()
         self._loop = manager._loop
-        self._registered = False
-        # The all-reduces since the step with this number.
-        self._reductions = (0, 0)
+        self._between_steps: BetweenSteps | None = None
 
     def register(self, name: str) -> ProcessGroup:
-        self._registered = True
+        self._between_steps = BetweenSteps.of(self._loop)
         return super().register(name)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         loop = self._loop
         loop.open_if_armed()
-        if loop.is_open or loop.healing or not (self._registered and loop.started):
-            return super().allreduce_coalesced(tensors, opts)
-        if loop.reason is None and not loop.finished:
-            self._reduce_in_own_step(tensors, opts)
+        reduce = super().allreduce_coalesced
+        if loop.is_open or loop.healing or not loop.started or self._between_steps is None:
+            return reduce(tensors, opts)
+        self._between_steps.all_reduce(tensors, lambda copies: reduce(copies, opts))
         nothing = _core.Group.dummy().submit(_core.Operation.batch([]))
         return Work(nothing, Operands(), in_step=True, value=list(tensors))
-
-    def _reduce_in_own_step(self, tensors: Sequence[Tensor], opts: Any) -> None:
-        loop = self._loop
-        number, count = self._reductions
-        self._reductions = (loop.number, count + 1 if number == loop.number else 1)
-        loop.start("all-reduce {1} after step {0}".format(*self._reductions))
-        loop.begin()
-        results = [tensor.detach().clone() for tensor in tensors]
-        work = super().allreduce_coalesced(results, opts)
-        if loop.vote():
-            work.wait()
-            for tensor, result in zip(tensors, results, strict=True):
-                tensor.detach().copy_(result)
-        loop.reason = None  # It is the training step's outcome that the program goes by.
 
     def rank(self) -> int:
         return self._loop.info.rank

@@ -211,3 +211,80 @@ def test_should_quantize_rounds_sums_of_floats_and_nothing_else(job):
     assert 1e-4 < (means - values.mean(0)).abs().max() <= 2 / 127
     assert torch.equal(greatest[0], values.amax(0))
     assert torch.equal(sums[0], (values * 1e6).long().sum(0))
+
+
+def registered_group(manager, monkeypatch):
+    """Replicas on threads cannot each have torch.distributed's default group."""
+    monkeypatch.setattr("stayline._group.ProcessGroup.register", lambda group, _: group)
+    return stayline.ManagedProcessGroup(manager).register("across")
+
+
+def total(group, value):
+    group.allreduce([tensor := torch.tensor(value)]).wait()
+    return int(tensor)
+
+
+def test_an_all_reduce_between_steps_is_repeated_among_those_who_are_left(job, monkeypatch):
+    def script(replica):
+        group = registered_group(manager := replica.manager, monkeypatch)
+        manager.start_quorum()
+        assert manager.should_commit()
+        first = total(group, 10**replica.index)
+        if replica.index == 2:
+            manager._loop.start("all-reduce 2 after step 0")
+            replica.may_die(0)
+        return first, total(group, 10**replica.index), manager.errored()
+
+    assert job.run(script, die_at=0) == [(111, 11, None)] * 2
+
+
+def test_an_all_reduce_after_a_failed_step_is_whole_and_hides_no_failure(job, monkeypatch):
+    def script(replica):
+        group = registered_group(manager := replica.manager, monkeypatch)
+        manager.register(counts=(counts := {"steps": 0}))
+        for _ in range(2):
+            manager.start_quorum()
+            assert counts == {"steps": 0}
+            manager.report_error(OSError())
+            assert not manager.should_commit()
+            assert total(group, 10**replica.index) == 111
+            assert manager.errored() is not None
+            counts["steps"] += 1
+        manager.start_quorum()
+        manager.report_error(OSError())
+        with pytest.raises(stayline.AbortedError, match="3 steps in a row"):
+            manager.should_commit()
+        manager.finish()
+        with pytest.raises(stayline.BadArgumentError, match="no more steps"):
+            total(group, 1)
+
+    job.run(script, max_retries=2)
+
+
+def test_a_replica_that_missed_the_vote_on_an_all_reduce_keeps_the_result(job, monkeypatch):
+    def script(replica):
+        group = registered_group(manager := replica.manager, monkeypatch)
+        manager.start_quorum()
+        assert manager.should_commit()
+        if replica.index == 1:
+            total(group, 10)
+            replica.may_die(0)
+        vote, missed = manager._loop.vote, [False]
+        manager._loop.vote = lambda: vote() and (missed.pop() if missed else True)
+        return total(group, 1)
+
+    assert job.run(script, count=2, die_at=0) == [11]
+
+
+def test_an_all_reduce_that_the_others_are_past_is_an_error(job, monkeypatch):
+    def script(replica):
+        group = registered_group(manager := replica.manager, monkeypatch)
+        if replica.life:
+            manager._registry.before_start()
+            with pytest.raises(stayline.AbortedError, match="without this one"):
+                total(group, 1)
+        for step in replica.steps(4):
+            with step:
+                replica.may_die(step.number)
+
+    assert len(job.run(script, count=2, die_at=1, rejoin_at=2)) == 2
