@@ -4,9 +4,8 @@ A sync is one step of the Manager's, and the step's number says whose turn it is
 fragments. It is sent `delay` inner steps before the end of its period, and voted on at the end. If
 it fails it is sent again at once, so the survivors lose nothing.
 
-All this happens inside the inner optimizer's `step`, and so that is where peers stand when a joiner
-copies their state. The joiner stands before its loop. To get level it goes through one iteration
-with no update; otherwise its scheduler, say, would be one step behind for good.
+All this happens inside the inner optimizer's `step`, or inside a call of `sync`, and so that is
+where peers stand when a joiner copies their state. _replay.py says how it gets there too.
 """
 
 import logging
@@ -24,6 +23,7 @@ from stayline import _core, _stateful
 from stayline._fragments import Fragment, parameters_of
 from stayline._operands import all_reduce_of
 from stayline._registry import SYNCS
+from stayline._replay import Place, Replay
 from stayline._shards import reshard
 from stayline.errors import BadArgumentError, DeadlineError
 from stayline.optim import OptimizerWrapper
@@ -81,8 +81,7 @@ class Syncs:
         self._hooks: list[RemovableHandle] = []
         self._steps = 0
         self._steps_in_period = 0
-        self._inside_step = False
-        self._levelling = False
+        self._replay = Replay(self._loop, manager._registry)
         self._period_began = 0.0
         self._longest_period = 0.0
 
@@ -101,31 +100,36 @@ class Syncs:
         manager._guards.synced += [p for module in modules for p in module.parameters()]
         manager._add_optimizer(optimizer)
         self._loop.local = True
+        self._loop.participants.insert(0, self._replay)
 
     @property
     def step(self) -> int:
         """Inner steps that the job has done. It jumps when the replica heals, so the loop should
         follow it rather than a counter of its own."""
-        return self._steps - self._levelling
+        return self._steps - self._replay.repeats_step
 
     def sync(self) -> None:
         """Ends the period now, if it has had a step. All replicas call it at the same step."""
-        if self._steps_in_period:
-            self._steps_in_period = self._period
-            self._catch_up()
+        if not self._replay.repeats_step:
+            with self._replay.at(Place.SYNC):
+                self._end_period()
 
     def state_dict(self) -> dict[str, Any]:
         """For a checkpoint of your own. It heals without being registered."""
         return {
             "steps": self._steps,
             "steps_in_period": self._steps_in_period,
-            "inside_step": self._inside_step or self._levelling,
+            "inside_step": self._replay.place is Place.STEP,
+            "inside_sync": self._replay.place is Place.SYNC,
             "longest_period": self._longest_period,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steps, self._steps_in_period = state_dict["steps"], state_dict["steps_in_period"]
-        self._levelling = state_dict["inside_step"] and not self._inside_step
+        if state_dict["inside_step"]:
+            self._replay.loaded(Place.STEP)
+        else:
+            self._replay.loaded(Place.SYNC if state_dict.get("inside_sync") else Place.ELSEWHERE)
         self._longest_period = state_dict["longest_period"]
 
     def __enter__(self: _Self) -> _Self:
@@ -137,9 +141,9 @@ class Syncs:
             )
         if self._hooks:
             raise BadArgumentError(f"this {type(self).__name__} has been entered already")
-        self._join()
-        self._period_began = monotonic()
-        if not self._levelling:
+        with self._replay.at(Place.ELSEWHERE):
+            self._join()
+            self._period_began = monotonic()
             self._catch_up()
         self._hooks = [
             self._optimizer.register_step_pre_hook(self._before_inner_step),
@@ -153,8 +157,10 @@ class Syncs:
         """A sync that is under way is completed."""
         while self._hooks:
             self._hooks.pop().remove()
-        if error is None and self._due():
-            self.sync()
+        if error is None:
+            with self._replay.at(Place.ELSEWHERE):
+                if self._due():
+                    self._end_period()
 
     def _join(self) -> None:
         # The members take a joiner in at a sync, and nothing tells how far off that is.
@@ -166,18 +172,23 @@ class Syncs:
                 logging.getLogger("stayline").warning("still waiting to join: %s", error)
 
     def _before_inner_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._levelling:
+        if self._replay.repeats_step:
             optimizer.zero_grad(set_to_none=True)
+        else:
+            self._replay.before_new_step()
 
     def _after_inner_step(self, *_: Any) -> None:
-        if not self._levelling:
+        if not self._replay.repeats_step:
             self._steps += 1
             self._steps_in_period += 1
-        self._inside_step, self._levelling = True, False
-        try:
+        if self._replay.after_step():
+            with self._replay.at(Place.STEP):
+                self._catch_up()
+
+    def _end_period(self) -> None:
+        if self._steps_in_period:
+            self._steps_in_period = self._period
             self._catch_up()
-        finally:
-            self._inside_step = False
 
     def _catch_up(self) -> None:
         while self._send_if_due() and self._steps_in_period >= self._period:

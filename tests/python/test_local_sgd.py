@@ -1,5 +1,6 @@
 """LocalSGD and DiLoCo, beside the update rules of their papers in NumPy."""
 
+import copy
 import threading
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import stayline
+from stayline._registry import OWN
 from support import (
     DEVICE,
     PATIENCE,
@@ -237,6 +239,189 @@ def test_sync_ends_a_period_early(job):
     apart, together = zip(*job.run(script), strict=True)
     assert_identical(together)
     assert_near(together[0], torch.stack(apart).mean(0))
+
+
+class Scheduled:
+    """A loop whose iteration calls the methods that `body` names."""
+
+    LAST = 24
+
+    def __init__(self, manager, body):
+        self.manager, self.body, self.model = manager, body.split(), network()
+        self.inner = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.each_step = torch.optim.lr_scheduler.OneCycleLR(self.inner, 0.1, self.LAST)
+        self.each_epoch = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1)
+        manager.register(model=self.model, inner=self.inner)
+        manager.register(each_step=self.each_step, each_epoch=self.each_epoch)
+        self.syncs = stayline.LocalSGD(manager, self.model, self.inner, 4)
+        # The schedules at each inner step that made an update.
+        self.seen = {}
+
+    def update(self):
+        self.inner.zero_grad()
+        nn.utils.parameters_to_vector(self.model.parameters()).square().sum().backward()
+        with self.inner.register_step_pre_hook(self.note):
+            self.inner.step()
+
+    def note(self, *_):
+        if next(self.model.parameters()).grad is not None:
+            self.seen[self.syncs.step] = self.schedules()
+
+    def schedule(self):
+        self.each_step.step()
+
+    def epoch(self):
+        if self.syncs.step % 6 == 0:
+            self.each_epoch.step()
+
+    def sync(self):
+        if self.syncs.step % 6 == 0:
+            self.syncs.sync()
+
+    def evaluate(self):
+        if self.syncs.step % 6 == 5:
+            self.manager.evaluate(lambda _: {}, range(1))
+
+    def schedules(self):
+        rate = self.inner.param_groups[0]["lr"]
+        return self.each_step.last_epoch, self.each_epoch.last_epoch, rate
+
+    def train(self, until=LAST, before_step=lambda _: None):
+        with self.syncs:
+            while self.syncs.step < until:
+                before_step(self.syncs.step)
+                for name in self.body:
+                    getattr(self, name)()
+        return self.seen | {"end": self.schedules()}
+
+
+BODIES = [
+    "update schedule epoch sync",
+    "update sync schedule epoch",
+    "update schedule sync epoch",
+    "schedule update epoch sync",
+    "sync schedule update epoch",
+]
+in_any_order = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+
+
+def undisturbed(job, body):
+    return Scheduled(job.manager(job=job.options["job"] + "-alone"), body).train()
+
+
+def assert_on_schedule(found, expected, first):
+    assert set(found) == {*range(first, Scheduled.LAST), "end"}
+    assert found == {key: expected[key] for key in found}
+
+
+# Syncs are at 4, 10, 16 and 22 in the inner step, and at 6, 12, 18 and 24 by hand.
+@in_any_order
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("join_at", [10, 12])
+def test_a_joiner_s_schedules_are_its_peers(job, body, join_at):
+    def script(replica):
+        def before_step(number):
+            replica.may_die(number)
+            if (number, replica.life) == (join_at - 1, 0):
+                replica.restart_victim()
+                await_waiting(job.options, "replica-1")
+
+        return Scheduled(replica.manager, body).train(before_step=before_step)
+
+    survivor, joiner = job.run(script, count=2, die_at=5, rejoin_at=-1)
+    assert survivor == undisturbed(job, body)
+    assert_on_schedule(joiner, survivor, join_at)
+
+
+def run_and_stop(job, folder, body, until, monkeypatch, **options):
+    """Leaves the checkpoint of the last sync up to step `until`."""
+    monkeypatch.setenv("STAYLINE_RUN_ID", f"run-{len(job._managers)}")
+    manager = job.manager(checkpoint_dir=folder, checkpoint_steps=1)
+    found = Scheduled(manager, body).train(until, **options)
+    manager.shutdown(wait=False)
+    return found
+
+
+@in_any_order
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("last_sync", [10, 12])
+def test_a_resumed_job_keeps_its_schedules(job, tmp_path, monkeypatch, body, last_sync):
+    run_and_stop(job, tmp_path, body, last_sync + 1, monkeypatch)
+    found = run_and_stop(job, tmp_path, body, Scheduled.LAST, monkeypatch)
+    assert_on_schedule(found, undisturbed(job, body), last_sync)
+
+
+@in_any_order
+@pytest.mark.parametrize(("body", "last_sync"), [(BODIES[3], 10), (BODIES[1], 12)])
+def test_a_joiner_copies_one_that_has_just_resumed(job, tmp_path, monkeypatch, body, last_sync):
+    def script(replica):
+        return Scheduled(replica.manager, body).train()
+
+    run_and_stop(job, tmp_path, body, last_sync + 1, monkeypatch)
+    monkeypatch.setenv("STAYLINE_RUN_ID", "together")
+    folders = [tmp_path, ""]
+    manager = job.manager
+    monkeypatch.setattr(
+        job, "manager", lambda *a, **k: manager(*a, **k, checkpoint_dir=folders.pop())
+    )
+    results = job.run(script, count=2, min_replica_size=2)
+    monkeypatch.undo()
+    expected = undisturbed(job, body)
+    for found in results:
+        assert_on_schedule(found, expected, last_sync)
+
+
+@in_any_order
+@pytest.mark.parametrize("body", [BODIES[0], BODIES[3]])
+def test_a_job_resumes_with_a_scheduler_at_its_end(job, tmp_path, monkeypatch, body):
+    first = run_and_stop(job, tmp_path, body, Scheduled.LAST, monkeypatch)
+    again = run_and_stop(job, tmp_path, body, Scheduled.LAST, monkeypatch)
+    assert again == {"end": first["end"]}
+
+
+@in_any_order
+@pytest.mark.parametrize("body", ["update schedule", "schedule update"])
+def test_a_job_resumes_from_a_sync_that_it_does_not_come_to_again(job, tmp_path, monkeypatch, body):
+    trainer = Scheduled(job.manager(checkpoint_dir=tmp_path, checkpoint_steps=1), body)
+    trainer.train(6)
+    trainer.syncs.sync()
+    trainer.manager.shutdown(wait=False)
+    found = run_and_stop(job, tmp_path, body, Scheduled.LAST, monkeypatch)
+    assert_on_schedule(found, undisturbed(job, body), 6)
+
+
+@in_any_order
+@pytest.mark.parametrize("body", [BODIES[0], BODIES[1], "schedule update evaluate epoch sync"])
+@pytest.mark.parametrize("taken_at", [10, 12])
+@pytest.mark.parametrize("healed_at", [4, 5, 6])
+def test_a_replica_that_heals_while_it_runs_keeps_the_schedules(job, body, taken_at, healed_at):
+    """The first call for a quorum from step `healed_at` on brings another replica's state."""
+
+    def intercept(trainer, when, act):
+        def start(*arguments):
+            info = real(*arguments)
+            if trainer.syncs.step >= when and not done:
+                done.append(act([p for p in trainer.manager._registry if p.name != OWN]))
+            return info
+
+        loop, done = trainer.manager._loop, []
+        real, loop.start = loop.start, start
+
+    def take(pieces):
+        state.extend(copy.deepcopy(piece.state_dict()) for piece in pieces)
+
+    def heal(pieces):
+        for piece, saved in zip(pieces, state, strict=True):
+            piece.load_state_dict(saved)
+
+    state = []
+    source, behind = (Scheduled(job.manager(job=job.options["job"] + n), body) for n in "ab")
+    intercept(source, taken_at, take)
+    intercept(behind, healed_at, heal)
+    expected, found = source.train(), behind.train()
+    assert not set(found) & set(range(6, taken_at))
+    found = {key: seen for key, seen in found.items() if key not in range(6)}
+    assert_on_schedule(found, expected, min(set(found) - {"end"}))
 
 
 def test_a_replica_with_other_settings_is_refused(job):
