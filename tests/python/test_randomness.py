@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import Dataset, Subset, get_worker_info
 
 import stayline
-from support import Died, assert_near, loss_of, make_data, make_model
+from support import DEVICE, Died, assert_near, loss_of, make_data, make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 SIZE = 24
@@ -324,3 +324,27 @@ def test_with_fixed_batches_a_death_changes_neither_dropout_nor_batch_norm(job, 
     first, second, dead = ranks.run(train_together, job.options, {"fixed_batch": 4})
     assert (first, dead) == (second, None)
     assert_near(first, expected)
+
+
+def draw_in_shards(rank, options):
+    torch.manual_seed(0)
+    shards = {"replica_id": "whole", "rank": rank, "world_size": dist.get_world_size()}
+    with stayline.Manager(stayline.ProcessGroupGloo(), **options | shards) as manager:
+        stayline.hybrid_shard(manager, model := make_model(), device=DEVICE.type)
+        loader = stayline.DataLoader(Noisy(), global_batch=11, collate_fn=list)
+        manager.register(model=model, loader=loader)
+        found = []
+        for step in manager.steps(epochs=1):
+            with step:
+                for batch in loader:
+                    found.append((draw(), dict(batch)))
+                    loss_of(model, make_data(2)[:]).backward()
+        return found
+
+
+def test_shards_draw_differently_and_load_the_same_samples(job, ranks):
+    found = list(itertools.chain(*ranks.run(draw_in_shards, job.options)))
+    assert_distinct(drawn for drawn, _ in found)
+    noise = {(0, i): n for _, batch in found for i, n in batch.items()}
+    assert len(noise) == SIZE
+    assert noise.items() < noise_of(job, Noisy()).items()
