@@ -59,7 +59,7 @@ class _Torch:
             generator.manual_seed(seed)
 
     def fingerprint(self) -> object:
-        return [generator.get_state().numpy().tobytes() for generator in self._generators()]
+        return [ctypes.string_at(state.data_ptr(), state.nbytes) for _, state in self.save()]
 
     def _generators(self) -> tuple[torch.Generator, ...]:
         if torch.cuda.is_initialized():

@@ -5,13 +5,18 @@ list of indices, and hands it to a wrapper of the data set.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+from torch import Tensor
 from torch.utils import data
 
 from stayline._randomness import SampleSeeder, Seed, Seeded, collate
 
 _T = TypeVar("_T")
+# Indexing these runs none of the program's code.
+_PLAIN = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
 
 
 class Request(NamedTuple):
@@ -34,12 +39,14 @@ class SeededDataset(data.Dataset[Any]):
         while type(dataset) is data.Subset:
             dataset = dataset.dataset
         self._batched = bool(getattr(dataset, "__getitems__", None))
+        self._may_draw = type(dataset) not in _PLAIN
         # False once __getitems__ has given anything but a list of samples.
         self._separable = True
         self._seeder = SampleSeeder(probe=not self._batched)
 
     def __getitems__(self, request: Request) -> Any:
-        samples = self._seeder.load(lambda seed: self._samples(request, seed))
+        load = partial(self._samples, request)
+        samples = self._seeder.load(load) if self._may_draw else load(None)
         return collate(self._collate, samples, request.collate_stream)
 
     def init_worker(self, worker: int) -> None:
