@@ -43,8 +43,8 @@ absl::StatusOr<std::unique_ptr<Linger>> Linger::Open(const host::Connections& co
   return std::make_unique<Linger>(std::move(sockets), connections.ledger->failed());
 }
 
-Linger::Linger(std::vector<net::Socket> sockets, const std::stop_token& failed)
-    : sockets_(std::move(sockets)), failed_(failed) {
+Linger::Linger(std::vector<net::Socket> sockets, std::stop_token failed)
+    : sockets_(std::move(sockets)), failed_(std::move(failed)) {
   on_failure_.emplace(failed_, [this] {
     for (const net::Socket& socket : sockets_) socket.Shutdown();
   });

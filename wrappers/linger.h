@@ -28,7 +28,7 @@ class Linger {
   // shut down at once, and nothing is waited for.
   static absl::StatusOr<std::unique_ptr<Linger>> Open(const host::Connections& connections);
 
-  Linger(std::vector<net::Socket> sockets, const std::stop_token& failed);
+  Linger(std::vector<net::Socket> sockets, std::stop_token failed);
 
   // The abort that comes next is that of an orderly close.
   void BeginClosing();
