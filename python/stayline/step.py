@@ -81,7 +81,8 @@ class Step:
         """Says that the losses which follow are means over `count` samples or tokens.
 
         The step's gradient is then the mean over all of those, on all replicas. A loader says this
-        of each batch's samples. With 0 the gradients are ignored, even if they are NaN.
+        of each batch's samples. With 0 the gradients are ignored, even if they are NaN. Call it
+        once for all the losses on the same samples.
         Under hybrid_shard all shards call it, each with its own count.
         """
         self._require_open("weigh")
