@@ -6,6 +6,8 @@ stayline run --replicas 3 --kill_every 10s -- python examples/pytorch/train.py
 import argparse
 import gzip
 import hashlib
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -35,6 +37,28 @@ def network() -> nn.Module:
     )
 
 
+@dataclass
+class Faults:
+    """Faults to show what becomes of them; a real trainer has none of this. Each strikes the leader
+    once, in the first step from the given one on that it can."""
+
+    nan_at: float
+    flip_at: float
+
+    def maybe_spoil(self, step: stayline.Step, loss: Tensor) -> Tensor:
+        if step.number < self.nan_at:
+            return loss
+        self.nan_at = math.inf
+        return loss * math.nan if step.is_leader else loss
+
+    def maybe_flip_a_bit(self, step: stayline.Step, model: nn.Module) -> None:
+        # It takes three replicas to tell which is damaged.
+        if step.number >= self.flip_at and len(step.contributors) >= 3:
+            self.flip_at = math.inf
+            if step.is_leader:
+                next(model.parameters()).data.view(-1)[0].neg_()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
@@ -42,7 +66,10 @@ def main() -> None:
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, default="fashion_mnist.pt")
+    parser.add_argument("--nan_at", type=int, default=math.inf, help="spoil a gradient then")
+    parser.add_argument("--flip_at", type=int, default=math.inf, help="flip a weight's bit then")
     args = parser.parse_args()
+    faults = Faults(args.nan_at, args.flip_at)
     dtype = torch.float64 if args.float64 else torch.float32
 
     manager = stayline.Manager()
@@ -62,12 +89,14 @@ def main() -> None:
     for step in manager.steps(args.steps):
         with step:
             for images, labels in loader:
-                functional.cross_entropy(predict(images), labels.to(args.device)).backward()
+                loss = functional.cross_entropy(predict(images), labels.to(args.device))
+                faults.maybe_spoil(step, loss).backward()
         if not step.committed:
             continue
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
+        faults.maybe_flip_a_bit(step, model)
         if step.ends_epoch or step.number + 1 == args.steps:
             accuracy = manager.evaluate(count_correct, test, 500)["correct"] / len(test)
             if manager.is_leader:

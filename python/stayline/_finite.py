@@ -5,18 +5,22 @@ may carry anything. The vote decides what follows: a retry, and in the end a sto
 """
 
 import cmath
+import logging
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stayline._dtensors import local_of
+from stayline._fragments import parameters_of
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
 from stayline.errors import NonFiniteError
 
 # By then a GradScaler has halved its scale to nothing, so the cause is no overflow.
 _MOST_OVERFLOWS_IN_A_ROW = 100
+_MOST_INNER_STEPS_LEFT_OUT = 5
 
 
 def are_finite(tensors: Iterable[Tensor | None]) -> bool:
@@ -28,6 +32,27 @@ def are_finite(tensors: Iterable[Tensor | None]) -> bool:
         cmath.isfinite(total.item()) or bool(part.isfinite().all())
         for total, part in zip(sums, values, strict=True)
     )
+
+
+class InnerStepCheck:
+    """Under LocalSGD and DiLoCo no step can be taken again, so a replica leaves the update out."""
+
+    def __init__(self) -> None:
+        self._left_out = 0
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        # A GradScaler has told a fused optimizer of its overflows.
+        if hasattr(optimizer, "found_inf") or are_finite(p.grad for p in parameters_of(optimizer)):
+            self._left_out = 0
+            return
+        self._left_out += 1
+        if self._left_out >= _MOST_INNER_STEPS_LEFT_OUT:
+            raise NonFiniteError(
+                f"the gradient has had a NaN or an infinity in {self._left_out} inner steps in a "
+                "row; look at their samples and at the learning rate"
+            )
+        logging.getLogger("stayline").warning("left out an inner update that was not finite")
+        optimizer.zero_grad(set_to_none=True)
 
 
 class FiniteCheck(Participant):

@@ -20,12 +20,13 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from stayline import _core, _stateful
+from stayline._finite import InnerStepCheck, are_finite
 from stayline._fragments import Fragment, parameters_of
 from stayline._operands import all_reduce_of
 from stayline._registry import SYNCS
 from stayline._replay import Place, Replay
 from stayline._shards import reshard
-from stayline.errors import BadArgumentError, DeadlineError
+from stayline.errors import BadArgumentError, DeadlineError, NonFiniteError
 from stayline.optim import OptimizerWrapper
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ class Syncs:
         self._steps = 0
         self._steps_in_period = 0
         self._replay = Replay(self._loop, manager._registry)
+        self._inner_check = InnerStepCheck()
         self._period_began = 0.0
         self._longest_period = 0.0
 
@@ -176,6 +178,7 @@ class Syncs:
             optimizer.zero_grad(set_to_none=True)
         else:
             self._replay.before_new_step()
+            self._inner_check.before_step(optimizer)
 
     def _after_inner_step(self, *_: Any) -> None:
         if not self._replay.repeats_step:
@@ -217,6 +220,10 @@ class Syncs:
 
     def _send(self, fragment: Fragment) -> None:
         fragment.pack()
+        if not are_finite(fragment.flats):
+            # The others lose only this replica's work, as if it had died.
+            self._loop.abandon("its weights are not finite")
+            raise NonFiniteError("this replica's weights have a NaN or an infinity")
         for flat in fragment.flats:
             operation = all_reduce_of(flat, _core.ReduceOp.AVG)
             operation.quantized = self._quantized

@@ -425,7 +425,8 @@ class Manager(TorchftMethods):
         inventory = self._inventory or self._take_inventory(
             self._heap.objects(), (p.flatten() for p in self._registry if p.name != OWN)
         )
-        return _settings.settings_of(
+        of_data = {} if self._loader is None else self._loader.settings()
+        return of_data | _settings.settings_of(
             inventory.modules,
             inventory.optimizers,
             inventory.schedulers,

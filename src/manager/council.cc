@@ -245,7 +245,7 @@ Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
   const bool own_fault =
       whole.choice == Choice::kVeto || error.code() == kGpuFailed || error.code() == kExhausted;
   const Ballot ballot = With([&](MemberRules& rules) {
-    if (own_fault) rules.CountVeto(error);
+    if (own_fault) rules.CountVeto(intent, error);
     return rules.Vote(intent, whole);
   });
 

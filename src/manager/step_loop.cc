@@ -200,7 +200,7 @@ Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
   const Version version = council_->With([](MemberRules& rules) { return *rules.version(); });
   Verdict verdict = term_->AuditAndVote(intent, own, auditor_);
   failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
-  retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
+  if (!intent.read_only()) retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
   if (verdict.finding != Verdict::Finding::kNone) ActOnFinding(version.step, verdict);
   if (verdict.audited) checkpointer_.OnAudit(version);
   if (verdict.quorum_ends) EndTerm(verdict.outcome.reason);

@@ -230,9 +230,9 @@ StepInfo MemberRules::Regroup(StepInfo step) const {
   return step;
 }
 
-void MemberRules::CountVeto(const absl::Status& error) {
-  if (++vetoes_in_a_row_ < max_vetoes_) return;
-  Stop(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", vetoes_in_a_row_,
+void MemberRules::CountVeto(const Intent& intent, const absl::Status& error) {
+  if (++vetoes_in_a_row_[intent.kind] < max_vetoes_) return;
+  Stop(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", max_vetoes_,
              " steps in a row from committing; the last: ", error.message()));
 }
 
@@ -310,7 +310,7 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
   }
   deal_ = {seat_->quorum, true};
   term_.in_lockstep = true;
-  vetoes_in_a_row_ = 0;
+  vetoes_in_a_row_.erase(ballots[0].kind);
   const bool trained = ballots[0].kind == StepKind::kTrain;
   term_.read_only_steps = trained ? 0 : term_.read_only_steps + 1;
   if (trained) {

@@ -6,6 +6,7 @@
 
 #include <climits>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -94,7 +95,7 @@ class MemberRules {
   // The step has failed for good, so its deal is void.
   void DropStep() { deal_.reset(); }
   // The step cannot commit, for a reason that lies with this replica.
-  void CountVeto(const absl::Status& error);
+  void CountVeto(const Intent& intent, const absl::Status& error);
   // What to hash for the step's first ballot. The same on all members.
   AuditWindow audit_window(const Intent& intent) const;
   // The next vote that is no read-only one compares the whole state.
@@ -163,7 +164,8 @@ class MemberRules {
   Exit exit_;
   std::optional<Deal> deal_;  // Of the next training step. It outlasts the seat.
 
-  int vetoes_in_a_row_ = 0;
+  // A loop may take a read-only step after each training step, whatever came of that.
+  std::map<StepKind, int> vetoes_in_a_row_;
   uint16_t non_finite_tries_ = 0;
   bool just_healed_ = false;  // No vote has been counted since.
   bool leaving_ = false;

@@ -84,6 +84,12 @@ absl::Status Dealer::Restore(const std::string& saved) {
   return absl::OkStatus();
 }
 
+absl::Status Dealer::Adopt(const std::string& saved) {
+  ASSIGN_OR_RETURN(const Position position, Position::Decode(saved));
+  position_ = position.size() == options_.size ? position : position.Resized(options_.size);
+  return absl::OkStatus();
+}
+
 int64_t Dealer::BatchSize(const StepInfo& step) const {
   const int64_t wanted =
       options_.global_batch + (options_.replica_batch * std::ssize(step.contributors));

@@ -26,6 +26,9 @@ class Dealer {
   // The share of a member that was meant to contribute and did not is dealt again.
   void Advance(const StepInfo& step, const StepOutcome& outcome);
   absl::Status Restore(const std::string& saved);
+  // The same, but for another size of data, which only resuming on purpose brings, it begins the
+  // epoch again.
+  absl::Status Adopt(const std::string& saved);
 
  private:
   int64_t BatchSize(const StepInfo& step) const;

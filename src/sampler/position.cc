@@ -26,6 +26,12 @@ int64_t Position::remaining() const {
   return count;
 }
 
+Position Position::Resized(int64_t size) const {
+  Position start(size, seed_);
+  start.epoch_ = epoch_;
+  return start;
+}
+
 std::vector<IndexRange> Position::Peek(IndexRange items) const {
   std::vector<IndexRange> found;
   int64_t passed = 0;

@@ -27,6 +27,8 @@ class Position {
 
   // Positions of this epoch that have yet to be used. Never 0.
   int64_t remaining() const;
+  // The start of this epoch, among `size` samples.
+  Position Resized(int64_t size) const;
 
   // Items `items` of those that remain, which begin with what was handed back.
   std::vector<IndexRange> Peek(IndexRange items) const;

@@ -64,10 +64,9 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(Manager& manager,
   // The Manager's hooks share it, so it may outlive the Sampler.
   const auto dealer = std::make_shared<Dealer>(options);
   RETURN_IF_ERROR(manager.RegisterState(
-      options.name,
-      {.signature = dealer->Signature(),
-       .save = [dealer] { return State{.metadata = dealer->position().Encode()}; },
-       .load = [dealer](const std::string& saved) { return dealer->Restore(saved); }}));
+      options.name, {.signature = dealer->Signature(),
+                     .save = [dealer] { return State{.metadata = dealer->position().Encode()}; },
+                     .load = [dealer](const std::string& saved) { return dealer->Adopt(saved); }}));
   RETURN_IF_ERROR(manager.RegisterSetting(absl::StrCat("the seed of '", options.name, "'"),
                                           absl::StrCat(options.seed)));
   manager.OnCommit([dealer](const StepInfo& step, const StepOutcome& outcome) {

@@ -144,6 +144,11 @@ def weights(model):
     return torch.cat([t.detach().flatten().double().cpu() for t in model.state_dict().values()])
 
 
+def flip_a_bit(tensor):
+    """The highest of the last element's fraction, behind autograd's back."""
+    tensor.data.view(-1).view(torch.int64)[-1] ^= 1 << 51
+
+
 def assert_identical(tensors):
     assert len(tensors) > 1
     for tensor in tensors[1:]:

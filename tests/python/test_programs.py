@@ -12,9 +12,17 @@ from torch import nn
 
 import stayline
 from stayline._sums import Sums
-from support import DEVICE, assert_identical, assert_near, make_data, make_model, weights
+from support import (
+    DEVICE,
+    assert_identical,
+    assert_near,
+    flip_a_bit,
+    make_data,
+    make_model,
+    weights,
+)
 
-SEEDS = range(48)
+SEEDS = range(56)
 STEPS = 8
 HELD_OUT = make_data(7)
 
@@ -166,6 +174,8 @@ class Fault:
     """Strikes the last replica once, in step `at`. A kind overrides one of the three moments, and
     is listed in FAULTS. `options` go to Job.run."""
 
+    least_replicas = 2
+
     def __init__(self, at):
         self.at = at
         self.options = {}
@@ -232,7 +242,36 @@ class LateVeto(Fault):
     before_vote = Veto.before_backward
 
 
-FAULTS = [Death, DeathAndRejoin, DeathBeforeTheVote, Veto, LateVeto]
+class NotFinite(Fault):
+    """In the first step from `at` on in which the victim has samples."""
+
+    def before_backward(self, scene):
+        if scene.replica.index == scene.state.program.replicas - 1 and not self.fired.is_set():
+            self.at = max(self.at, scene.step.number)
+            self.hook = scene.state.network.first.weight.register_hook(
+                lambda gradient: gradient * torch.nan if self.strikes(scene) else None
+            )
+
+    def before_vote(self, scene):
+        if scene.replica.index == scene.state.program.replicas - 1:
+            self.hook.remove()
+
+    def check(self, histories):
+        assert any(isinstance(step.reason, stayline.NonFiniteError) for step in histories[0])
+
+
+class FlippedBit(Fault):
+    least_replicas = 3
+
+    def after_update(self, scene):
+        if self.strikes(scene):
+            flip_a_bit(scene.state.network.head.weight)
+
+    def check(self, histories):
+        assert any(isinstance(step.reason, stayline.CorruptError) for step in histories[0])
+
+
+FAULTS = [Death, DeathAndRejoin, DeathBeforeTheVote, Veto, LateVeto, NotFinite, FlippedBit]
 
 
 def in_parts(state, step, batch):
@@ -286,6 +325,7 @@ def train(program, fault, replica):
 def check_property(job, seed):
     program = Program.draw(seed)
     fault = FAULTS[seed % len(FAULTS)](at=random.Random(seed).randint(1, 3))
+    program.replicas = max(program.replicas, fault.least_replicas)
     print(vars(program), type(fault).__name__, fault.at)
     results = job.run(lambda r: train(program, fault, r), program.replicas, **fault.options)
     found, scores, histories = zip(*results, strict=True)

@@ -182,7 +182,7 @@ void Replica::Compute() {
   samples_ = std::popcount(gradient.samples);
   if (intent_.kind == StepKind::kFinish) return CastBallot(Choice::kYes);
   if (scheduler_.Chance(world_.odds.veto)) {
-    rules_.CountVeto(absl::AbortedError("vetoed"));
+    rules_.CountVeto(intent_, absl::AbortedError("vetoed"));
     if (rules_.leaving()) world_.Reach("a replica gives up after its vetoes");
     return CastBallot(Choice::kVeto);
   }

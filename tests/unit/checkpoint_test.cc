@@ -132,7 +132,7 @@ TEST_F(Checkpoints, OfADrainDoNotWaitForAProgramThatOnlyValidates) {
 TEST_F(Checkpoints, WithOtherSettingsAreResumedOnlyOnPurpose) {
   const auto run = [&](const std::string& rate, SamplerOptions data) -> absl::StatusOr<int64_t> {
     Job job(1, options_);
-    data.size = 100;
+    if (data.size == 0) data.size = 100;
     const auto sampler = Must(Sampler::Create(job[0], data));
     EXPECT_OK(job[0].RegisterSetting("the rate", rate));
     const absl::StatusOr<StepInfo> step = job[0].StartStep();
@@ -149,9 +149,9 @@ TEST_F(Checkpoints, WithOtherSettingsAreResumedOnlyOnPurpose) {
   EXPECT_THAT(run("0.1", {.global_batch = 4, .seed = 7}), Fails(kRanksDisagree, "seed"));
   EXPECT_THAT(run("0.1", {.global_batch = 8}), Fails(kRanksDisagree, "--resume_anyway"));
   options_.checkpoints.resume_anyway = true;
-  EXPECT_EQ(Must(run("0.2", {.global_batch = 8})), 2);
+  EXPECT_EQ(Must(run("0.2", {.size = 5, .global_batch = 8})), 2);
   options_.checkpoints.resume_anyway = false;
-  EXPECT_EQ(Must(run("0.2", {.global_batch = 8})), 3);
+  EXPECT_EQ(Must(run("0.2", {.size = 5, .global_batch = 8})), 3);
 }
 
 TEST_F(Checkpoints, AJoinerOfALiveJobHealsAndReadsNoFile) {

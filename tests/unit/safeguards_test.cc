@@ -33,6 +33,18 @@ TEST(Vetoes, ACommitStartsTheCountAgain) {
   });
 }
 
+TEST(Vetoes, AReadOnlyStepInBetweenDoesNotStartTheCountAgain) {
+  Job job(1, {.max_vetoes = 2});
+  for (int i = 0; i < 2; ++i) {
+    ASSERT_OK(job[0].StartReadOnlyStep());
+    EXPECT_OK(Must(job[0].Commit()).reason);
+    ASSERT_OK(job[0].StartStep());
+    job[0].ReportError(absl::InternalError("always"));
+    ASSERT_OK(job[0].Commit());
+  }
+  EXPECT_THAT(job[0].StartStep(), Fails(kAborted, "kept 2 steps in a row"));
+}
+
 TEST(Identity, AJoinerWithAnotherSettingIsRefusedWithTheLineThatDiffers) {
   Job job(1);
   ASSERT_OK(job[0].RegisterSetting("the optimizer", "momentum 0.9\nrate 0.1\ndecay 0"));

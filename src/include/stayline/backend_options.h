@@ -41,7 +41,8 @@ struct BackendOptions {
   // The GPU that this process drives: one index, or none for that of the first GPU buffer that the
   // group is given. A buffer on any other is refused.
   std::vector<int> device_ids = {};
-  // How long to wait for NCCL's abort, or for a killed child to end, before going on without it.
+  // How long to wait for NCCL's abort, for a killed child to end, or for TCP to deliver a closing
+  // group's last messages, before going on without it.
   absl::Duration abort_timeout = absl::Seconds(10);
 };
 

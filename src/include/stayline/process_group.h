@@ -51,8 +51,8 @@ class ProcessGroup {
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
   // The innermost group, when its last owner lets go, aborts what is in flight and returns once
-  // nothing touches the callers' buffers. A group that wraps another, or follows a Manager, only
-  // lets go.
+  // nothing touches the callers' buffers and the messages that it has sent have arrived. A group
+  // that wraps another, or follows a Manager, only lets go.
   virtual ~ProcessGroup() = default;
 
   // Tells peers how to reach this group, for all its life. It holds a secret: do not log it.
