@@ -40,7 +40,7 @@ _NOT_AVERAGED_YET = (
 
 @torch._disable_dynamo
 def _uncompiled(hook: Callable[..., None], *args: object) -> None:
-    """As a decorator on the hooks themselves, this would slow down every backward pass."""
+    """For hooks that run once for each tensor, which the decorator itself would slow down."""
     hook(*args)
 
 
@@ -415,9 +415,8 @@ class Gradients(Participant):
             elif not (running.ends_round or running.batch_is_held):
                 running.ends_round = not any(index in positions for positions in self._holds)
 
+    @torch._disable_dynamo
     def _end_pass(self) -> None:
-        if is_dynamo_compiling():
-            return _uncompiled(self._end_pass)
         sums, rounds = self._sums, self._rounds
         running, self._pass = self._pass, None
         used = None if sums.gathered is None else sums.gathered.end_pass()
