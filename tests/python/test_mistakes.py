@@ -164,8 +164,8 @@ def test_a_backward_pass_outside_a_step(manager, model):
 
 def test_weighted_gradients_that_are_averaged_twice(manager, model):
     with pytest.raises(ValueError, match="no_sync"), next(manager.steps()) as step:  # noqa: PT012
-        step.weigh(4)
         for _ in range(2):
+            step.weigh(4)
             loss_of(model, DATA).backward()
 
 
