@@ -56,6 +56,7 @@ absl::StatusOr<lighthouse::Lighthouse> StartLighthouse(const RunFlags& flags) {
 absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthouse) {
   SupervisorOptions options = {.life = {.command = flags.command, .shards = flags.shards},
                                .max_kills = flags.max_kills};
+  options.join_timeout = flags.settings.join_timeout;
   // A drain takes a step, and perhaps a checkpoint.
   options.grace_period = flags.drain_on_sigterm ? absl::Minutes(10) : absl::Seconds(5);
   if (!flags.grace_period.empty()) {

@@ -67,6 +67,7 @@ class Supervisor {
     while (std::ranges::any_of(slots_, &Slot::active)) {
       AwaitNews();
       InjectFault();
+      StopIfNeverBegun();
       for (Slot& slot : slots_) Restart(slot);
     }
     Print(stdout, record_.Summary(SteadyNow() - begun));
@@ -107,7 +108,8 @@ class Supervisor {
   void AwaitNews() {
     std::vector<pollfd> fds = {{signals_.get(), POLLIN}, {events_.fd(), POLLIN}};
     // A kill that is overdue waits for an event that makes it safe.
-    absl::Time wake_at = std::min(force_at_, kill_at_ > SteadyNow() ? kill_at_ : force_at_);
+    absl::Time wake_at =
+        std::min({force_at_, must_begin_by_, kill_at_ > SteadyNow() ? kill_at_ : force_at_});
     for (const Slot& slot : slots_) {
       wake_at = std::min(wake_at, slot.start_at);
       if (slot.life.has_value()) slot.life->Watch(fds);
@@ -214,13 +216,20 @@ class Supervisor {
                " times in a row without getting any further");
     exit_code_ = 1;
     const int64_t left = std::ssize(slots_) - ++given_up_;
-    if (left > 0 && &slot == slots_.data() && !record_.began()) {
-      LogWarning("stopping the job: it was to start from the state of ", slot.name.text);
-      Stop(1);
-    } else if (left > 0 && left < options_.min_replicas) {
+    if (&slot == slots_.data()) must_begin_by_ = SteadyNow() + options_.join_timeout;
+    if (left > 0 && left < options_.min_replicas) {
       LogWarning("stopping the job: fewer than --min_replicas are left");
       Stop(1);
     }
+  }
+
+  // The others wait for the state of replica 0, unless they have a checkpoint or do not need it.
+  void StopIfNeverBegun() {
+    if (SteadyNow() < must_begin_by_) return;
+    must_begin_by_ = absl::InfiniteFuture();
+    if (record_.began() || stopping_) return;
+    LogWarning("stopping the job: it was to start from the state of ", slots_[0].name.text);
+    Stop(1);
   }
 
   void InjectFault() {
@@ -259,6 +268,7 @@ class Supervisor {
   bool drained_ = false;
   bool drain_failed_ = false;
   absl::Time force_at_ = absl::InfiniteFuture();
+  absl::Time must_begin_by_ = absl::InfiniteFuture();
   int exit_code_ = 0;
 };
 

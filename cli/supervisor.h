@@ -20,6 +20,7 @@ struct SupervisorOptions {
   int min_replicas = 1;
   absl::Duration kill_every = absl::InfiniteDuration();
   std::optional<int> max_kills;
+  absl::Duration join_timeout;
   absl::Duration grace_period;  // From SIGTERM to SIGKILL.
 };
 

@@ -3,11 +3,12 @@
 namespace stayline::lighthouse {
 
 Run Run::Of(const protocol::Hello& hello) {
-  return {hello.job, hello.run_id, hello.run_id.empty() ? hello.replica.text : ""};
+  const bool by_name = hello.run_id.empty() && !hello.keeps_checkpoints;
+  return {hello.job, hello.run_id, by_name ? hello.replica.text : ""};
 }
 
 void FinishedRuns::Add(const Run& run, const Version& version, absl::Time any_name_until) {
-  Put(run, {version, absl::InfiniteFuture()});
+  if (!run.id.empty() || !run.replica.empty()) Put(run, {version, absl::InfiniteFuture()});
   if (run.id.empty()) Put({.job = run.job}, {version, any_name_until});
 }
 

@@ -18,7 +18,8 @@
 namespace stayline::lighthouse {
 
 // A run is known by its id. One that has none is known by each of its replicas' names, which a
-// restart keeps.
+// restart keeps. But a replica with checkpoints resumes at the last step, so it is let in again,
+// and may train the job for longer.
 struct Run {
   static Run Of(const protocol::Hello& hello);
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 
@@ -22,6 +23,10 @@ using protocol::MemberRules;
 
 int64_t PeriodNow(absl::Duration every) { return (absl::Now() - absl::UnixEpoch()) / every; }
 
+// No quorum has committed a first state, or one that has just come from a checkpoint. Neither needs
+// saving.
+bool IsFresh(const Version& version) { return version.committed_by.counter == 0; }
+
 }  // namespace
 
 Checkpointer::Checkpointer(CheckpointOptions options, Equipment& equipment, Council& council)
@@ -32,39 +37,40 @@ Checkpointer::Checkpointer(CheckpointOptions options, Equipment& equipment, Coun
       period_(PeriodNow(*options_.every)) {}
 
 absl::Status Checkpointer::SaveIfDue(const StepInfo& step) {
+  if (!equipment_.folder.has_value()) return absl::OkStatus();
   // A program resumes at the top of its loop, and may yet act on a read-only step's result.
-  if (!equipment_.folder.has_value() || step.read_only) return absl::OkStatus();
+  if (step.read_only) {
+    saved_.reset();
+    return absl::OkStatus();
+  }
   const int64_t period = PeriodNow(*options_.every);
   // A save that failed is not repeated with each attempt at its step.
   const bool retry = step.is_leader && std::exchange(last_led_, step.number) == step.number;
-  const bool due = std::exchange(period_, period) != period ||
-                   (options_.steps > 0 && step.number % options_.steps == 0 && !retry);
+  const bool due = std::exchange(period_, period) != period || (IsMultiple(step.number) && !retry);
   if (!step.is_leader) {
+    if (due || std::exchange(owed_, false)) left_to_leader_ = step.number;
     if (left_to_leader_.has_value() && step.number > *left_to_leader_ + 1) left_to_leader_.reset();
-    if (due) left_to_leader_ = step.number;
     return absl::OkStatus();
   }
-  // An earlier leader may have died, or turned out to be damaged, before it had published.
+  // An earlier leader may have died, or turned out to be damaged, before it had saved.
   const std::optional<Step> left = std::exchange(left_to_leader_, std::nullopt);
-  const bool wanted = due || (left.has_value() && !HasFrom(*left));
-  if (!council_.Whether("see if a checkpoint is due", [wanted](MemberRules&) { return wanted; })) {
-    return absl::OkStatus();
-  }
-  absl::Status failure;
-  absl::Status status = WriteDraft(failure);
+  owed_ |= due || (left.has_value() && !HasFrom(*left));
+  const auto may_save = [&](MemberRules& rules) {
+    return owed_ && (step.members.size() == 1 || rules.audited() || IsFresh(*rules.version()));
+  };
+  if (!council_.Whether("see if a checkpoint is due", may_save)) return absl::OkStatus();
+  owed_ = false;
+  absl::Status status = SaveOrWarn();
   period_ = PeriodNow(*options_.every);  // So that a slow disk leaves some time for training.
-  if (step.members.size() == 1) failure.Update(Publish());
-  if (draft_.has_value()) council_.With(std::mem_fn(&MemberRules::RequestAudit));
-  WarnOf(failure);
   return status;
 }
 
-void Checkpointer::OnAudit(const Version& version) {
-  if (!draft_.has_value()) return;
-  if (draft_->version != version || council_.With(std::mem_fn(&MemberRules::damaged))) {
-    draft_.reset();
-  }
-  WarnOf(Publish());
+bool Checkpointer::SavesAfter(const StepInfo& step) const {
+  return equipment_.folder.has_value() && step.is_leader && (owed_ || IsMultiple(step.number + 1));
+}
+
+bool Checkpointer::IsMultiple(int64_t step) const {
+  return options_.steps > 0 && step % options_.steps == 0;
 }
 
 bool Checkpointer::HasFrom(Step step) const {
@@ -73,12 +79,7 @@ bool Checkpointer::HasFrom(Step step) const {
 }
 
 absl::Status Checkpointer::SaveAtFinish(const StepInfo& step) {
-  if (!equipment_.folder.has_value() || !step.is_leader) return absl::OkStatus();
-  absl::Status failure;
-  RETURN_IF_ERROR(WriteDraft(failure));
-  failure.Update(Publish());
-  WarnOf(failure);
-  return absl::OkStatus();
+  return equipment_.folder.has_value() && step.is_leader ? SaveOrWarn() : absl::OkStatus();
 }
 
 absl::Status Checkpointer::SaveBeforeLeaving() {
@@ -87,27 +88,22 @@ absl::Status Checkpointer::SaveBeforeLeaving() {
     return absl::OkStatus();
   }
   absl::Status failure;
-  RETURN_IF_ERROR(WriteDraft(failure));
-  failure.Update(Publish());
+  RETURN_IF_ERROR(Save(failure));
   return Annotate(failure, "this replica leaves, but could not save the job's state");
 }
 
-void Checkpointer::WarnOf(const absl::Status& failure) const {
+absl::Status Checkpointer::SaveOrWarn() {
+  absl::Status failure;
+  RETURN_IF_ERROR(Save(failure));
   if (!failure.ok() && council_.crew().leads()) {
     LogWarning("no checkpoint was saved, and earlier ones stay: ", failure.message());
   }
+  return absl::OkStatus();
 }
 
-Checkpointer::Draft::~Draft() { unlink(path.c_str()); }
-
-// No shard publishes its file before all have written theirs, and none prunes before all have
-// published. So whenever one dies, the newest complete checkpoint stays complete.
-absl::Status Checkpointer::WriteDraft(absl::Status& failure) {
+absl::Status Checkpointer::Save(absl::Status& failure) {
   const Version version = council_.With([](MemberRules& rules) { return *rules.version(); });
-  if (draft_.has_value() && draft_->version == version) return absl::OkStatus();
-  draft_.reset();
-  // No quorum has committed a state that is fresh, or that has just come from a checkpoint.
-  if (version.committed_by.counter == 0 || version == saved_) return absl::OkStatus();
+  if (IsFresh(version) || version == saved_) return absl::OkStatus();
   const absl::Time start = SteadyNow();
   heal::Snapshot snapshot;
   RETURN_IF_ERROR(council_.Together("describe its state", std::nullopt, [&]() -> absl::Status {
@@ -115,25 +111,19 @@ absl::Status Checkpointer::WriteDraft(absl::Status& failure) {
     return absl::OkStatus();
   }));
 
+  // No shard publishes its file before all have written theirs, and none prunes before all have
+  // published. So whenever one dies, the newest complete checkpoint stays complete.
   const checkpoint::Folder& folder = *equipment_.folder;
-  folder.RemoveDrafts(version);  // First, for this one may need their room.
-  draft_.emplace(version, folder.DraftPath(version));
-  const absl::Status written = Write(draft_->path, folder.owner(), snapshot, on_progress_);
-  failure = council_.crew().Agree("write a checkpoint", Annotate(written, folder.PathOf(version)));
-  draft_->took = SteadyNow() - start;
-  if (!failure.ok()) draft_.reset();
-  return absl::OkStatus();
-}
-
-absl::Status Checkpointer::Publish() {
-  if (!draft_.has_value()) return absl::OkStatus();
-  const checkpoint::Folder& folder = *equipment_.folder;
-  const Version version = draft_->version;
   const std::string path = folder.PathOf(version);
-  const absl::Time start = SteadyNow() - draft_->took;
-  const absl::Status published = folder.Publish(draft_->path, version);
-  draft_.reset();
-  RETURN_IF_ERROR(council_.crew().Agree("publish it", Annotate(published, path)));
+  const std::string draft = folder.DraftPath(version);
+  const absl::Cleanup remove_draft = [&draft] { unlink(draft.c_str()); };
+  folder.RemoveDrafts(version);  // First, for this one may need their room.
+  crew::Crew& crew = council_.crew();
+  failure = crew.Agree("write a checkpoint",
+                       Annotate(Write(draft, folder.owner(), snapshot, on_progress_), path));
+  if (failure.ok())
+    failure = crew.Agree("publish it", Annotate(folder.Publish(draft, version), path));
+  if (!failure.ok()) return absl::OkStatus();
   folder.Prune(version, options_.keep);
   saved_ = version;
   equipment_.events.Tell(

@@ -7,7 +7,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -24,14 +23,14 @@ class Checkpointer {
   Checkpointer(CheckpointOptions options, Equipment& equipment, Council& council);
 
   // These return an error only if a hook fails, for training goes on without a checkpoint.
-  //
-  // What SaveIfDue writes stays a draft until the members have compared their state. OnAudit says
-  // that they have done so at `version`.
+  // Only a state that has been audited is saved, so a save that is due may wait for the next step.
   absl::Status SaveIfDue(const StepInfo& step);
-  void OnAudit(const Version& version);
   absl::Status SaveAtFinish(const StepInfo& step);
   // Any failure is an error here: the state is about to be lost.
   absl::Status SaveBeforeLeaving();
+
+  // Whether this replica means to save what `step` leads to, which the members must audit first.
+  bool SavesAfter(const StepInfo& step) const;
 
   // Whether the folder may have something newer than what the seat's quorum would start from.
   absl::StatusOr<bool> HasNewerThan(const protocol::Seat& seat);
@@ -42,25 +41,12 @@ class Checkpointer {
   absl::StatusOr<bool> ResumeIfStateless();
 
  private:
-  // A file that is removed unless it has been published.
-  struct Draft {
-    Draft(const Version& of, std::string at) : version(of), path(std::move(at)) {}
-    Draft(const Draft&) = delete;
-    Draft& operator=(const Draft&) = delete;
-    ~Draft();
-
-    const Version version;
-    const std::string path;
-    absl::Duration took;
-  };
-
-  // Makes `draft_` hold the present state, unless that needs no saving. `failure` tells of the
-  // disk, and the result of the hooks.
-  absl::Status WriteDraft(absl::Status& failure);
-  absl::Status Publish();
-  void WarnOf(const absl::Status& failure) const;
+  // `failure` tells of the disk, and the result of the hooks.
+  absl::Status Save(absl::Status& failure);
+  absl::Status SaveOrWarn();
   // Whether this shard has a file of that step, or of a later one.
   bool HasFrom(Step step) const;
+  bool IsMultiple(int64_t step) const;
 
   // The newest version past `step` that shard 0 has a file of, and has not found wanting.
   absl::StatusOr<std::optional<Version>> Candidate(Step step);
@@ -75,9 +61,9 @@ class Checkpointer {
   const checkpoint::OnProgress on_progress_;
 
   int64_t period_;  // Of options_.every since the Unix epoch, so that all leaders keep one rhythm.
+  bool owed_ = false;  // A save is due, and waits for an audit.
   std::optional<Step> last_led_;
   std::optional<Step> left_to_leader_;  // A recent step that another replica was to save.
-  std::optional<Draft> draft_;
   std::optional<Version> saved_;
   std::set<Version> rejected_;
 };

@@ -173,8 +173,9 @@ StepInfo StepLoop::step() const {
 
 absl::StatusOr<StepOutcome> StepLoop::Commit() {
   if (mender_.has_value()) AwaitContributions().IgnoreError();  // The vote will say it.
-  const std::optional<OpenStep::Result> own = CloseStep();
+  std::optional<OpenStep::Result> own = CloseStep();
   if (!own.has_value()) return NoOpenStep("Commit");
+  own->evidence.saves_next = !dealt_.read_only && checkpointer_.SavesAfter(dealt_);
   const QuorumId quorum = term_.has_value() ? term_->id() : dealt_.quorum;
   Verdict verdict =
       early_verdict_.has_value() ? *std::exchange(early_verdict_, {}) : Vote(intent_, *own);
@@ -197,12 +198,11 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
 }
 
 Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
-  const Version version = council_->With([](MemberRules& rules) { return *rules.version(); });
+  const Step step = council_->With([](MemberRules& rules) { return rules.version()->step; });
   Verdict verdict = term_->AuditAndVote(intent, own, auditor_);
   failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
   if (!intent.read_only()) retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
-  if (verdict.finding != Verdict::Finding::kNone) ActOnFinding(version.step, verdict);
-  if (verdict.audited) checkpointer_.OnAudit(version);
+  if (verdict.finding != Verdict::Finding::kNone) ActOnFinding(step, verdict);
   if (verdict.quorum_ends) EndTerm(verdict.outcome.reason);
   return verdict;
 }

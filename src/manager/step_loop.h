@@ -66,6 +66,8 @@ class StepLoop final : public Manager {
   absl::Status Introduce();
   // Returns once `term_` is fit for a step: connected, healed and not revoked.
   absl::Status AwaitTerm(const protocol::Intent& intent, absl::Time& deadline);
+  // A vote with no step, which may end the term. It fails only if a hook does.
+  absl::Status AuditBeforeSaving();
   // Whether to try for another quorum after this failure to begin a term. If so, counts it.
   bool MayAskAgain(const absl::Status& failure);
   absl::Status BeginTerm(const protocol::Seat& seat);

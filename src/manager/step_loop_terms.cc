@@ -37,6 +37,12 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
   for (absl::Status failure;;) {
     if (term_.has_value()) {
       failure = council_->CheckSeat(intent);
+      if (failure.ok() && !intent.read_only() &&
+          council_->With(std::mem_fn(&MemberRules::audit_is_due))) {
+        RETURN_IF_ERROR(AuditBeforeSaving());
+        deadline = SteadyNow() + equipment_.patience();
+        continue;
+      }
       if (failure.ok()) return failure;
       EndTerm(failure);
     }
@@ -56,6 +62,12 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
     if (failure.ok()) continue;
     if (!MayAskAgain(failure)) return failure;
   }
+}
+
+absl::Status StepLoop::AuditBeforeSaving() {
+  auditor_.BeginStep();
+  const absl::Status reason = Vote({.kind = protocol::StepKind::kAudit}, {}).outcome.reason;
+  return IsMisuse(reason) ? reason : absl::OkStatus();
 }
 
 bool StepLoop::MayAskAgain(const absl::Status& failure) {

@@ -57,7 +57,8 @@ struct Ballot {
   Trust trust = Trust::kEstablished;
   uint8_t damaged_before = 0;
   uint16_t non_finite_tries = 0;  // Of this step, before this one.
-  uint16_t just_healed = 0;       // This is its first vote since.
+  uint8_t just_healed = 0;        // This is its first vote since.
+  uint8_t saves_next = 0;         // It is going to save the state that this step leads to.
   uint32_t affordable_kib = 0;    // What the member has time to hash in the next step.
   uint64_t audited_to = 0;        // The end of the latest window.
   uint64_t digest = 0;            // Of the scope, and of the values that must be equal.

@@ -12,7 +12,7 @@ namespace stayline::protocol {
 namespace {
 
 // A program that takes more read-only steps in a row than this may never train again.
-constexpr int kMostReadOnlyStepsInADrain = 32;
+constexpr int kMostEndsPutOff = 32;
 
 // Of the members that leave by one vote, the first that can saves, if too few stay to train on.
 std::optional<Rank> Saver(std::span<const Ballot> ballots, int min_replicas) {
@@ -34,7 +34,7 @@ MemberRules::MemberRules(Hello identity, int max_vetoes)
 
 bool MemberRules::change_is_due() const {
   return !seat_.has_value() || !term_.revocation.ok() || term_.change_wanted || leaving_ ||
-         term_.draining || seat_->quorum->one_step;
+         term_.audit_is_due || seat_->quorum->one_step;
 }
 
 std::vector<Upward> MemberRules::OnConnected() {
@@ -188,15 +188,15 @@ void MemberRules::Healed() {
 }
 
 void MemberRules::LoadedCheckpoint(Step step, uint64_t nonce) {
+  const bool unwanted = step == 0 && version_.has_value() && version_ == unwanted_version_;
   version_ = {step, {.nonce = nonce}};
+  if (unwanted) AwaitFirstReplica();
   audit_.OnLoaded(step);
   non_finite_tries_ = 0;
 }
 
 absl::Status MemberRules::CheckSeat(const Intent& intent) const {
   RETURN_IF_ERROR(term_.revocation);
-  // An end that all have agreed on needs no reason.
-  if (term_.draining && !intent.read_only()) return Error(kAborted, "");
   if (!term_.in_lockstep && !intent.GoesWith(seat_->quorum->intent)) {
     return Error(kAborted, "the quorum was formed for another kind of step");
   }
@@ -243,9 +243,7 @@ AuditWindow MemberRules::audit_window(const Intent& intent) const {
 
 bool MemberRules::WantsAudit(const Intent& intent) const {
   if (intent.read_only()) return false;
-  if (audit_.requested()) return true;
-  if (intent.kind == StepKind::kFinish) return !audit_.passed_at(version_->step);
-  return audit_.is_new() || (leaving_ && identity_.keeps_checkpoints);
+  return audit_.requested() || (intent.kind == StepKind::kTrain ? audit_.is_new() : !audited());
 }
 
 Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
@@ -266,6 +264,7 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .damaged_before = audit_.damaged_before(),
           .non_finite_tries = non_finite_tries_,
           .just_healed = just_healed_,
+          .saves_next = evidence.saves_next,
           .affordable_kib = evidence.affordable_kib,
           .audited_to = audited_to_ + audit_window(intent).size,
           .digest = evidence.digest};
@@ -278,9 +277,9 @@ Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
     audit_.Request();  // It stands if the quorum breaks before the next ballots have come.
     return verdict;
   }
-  term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
   OnFindings(ballots, verdict);
   if (verdict.outcome.committed) OnCommit(ballots, verdict);
+  term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
   return verdict;
 }
 
@@ -311,9 +310,8 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
   deal_ = {seat_->quorum, true};
   term_.in_lockstep = true;
   vetoes_in_a_row_.erase(ballots[0].kind);
-  const bool trained = ballots[0].kind == StepKind::kTrain;
-  term_.read_only_steps = trained ? 0 : term_.read_only_steps + 1;
-  if (trained) {
+  const StepKind kind = ballots[0].kind;
+  if (kind == StepKind::kTrain) {
     version_ = {Step(version_->step + 1), seat_->quorum->id};
     non_finite_tries_ = 0;
     term_.window = NextWindow(ballots);
@@ -322,12 +320,17 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
 
   const std::optional<Rank> saver =
       Saver(ballots, std::max(seat_->quorum->min_replicas, identity_.min_replicas));
-  state_is_safe_ = ballots[seat_->rank].course != Course::kStays && saver != seat_->rank;
-  // A job resumes with a training step. So the checkpoint has to wait for any validation that comes
-  // before that, and for what the program makes of its result.
-  term_.draining = saver.has_value() && ballots[0].kind != StepKind::kFinish &&
-                   !seat_->quorum->one_step && term_.read_only_steps < kMostReadOnlyStepsInADrain;
-  if (term_.draining) verdict.quorum_ends = false;
+  if (kind == StepKind::kAudit) term_.ends_put_off = 0;
+  term_.audit_is_due |= saver.has_value() || std::ranges::any_of(ballots, &Ballot::saves_next);
+  term_.audit_is_due &= kind == StepKind::kTrain || kind == StepKind::kReadOnly;
+  // A job resumes with a training step. So the save, and with it the quorum, has to wait for any
+  // validation that comes before that, and for what the program makes of its result.
+  if (verdict.quorum_ends && term_.audit_is_due && !seat_->quorum->one_step &&
+      ++term_.ends_put_off < kMostEndsPutOff) {
+    verdict.quorum_ends = false;
+  }
+  state_is_safe_ =
+      verdict.quorum_ends && ballots[seat_->rank].course != Course::kStays && saver != seat_->rank;
 }
 
 void MemberRules::Vacate(const std::string& reason, std::optional<Trouble> trouble) {

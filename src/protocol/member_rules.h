@@ -100,6 +100,11 @@ class MemberRules {
   AuditWindow audit_window(const Intent& intent) const;
   // The next vote that is no read-only one compares the whole state.
   void RequestAudit() { audit_.Request(); }
+  // Whether the members are to vote on an audit before their next step that is not read-only, since
+  // one of them is going to save. The same on all.
+  bool audit_is_due() const { return term_.audit_is_due; }
+  // Whether the whole of the present state has been found to be the majority's.
+  bool audited() const { return version_.has_value() && audit_.passed_at(version_->step); }
   // From an audit that this replica has failed until it has healed.
   bool damaged() const { return audit_.damaged(); }
   Ballot Vote(const Intent& intent, const Evidence& evidence) const;
@@ -126,8 +131,9 @@ class MemberRules {
     bool settled = false;      // The last vote reached this member, and ended the quorum.
     bool change_wanted = false;
     bool joiner_coming = false;
-    bool draining = false;    // The quorum would have ended, and lasts only for read-only steps.
-    int read_only_steps = 0;  // Since the last training step.
+    bool audit_is_due = false;
+    // The votes that would have ended the quorum, had that audit not been due.
+    int ends_put_off = 0;
     AuditWindow window;
     absl::Status revocation;
   };

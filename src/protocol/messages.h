@@ -32,7 +32,8 @@ inline constexpr size_t kMaxHandleBytes = 4096;
 // A replica sends this many heartbeats within one heartbeat timeout.
 inline constexpr int kHeartbeatsPerTimeout = 8;
 
-enum class StepKind : uint8_t { kTrain = 0, kReadOnly = 1, kFinish = 2 };
+// kAudit is a vote between two steps, before a save. No quorum is formed for it.
+enum class StepKind : uint8_t { kTrain = 0, kReadOnly = 1, kFinish = 2, kAudit = 3 };
 
 struct Intent {
   StepKind kind = StepKind::kTrain;

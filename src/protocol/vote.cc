@@ -20,6 +20,8 @@ const char* Describe(StepKind kind) {
       return "takes a read-only step";
     case StepKind::kFinish:
       return "finishes";
+    case StepKind::kAudit:
+      return "audits its state";
   }
   return "takes an unknown kind of step";
 }
@@ -106,7 +108,7 @@ void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> 
     return;
   }
   if (!equal) return CountDigests(members, ballots, verdict);
-  verdict.audited = true;
+  verdict.audited = ballots[0].kind != StepKind::kReadOnly;
   if (!finite) CountNonFinite(members, ballots, verdict);
 }
 

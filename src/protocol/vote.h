@@ -24,7 +24,7 @@ struct Evidence {
   Choice choice = Choice::kYes;
   GradientState gradient = GradientState::kFinite;
   AuditScope scope = AuditScope::kWindow;
-  uint8_t padding = 0;
+  uint8_t saves_next = 0;  // Only that of shard 0 counts.
 
   // Takes in that of the next shard, which has the same samples.
   void Merge(const Evidence& shard);

@@ -38,7 +38,7 @@ mutant(version_check
 mutant(dealt_ranks
   src/protocol/member_rules.cc "if (keeping()) {" "if (false) {")
 mutant(joiner_audit
-  src/protocol/member_rules.cc "audit_.is_new() ||" "")
+  src/protocol/member_rules.cc "audit_.is_new()" "false")
 mutant(finite_check
   src/protocol/vote.cc "if (!finite) CountNonFinite" "if (false) CountNonFinite")
 mutant(sequence

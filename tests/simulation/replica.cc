@@ -56,6 +56,11 @@ void Replica::StartStep() {
   intent_ = keeping_ ? protocol::Intent{.dealt_by = step_.quorum, .underway = true} : NextIntent();
   if (rules_.seat().has_value()) {
     const absl::Status fit = rules_.CheckSeat(intent_);
+    if (fit.ok() && !intent_.read_only() && rules_.audit_is_due()) {
+      intent_ = {.kind = StepKind::kAudit};
+      PostToAll([](Inbox& inbox) { inbox.gradients.emplace_back(); });
+      return CastBallot(Choice::kYes);
+    }
     return fit.ok() ? OpenStep() : EndTerm(std::string(fit.message()));
   }
   if (rules_.leaving() || !rules_.dismissal().ok()) return Depart(false);
@@ -87,7 +92,6 @@ void Replica::AwaitQuorum() {
     Tell(rules_.StopAsking());
     if (!alive()) return;
     model_ = world_.checkpoint->second;
-    draft_.reset();
     rules_.LoadedCheckpoint(world_.checkpoint->first, scheduler_.Nonce());
     return world_.checker.OnVersion(*rules_.version(), model_);
   }
@@ -132,7 +136,6 @@ void Replica::Heal() {
   model_ = source.model_;
   model_.weights = first_half_->weights;
   model_.damage = std::max(model_.damage, first_half_->damage);
-  draft_.reset();
   rules_.Healed();
   if (!rules_.revocation().ok()) world_.Reach("a heal outlasts its quorum");
   Checker::OnHeal(healing_from_, *rules_.version());
@@ -149,10 +152,8 @@ void Replica::OpenStep() {
       !world_.first_weights.contains(model_.weights)) {
     throw Violation("G10: the job starts from other weights than those of replica 0");
   }
-  if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7) {
-    draft_ = {step_.number, model_};
-    rules_.RequestAudit();
-  }
+  if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7 && rules_.audited())
+    Save();
   const int stretch = scheduler_.Chance(world_.odds.long_step) ? 20 : 1;
   const Millis span = stretch * scheduler_.Between(10, world_.scenario.longest_step);
   Enter(Phase::kComputing, stretch > 1 ? world_.Lasting(span) : span);
@@ -220,7 +221,10 @@ void Replica::CastBallot(Choice choice, protocol::AuditScope scope) {
                                  .digest = hashed ? model_.damage : 0,
                                  .affordable_kib = static_cast<uint32_t>(scheduler_.Between(0, 9)),
                                  .choice = choice,
-                                 .scope = scope};
+                                 .scope = scope,
+                                 .saves_next = world_.scenario.checkpoints &&
+                                               intent_.kind == StepKind::kTrain &&
+                                               step_.is_leader && step_.number % 8 == 6};
   if (choice == Choice::kYes) {
     evidence.gradient = SearchGradient();
     world_.checker.OnFinishedWork(round(), name_, model_.damage);
@@ -279,19 +283,15 @@ void Replica::OnFindings(const protocol::Verdict& verdict) {
     world_.Reach(verdict.job_stops ? "a NaN persists" : "a NaN costs a retry");
   }
   if (verdict.job_stops) rules_.Stop(verdict.outcome.reason);
-  if (!verdict.audited || !draft_.has_value()) return;
-  if (rules_.damaged()) {
-    world_.Reach("a damaged replica's draft is dropped");
-  } else {
-    if (verdict.damaged.empty()) world_.checker.OnTrusted(round(), "a checkpoint");
-    Save(*draft_);
+  if (verdict.states_differ() && intent_.kind == StepKind::kAudit) {
+    world_.Reach("damage is found before a save");
   }
-  draft_.reset();
 }
 
 void Replica::Apply(const StepOutcome& outcome) {
   failures_in_a_row_ = 0;
   if (intent_.kind == StepKind::kFinish) return world_.checker.OnTrusted(round(), "the end");
+  if (intent_.kind == StepKind::kAudit) return world_.checker.OnTrusted(round(), "a checkpoint");
   if (round_ == 0 && !intent_.read_only() && !rules_.seat()->self().holds) {
     world_.checker.OnTrusted(round(), "a joiner's first step");
   }
@@ -355,14 +355,15 @@ void Replica::EndTerm(const std::string& reason, std::optional<protocol::Trouble
   if (rules_.leaving() && !rules_.must_save()) Depart(false);
 }
 
-void Replica::Save(const std::pair<Step, Model>& state) {
-  if (!world_.checkpoint || world_.checkpoint->first < state.first) world_.checkpoint = state;
+void Replica::Save() {
+  const Step step = rules_.version()->step;
+  if (!world_.checkpoint || world_.checkpoint->first < step) world_.checkpoint = {step, model_};
 }
 
 void Replica::Depart(bool finished) {
   if (rules_.must_save()) {
     world_.Reach("a drained replica saves first");
-    Save({rules_.version()->step, model_});
+    Save();
   }
   scheduler_.Trace(name_.text, " departs");
   if (rules_.dismissal().ok()) {

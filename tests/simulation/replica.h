@@ -9,7 +9,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "protocol/member_rules.h"
@@ -96,7 +95,7 @@ class Replica {
   // Whether all members have done `what`. If not, this gives the quorum up once there is no hope.
   bool Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed);
   void EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble = {});
-  void Save(const std::pair<Step, Model>& state);
+  void Save();
   void Depart(bool finished);
 
   const protocol::Quorum& quorum() const { return *rules_.seat()->quorum; }
@@ -133,7 +132,6 @@ class Replica {
   std::optional<QuorumId> serving_;
   std::optional<Version> healing_from_;
   std::optional<Model> first_half_;
-  std::optional<std::pair<Step, Model>> draft_;
 };
 
 }  // namespace stayline::simulation

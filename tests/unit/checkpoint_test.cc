@@ -72,12 +72,11 @@ TEST_F(Checkpoints, ANewLeaderMakesUpOnlyForASaveThatIsMissing) {
     Pass(job[i + 1]);
     Pass(job[i + 1]);
   });
-  ASSERT_EQ(Must(job[2].StartStep()).number, 6);
   job.Kill(1);  // It has not saved step 6.
-  EXPECT_OK(Must(job[2].Commit()).reason);
+  Pass(job[2]);
   Pass(job[2]);
   EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000003-"),
-                                   testing::HasSubstr("step-0000000007-")));
+                                   testing::HasSubstr("step-0000000006-")));
 }
 
 TEST_F(Checkpoints, AreSavedByTheClockToo) {
@@ -117,6 +116,38 @@ TEST_F(Checkpoints, OfADrainWaitForTheValidationThatFollowsTheLastStep) {
     });
   }
   EXPECT_EQ(Must(Resume(3)), 2);
+}
+
+TEST_F(Checkpoints, AreOnDiskWhenTheirStepHasStartedThoughAJoinerComesThen) {
+  Job job(2, options_);
+  job.Run(Pass);
+  job.Run(Pass);
+  job.Add(options_);
+  job.Run([&](Manager& manager, int i) {
+    if (i < 2) {
+      ASSERT_OK(manager.AwaitChange());
+      Pass(manager);
+    }
+    EXPECT_EQ(Must(manager.StartStep()).members.size(), 3);
+    if (i == 0) {
+      EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000003-")));
+    }
+    EXPECT_OK(Must(manager.Commit()).reason);
+  });
+}
+
+TEST_F(Checkpoints, AreSavedAgainIfAValidationHasChangedTheStateSince) {
+  {
+    Job job(1, options_);
+    for (int i = 0; i < 3; ++i) Pass(job[0]);
+    ASSERT_OK(job[0].StartStep());
+    ASSERT_OK(job[0].StartReadOnlyStep());
+    job[0].Leave();
+    EXPECT_OK(Must(job[0].Commit()).reason);
+    job.state[0] = 103;
+    EXPECT_THAT(job[0].StartStep(), Fails(kLeft, "left"));
+  }
+  EXPECT_EQ(Must(Resume()), 3);
 }
 
 TEST_F(Checkpoints, OfADrainDoNotWaitForAProgramThatOnlyValidates) {

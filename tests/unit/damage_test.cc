@@ -208,8 +208,11 @@ TEST_F(Damage, TheWindowsOfALargeStateGetToEveryByte) {
   EXPECT_THAT(Train(3), kAllOk);
   weights_[0].back() = 1;
   job_->Run([](Manager& manager, int) {
-    while (Must(manager.StartStep()), Must(manager.Commit()).committed) {
-    }
+    do {
+      ASSERT_OK(manager.StartStep());
+      absl::SleepFor(
+          absl::Milliseconds(10));  // The step's compute, which earns the audit its time.
+    } while (Must(manager.Commit()).committed);
     Pass(manager);
   });
   ExpectWeightsAfter(3);
@@ -260,12 +263,24 @@ TEST_F(Damage, ReachesNoPeriodicCheckpoint) {
   ExpectWeightsAfter(5);
 }
 
+TEST_F(Damage, ReachesNoCheckpointThatTheClockAsksFor) {
+  options_.checkpoints = {.folder = folder_ / "saved", .every = absl::Nanoseconds(1)};
+  Begin(3, kLarge);
+  after_update_ = [&](int i, int64_t step) {
+    if (i == 0 && step == 4) weights_[0].back() = 1;
+  };
+  EXPECT_THAT(Train(5), kAllOk);
+  const int64_t saved = Resume();
+  EXPECT_GE(saved, 4);
+  ExpectWeightsAfter(static_cast<float>(saved));
+}
+
 TEST_F(Damage, ReachesNoCheckpointOfADrain) {
   options_.checkpoints.folder = folder_ / "saved";
   Begin(3, kLarge);
   after_update_ = [&](int i, int64_t step) {
-    if (i == 0 && step == 4) weights_[0].back() = 1;
-    if (step == 4) (*job_)[i].Leave();
+    if (step == 3) (*job_)[i].Leave();
+    if (i == 0 && step == 4) weights_[0].back() = 1;  // After the last step.
   };
   EXPECT_THAT(Train(10), Each(Fails(kLeft, "left")));
   EXPECT_EQ(Resume(), 5);

@@ -377,6 +377,7 @@ TEST_F(Story, TheJobDoesNotFinishWithoutAReplicaThatIsLoading) {
 TEST_F(Story, AJobStartsFromReplicaZeroHoweverLateThatIs) {
   Start("ab");
   for (const char other : {'a', 'b'}) Rules(other).AwaitFirstReplica();
+  Rules('a').LoadedCheckpoint(Step(0), 77);  // As a program does that finds no file of its own.
   Ask("ab");
   Wait(3 * settings_.join_timeout);
   EXPECT_EQ(Status().waiting, "waiting for replica 0, from whose state the job starts");
@@ -414,6 +415,16 @@ TEST_F(Story, ARestartLongAfterTheEndDoesNotTrainAgain) {
     EXPECT_EQ(Rules('c').dismissal().ok(), run.empty()) << "with no id, other names are a new run";
     if (run.empty()) Kill("c");
   }
+}
+
+TEST_F(Story, AJobWithCheckpointsMayBeRunForLongerUnderItsOldNames) {
+  const protocol::Hello hello = {.job = "job", .keeps_checkpoints = true};
+  Train("a", 5, hello);
+  Commit("a", {}, kFinish);
+  Depart('a', true);
+  Wait(2 * settings_.memory);
+  Start("a", hello);
+  EXPECT_OK(Rules('a').dismissal());
 }
 
 TEST_F(Story, ALateRestartIsToldThatItsRunHasFinished) {
