@@ -92,7 +92,8 @@ void SlowDown(Model& model) {
 
 void ObeyBetweenSteps(Manager& manager, Model& model) {
   for (std::byte* page : std::exchange(lifted_pages, {})) mprotect(page, 1, PROT_NONE);
-  lifted_pages.reserve((model.state.size() / kWordsPerChunk) + 2);  // The handler must not allocate.
+  lifted_pages.reserve((model.state.size() / kWordsPerChunk) +
+                       2);  // The handler must not allocate.
   if (signalled[kLeaveSignal].exchange(false)) manager.Leave();
   if (signalled[kTrapSignal].exchange(false)) SetTrap(model);
   if (signalled[kSlowSignal].exchange(false)) SlowDown(model);
