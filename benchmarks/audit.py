@@ -39,7 +39,8 @@ def measure(width: int, depth: int) -> None:
 
     def train(seconds: float) -> tuple[list[float], float]:
         """The audit's time in each step, and the time of all steps."""
-        audits, begun, elapsed = [], time.perf_counter(), 0.0
+        audits: list[float] = []
+        begun, elapsed = time.perf_counter(), 0.0
         for step in manager.steps():
             with step:
                 model(inputs).square().mean().backward()
