@@ -55,13 +55,23 @@ def heals(events, steps):
     return [event for event in events if event["event"] == "heal" and 0 < event["step"] < steps]
 
 
-# With two, the survivors go on and may finish before a victim is back. With three, they wait.
-@pytest.mark.parametrize("least", [2, 3])
-def test_the_example_under_kills_matches_plain_pytorch(manager, tmp_path, least):
-    faults = ["--replicas=3", f"--min_replicas={least}", "--kill_every=300ms", "--max_kills=2"]
-    output, events = launch(tmp_path, faults, "train.py", f"--steps={STEPS}", "--float64")
+# With two, the survivors go on and may finish before a victim is back. With three, they wait, and
+# are enough to repair a flipped bit. Their kill comes first, since it could hide that damage.
+@pytest.mark.parametrize(
+    ("least", "kills", "damage"),
+    [
+        (2, ["--kill_every=300ms", "--max_kills=2"], []),
+        (3, ["--kill_every=1ms", "--max_kills=1"], ["--nan_at=150", "--flip_at=160"]),
+    ],
+)
+def test_the_example_under_faults_matches_plain_pytorch(manager, tmp_path, least, kills, damage):
+    flags = ["--replicas=3", f"--min_replicas={least}", *kills]
+    output, events = launch(tmp_path, flags, "train.py", f"--steps={STEPS}", "--float64", *damage)
     assert min(event["participants"] for event in events if event["event"] == "commit") == least
-    assert least < 3 or heals(events, STEPS)
+    if damage:
+        assert heals(events, 150)
+        counts = re.findall(r"^  (?:faults|non-finite|damaged state) +(\d+)", output, re.MULTILINE)
+        assert counts == ["1", "1", "1"]
     assert_same_weights(output)
     [accuracy] = re.findall(r"test accuracy ([\d.]+)%", output)
     assert float(accuracy) > 75
