@@ -9,8 +9,8 @@ and how their persistent buffers are laid out. If the layouts agree, those buffe
 they lie. All else travels with its description, and only if it has changed.
 
 Models with no persistent buffers stop this exchange if their first step changes nothing. A member
-that does change something later begins it again. If not all do, the step fails for its unequal
-collectives, and the retry has the exchange on all.
+that changes something later cannot begin it alone, for the others are at the vote. It puts a digest
+of its changes to the vote. Unless all have the same the step fails, and the retry has the exchange.
 """
 
 import logging
@@ -27,6 +27,7 @@ from stayline._attributes import Changes, Keys, Scope, Snapshot, is_output
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
 from stayline._registry import Registry
+from stayline._rollback import digest
 from stayline.errors import BadArgumentError, RanksDisagreeError, UnsupportedError
 
 # A longer container, such as a vocabulary, would take too long to compare at each step.
@@ -114,8 +115,10 @@ class Buffers(Participant):
         rebound = any(i in self._broadcast for i in self._changed)
         if len(self._loop.info.members) == 1:
             self._needed_now = bool(own)
-        elif own or rebound or self._has_persistent or self.exchanging:
+        elif self._has_persistent or self.exchanging:
             self._exchange(own, self._present_persistent() if rebound else self._persistent_places)
+        elif own or rebound:
+            self._put_to_the_vote()
 
     def end(self, committed: bool) -> None:
         if self._loop.local:
@@ -195,6 +198,13 @@ class Buffers(Participant):
             for i, names in keys.items()
             if i in self._shared
         }
+
+    def _put_to_the_vote(self) -> None:
+        shared = {i: self._changed[i] for i in sorted(self._shared & self._changed.keys())}
+        flat = _tree.Flat("", self._snapshot.describe(shared))
+        digests = [zlib.crc32(flat.text.encode()), *(digest(leaf.memory) for leaf in flat.leaves)]
+        self._loop.core.require_equal("first changes to modules", str(digests))
+        self._needed_now = True
 
     def _exchange(self, own: Changes, places: list[tuple[int, str, Tensor]]) -> None:
         info = self._loop.info

@@ -290,6 +290,22 @@ def test_a_change_that_begins_late_and_on_one_replica(job):
     assert_near(results[0], Program(Late).plain())
 
 
+@pytest.mark.parametrize(("changers", "retries"), [({1}, 1), ({0, 1, 2}, 0)])
+def test_a_cache_that_grows_late_while_all_have_samples(job, changers, retries):
+    def script(replica):
+        replica.manager.register(model=(model := replica.model()))
+        model.module.table, failures = torch.arange(2), 0
+        for step in replica.steps(5):
+            with step:
+                if step.number == 2 and replica.index in changers:
+                    model.module.table = torch.arange(4)
+                loss_of(model, DATA).backward()
+            failures += not step.committed
+        return model.module.table.tolist(), failures
+
+    assert job.run(script) == [([0, 1, 2, 3], retries)] * 3
+
+
 def test_a_model_with_no_buffers_has_no_collective_for_them(job):
     def script(replica):
         kinds, buffers = [], replica.manager._buffers
