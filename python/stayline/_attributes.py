@@ -137,9 +137,9 @@ class _NotDataError(Exception):
 class _Copier:
     """Copies containers, of up to `most` items in all, around the same tensors and arrays."""
 
-    def __init__(self, borrowed: set[int], most: int) -> None:
+    def __init__(self, borrowed: set[int], most: int, array_cost: int = 0) -> None:
         self._borrowed = borrowed
-        self._left = most
+        self._left, self._array_cost = most, array_cost
 
     def copy(self, value: object) -> Any:
         """_ABSENT if it is not data. A device is each replica's own, unless it is part of a key."""
@@ -152,6 +152,8 @@ class _Copier:
         kind = type(value)
         if _is_constant(value) or kind is torch.device or isinstance(value, np.number | np.bool_):
             return value
+        if isinstance(value, Tensor | np.ndarray):
+            self._spend(self._array_cost)
         if isinstance(value, Tensor):
             local = local_of(value)
             derived = value.requires_grad or isinstance(value, nn.Parameter)
@@ -168,9 +170,7 @@ class _Copier:
             return value
         if kind not in (*_MUTABLE, tuple, frozenset) or not _tree.has_known_factory(value):
             raise _NotDataError
-        self._left -= len(value)
-        if self._left < 0:
-            raise _NotDataError
+        self._spend(len(value))
         if kind in _MAPPINGS:
             mapping = copy.copy(value)
             for key, item in value.items():
@@ -178,6 +178,15 @@ class _Copier:
             return mapping
         items = [self._copy(item) for item in value]
         return deque(items, value.maxlen) if kind is deque else kind(items)
+
+    def _spend(self, items: int) -> None:
+        self._left -= items
+        if self._left < 0:
+            raise _NotDataError
+
+
+def _identical(old: Any, new: Any) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -187,9 +196,11 @@ def _same(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if type(old) in _MAPPINGS:
-        return old.keys() == new.keys() and all(_same(item, new[key]) for key, item in old.items())
+        return (_identical(old, new) and _identical(old.values(), new.values())) or (
+            old.keys() == new.keys() and all(_same(item, new[key]) for key, item in old.items())
+        )
     if type(old) in (list, tuple, deque):
-        return len(old) == len(new) and all(map(_same, old, new))
+        return _identical(old, new) or (len(old) == len(new) and all(map(_same, old, new)))
     by_value = type(old) in (*_SCALARS, set, frozenset, torch.device) or isinstance(old, np.generic)
     return by_value and bool(old == new)
 
@@ -215,11 +226,12 @@ def _equal(a: object, b: object) -> bool:
 
 
 class Snapshot:
-    """It does not copy what tensors hold. Containers of over `most` items are not followed."""
+    """It does not copy what tensors hold. Containers of over `most` items are not followed, and a
+    tensor or an array counts for `array_cost` more."""
 
-    def __init__(self, scopes: Sequence[Scope], most: int) -> None:
+    def __init__(self, scopes: Sequence[Scope], most: int, array_cost: int = 0) -> None:
         self.scopes = scopes
-        self._most = most
+        self._most, self._array_cost = most, array_cost
         self._positions = {scope.name: i for i, scope in enumerate(scopes)}
         # Each scope's objects, and copies of those that are data and can change in place.
         self._objects: list[dict[str, Any]] = [{} for _ in scopes]
@@ -348,7 +360,7 @@ class Snapshot:
         ]
 
     def _copy(self, scope: Scope, value: object) -> Any:
-        return _Copier(scope.borrowed, self._most).copy(value)
+        return _Copier(scope.borrowed, self._most, self._array_cost).copy(value)
 
     def _describe(self, i: int, key: str, value: Any) -> tuple[str, Any]:
         if value is _ABSENT:

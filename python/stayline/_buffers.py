@@ -32,6 +32,8 @@ from stayline.errors import BadArgumentError, RanksDisagreeError, UnsupportedErr
 
 # A longer container, such as a vocabulary, would take too long to compare at each step.
 _MOST_ITEMS = 4096
+# So would a history of tensors, each of which is copied and sent. This allows for 64.
+_ARRAY_COST = 63
 _THOROUGH_AT_FIRST = 3
 _THOROUGH_EVERY = 64
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked", "_extra_state"})
@@ -66,7 +68,7 @@ class Buffers(Participant):
 
     def follow(self, scopes: list[Scope]) -> None:
         """For before the first step, with the scopes of all known modules."""
-        self._snapshot = Snapshot(scopes, _MOST_ITEMS)
+        self._snapshot = Snapshot(scopes, _MOST_ITEMS, _ARRAY_COST)
         added = {id(module) for root in self._added for module in root.modules()}
         local = [part for part in self._registry.local_parts if isinstance(part, nn.Module)]
         wrapped = Counter(self._registry.modules) - Counter(

@@ -306,6 +306,19 @@ def test_a_cache_that_grows_late_while_all_have_samples(job, changers, retries):
     assert job.run(script) == [([0, 1, 2, 3], retries)] * 3
 
 
+def test_a_long_history_of_tensors_is_not_sent_at_each_step(job):
+    def script(replica):
+        replica.manager.register(model=(model := replica.model()))
+        model.module.history = history = []
+        for step in replica.steps(70):
+            with step:
+                loss_of(model, DATA).backward()
+                history.append(torch.tensor(step.rank))
+        return [int(rank) for rank in history]
+
+    assert sorted(job.run(script, count=2)) == [[0] * 70, [0] * 64 + [1] * 6]
+
+
 def test_a_model_with_no_buffers_has_no_collective_for_them(job):
     def script(replica):
         kinds, buffers = [], replica.manager._buffers
