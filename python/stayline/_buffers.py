@@ -2,7 +2,8 @@
 statistics, and any other attribute that holds data.
 
 A step that commits leaves everybody with the changes of its first contributor that had samples. One
-that fails, or is read-only, leaves the modules as they were.
+that fails, or is read-only, leaves the modules as they were. Those that are each replica's own, as
+metrics are, keep what any step that commits does to them.
 
 Before the vote the members tell each other whether they had samples, whether they changed anything,
 and how their persistent buffers are laid out. If the layouts agree, those buffers are broadcast as
@@ -16,7 +17,7 @@ of its changes to the vote. Unless all have the same the step fails, and the ret
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import torch
@@ -28,6 +29,7 @@ from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
 from stayline._registry import Registry
 from stayline._rollback import digest
+from stayline._scopes import is_metric
 from stayline.errors import BadArgumentError, RanksDisagreeError, UnsupportedError
 
 # A longer container, such as a vocabulary, would take too long to compare at each step.
@@ -75,7 +77,10 @@ class Buffers(Participant):
             part for part in self._registry.parts if isinstance(part, nn.Module)
         )
         apart = {id(module) for root in wrapped for module in root.modules()} - added
-        apart |= {id(module) for root in local for module in root.modules()}
+        local += [m for scope in scopes if (m := scope.module) is not None and is_metric(m)]
+        own = {id(module) for root in local for module in root.modules()}
+        apart |= own
+        self._local = {i for i, scope in enumerate(scopes) if id(scope.module) in own}
         self._shared = {i for i, scope in enumerate(scopes) if id(scope.module) not in apart}
         self._broadcast = {
             i for i in self._shared if scopes[i].is_buffers and id(scopes[i].module) in added
@@ -83,7 +88,8 @@ class Buffers(Participant):
         modules = {id(scope.module): scope.module for scope in scopes}.values()
         names = {key for m in modules if m is not None for key, _ in m._parameters.items()}
         buffers = {key for scope in scopes if scope.is_buffers for key in scope.read()}
-        self._names = _STATISTICS | (buffers - names)
+        counts = {key for i, key, _ in self._snapshot.arrays() if i in self._local}
+        self._names = _STATISTICS | ((buffers | counts) - names)
         self._sort_tensors()
 
     def changes_in_a_step(self) -> Callable[[int, str], bool]:
@@ -145,7 +151,7 @@ class Buffers(Participant):
             logging.getLogger("stayline").warning(
                 "a read-only step changed a model's buffers, as observers do; they are put back"
             )
-        self._restore(all_attributes=True)
+        self._restore(all_attributes=True, spared=() if self._loop.reason else self._local)
         self._reset()
 
     def _reset(self) -> None:
@@ -304,19 +310,21 @@ class Buffers(Participant):
     def _tensors_at(self, keys: Keys) -> list[Tensor]:
         return [tensor for i, key, tensor in self._watched if key in keys.get(i, ())]
 
-    def _restore(self, all_attributes: bool) -> None:
+    def _restore(self, all_attributes: bool, spared: Container[int] = ()) -> None:
         scopes, changed = self._snapshot.scopes, self._snapshot.changed()
+
+        def goes_back(i: int) -> bool:
+            return (all_attributes or scopes[i].is_buffers) and i not in spared
+
         for i, keys in changed.items():
-            if all_attributes or scopes[i].is_buffers:
+            if goes_back(i):
                 # The program may yet read an output, so one stays if there was nothing before it.
                 now, old = scopes[i].read(), partial(self._snapshot.old, i)
                 back = [key for key in keys if old(key) is not None or not is_output(now.get(key))]
                 self._snapshot.revert({i: back})
         if self._before is not None:
             self._before.unpack()
-        self._watch.restore(
-            tensor for i, _, tensor in self._watched if all_attributes or scopes[i].is_buffers
-        )
+        self._watch.restore(tensor for i, _, tensor in self._watched if goes_back(i))
 
 
 def _broadcast_of(tensor: Tensor, root: int) -> _core.Operation:

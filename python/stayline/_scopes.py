@@ -53,6 +53,11 @@ def is_wrapper(thing: object) -> bool:
     return type(thing).__module__.startswith(("stayline.", "torch._dynamo."))
 
 
+def is_metric(module: nn.Module) -> bool:
+    """One of torchmetrics, which counts what its own replica has seen."""
+    return any(kind.__module__.startswith("torchmetrics.") for kind in type(module).mro())
+
+
 def is_scripted(module: nn.Module) -> bool:
     """TorchScript keeps a module's attributes in C++, and takes no hooks."""
     return not isinstance(module._buffers, dict)

@@ -27,7 +27,7 @@ from stayline._inventory import Inventory, own_tensors
 from stayline._loop import Loop, Participant
 from stayline._registry import OWN, Registry
 from stayline._rollback import digest
-from stayline._scopes import is_scripted, is_wrapper
+from stayline._scopes import is_metric, is_scripted, is_wrapper
 from stayline.errors import BadArgumentError
 
 _HEAD = 64
@@ -234,9 +234,7 @@ class Unregistered(Participant):
             name = f"{type(root).__name__}.{path}".rstrip(".")
             if id(module) in self._watched:
                 self._watched[id(module)].name = name
-            elif not any(
-                kind.__module__.startswith("torchmetrics.") for kind in type(module).mro()
-            ):
+            elif not is_metric(module):
                 is_loss = differentiable and module is root and not (around or _is_torch_s(module))
                 made_with = self._made_with.get(id(module), set())
                 self._watched[id(module)] = watched = _Watched(name, module, made_with, is_loss)

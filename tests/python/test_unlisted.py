@@ -404,6 +404,35 @@ def test_local_state_stays_each_replica_s_own_and_a_joiner_has_a_peer_s(job):
     assert 4 <= joiner[0] < 16
 
 
+def test_a_local_module_keeps_what_a_read_only_step_counts(manager):
+    manager.register_local(layer=(layer := Counter(0)))
+    for vetoes in (True, False):
+        with manager.read_only_step() as step:
+            layer.factor()
+            if vetoes:
+                step.veto()
+    assert layer.calls == 1
+
+
+def test_a_metric_inside_a_model_counts_its_own_replica_s_samples(job):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def script(replica):
+        model = replica.model()
+        metric = torchmetrics.SumMetric()
+        metric.persistent(True)
+        model.module[0].metric = metric
+        replica.manager.register(model=model)
+        for step in replica.steps(4):
+            with step:
+                loss_of(model, DATA).backward()
+                metric.update(replica.index)
+        replica.manager.evaluate(lambda _: metric.update(10) or {}, make_data(3))
+        return float(metric.compute())
+
+    assert job.run(script, audit_steps=1) == [10, 14, 18]
+
+
 class Lookahead(torch.optim.SGD):
     def __init__(self, parameters):
         super().__init__(parameters, 0.05)
