@@ -66,12 +66,14 @@ def _fingerprint(value: object, whole: bool) -> tuple[object, object, object] | 
 class _Watched:
     """One module, without its submodules.
 
-    Its parameters and buffers count, and the tensor attributes that it was `made_with`. Others are
-    likely to be outputs or counts kept for a log, unless gradients flow through the module, as
-    they do through a loss.
+    Its parameters and buffers count, and the attributes that it was `made_with`. Later ones are
+    likely to be outputs kept for a log. So are those that began as no tensors, unless gradients
+    flow through the module, as they do through a loss.
     """
 
-    def __init__(self, name: str, module: nn.Module, made_with: set[str], is_loss: bool) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, made_with: dict[str, bool], is_loss: bool
+    ) -> None:
         self.name, self._module = name, weakref.ref(module)
         self._made_with, self.is_loss = made_with, is_loss
         self.exempt = {"training"}
@@ -90,7 +92,8 @@ class _Watched:
         found: dict[str, object] = {
             key: value
             for key, value in vars(module).items()
-            if (self.is_loss or key in self._made_with)
+            if key in self._made_with
+            and (self.is_loss or self._made_with[key])
             and isinstance(value, Tensor | int | float)
             and getattr(value, "grad_fn", None) is None
         }
@@ -124,7 +127,8 @@ class Unregistered(Participant):
         self._known = {id(m) for root in inventory.modules.values() for m in root.modules()}
         self._thread = threading.get_ident()
         self._hooks: dict[int, tuple[int, RemovableHandle]] = {}
-        self._made_with: dict[int, set[str]] = {}
+        # Each module's attributes before the first step, and whether they were tensors.
+        self._made_with: dict[int, dict[str, bool]] = {}
         self._watched: dict[int, _Watched] = {}
         self._losses: list[_Watched] = []
         self._before_step: list[tuple[_Watched, dict[str, object]]] = []
@@ -202,9 +206,8 @@ class Unregistered(Participant):
         self._before_step = [(watched, dict(watched.attributes())) for watched in self._losses]
 
     def _listen(self, module: nn.Module) -> None:
-        made_with = {key for key, value in list(vars(module).items()) if isinstance(value, Tensor)}
-        if made_with:
-            self._made_with[id(module)] = made_with
+        attributes = list(vars(module).items())
+        self._made_with[id(module)] = {key: isinstance(value, Tensor) for key, value in attributes}
         if is_wrapper(module) or is_scripted(module):
             return
         if _is_torch_s(module) and not (module._parameters or module._buffers or module._modules):
@@ -236,7 +239,7 @@ class Unregistered(Participant):
                 self._watched[id(module)].name = name
             elif not is_metric(module):
                 is_loss = differentiable and module is root and not (around or _is_torch_s(module))
-                made_with = self._made_with.get(id(module), set())
+                made_with = self._made_with.get(id(module), {})
                 self._watched[id(module)] = watched = _Watched(name, module, made_with, is_loss)
                 self._losses += [watched] * is_loss
         self._steps = 0

@@ -124,6 +124,17 @@ def test_a_loss_with_running_state(manager, model):
     assert manager.current_step() == 1
 
 
+def test_a_loss_that_keeps_its_parts_for_a_log_is_left_alone(manager, model):
+    class Logged(nn.Module):
+        def forward(self, output):
+            self.part = output.detach().sum() + manager.current_step()
+            return output.square().mean()
+
+    loss = Logged()
+    train(manager, lambda: loss(model(INPUTS)))
+    assert manager.current_step() == 40
+
+
 def test_frozen_teachers_schedules_and_averages_that_do_not_run_are_left_alone(manager, model):
     teacher = make_model(nn.BatchNorm1d(5), nn.Linear(5, 1))
     unused, loss = make_model(seed=1), Centred()
