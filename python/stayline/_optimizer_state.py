@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 
 
 def keep_dtypes(optimizer: Optimizer, when: Callable[[], bool]) -> None:
+    # One around another, such as a Lookahead, may never have called Optimizer.__init__.
+    if "_optimizer_load_state_dict_pre_hooks" not in vars(optimizer):
+        return
     loading: list[dict[str, Any]] = []
 
     def remember(_: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -545,3 +545,21 @@ def test_a_failed_step_leaves_a_compiled_module_as_it_was(manager):
         step.veto()
     next(manager.steps())
     assert torch.equal(weights(net), before)
+
+
+def test_an_optimizer_around_another_can_be_registered(manager):
+    class Around(torch.optim.Optimizer):
+        def __init__(self, inner):
+            vars(self).update(inner.__getstate__(), step=inner.step)
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    model, plain = stayline.DistributedDataParallel(manager, make_model()), make_model()
+    optimizer = Around(torch.optim.Adam(model.parameters()))
+    manager.register(model=model, optimizer=optimizer)
+    for step in manager.steps(1):
+        with step:
+            loss_of(model, DATA).backward()
+        optimizer.step()
+    loss_of(plain, DATA).backward()
+    torch.optim.Adam(plain.parameters()).step()
+    assert_near(weights(model), weights(plain))
