@@ -10,8 +10,8 @@ and how their persistent buffers are laid out. If the layouts agree, those buffe
 they lie. All else travels with its description, and only if it has changed.
 
 Models with no persistent buffers stop this exchange if their first step changes nothing. A member
-that changes something later cannot begin it alone, for the others are at the vote. It puts a digest
-of its changes to the vote. Unless all have the same the step fails, and the retry has the exchange.
+that changes something later cannot begin it alone, for the others are at the vote. So it vetoes
+the step, and the retry of a vetoed step has the exchange on all.
 """
 
 import logging
@@ -28,9 +28,8 @@ from stayline._attributes import Changes, Keys, Scope, Snapshot, is_output
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
 from stayline._registry import Registry
-from stayline._rollback import digest
 from stayline._scopes import is_metric
-from stayline.errors import BadArgumentError, RanksDisagreeError, UnsupportedError
+from stayline.errors import BadArgumentError, UnsupportedError
 
 # A longer container, such as a vocabulary, would take too long to compare at each step.
 _MOST_ITEMS = 4096
@@ -50,6 +49,8 @@ class Buffers(Participant):
         # Whether the next step has the exchange, and whether any has needed it. Both heal.
         self.exchanging = True
         self.needed = False
+        # The members of the last step, if it was vetoed.
+        self._saw_veto: list[str] = []
         self._watch = _copies.Watch()
         self._steps_with_samples = 0
         self._warned = False
@@ -123,10 +124,10 @@ class Buffers(Participant):
         rebound = any(i in self._broadcast for i in self._changed)
         if len(self._loop.info.members) == 1:
             self._needed_now = bool(own)
-        elif self._has_persistent or self.exchanging:
+        elif self._has_persistent or self.exchanging or self._all_saw_veto():
             self._exchange(own, self._present_persistent() if rebound else self._persistent_places)
         elif own or rebound:
-            self._put_to_the_vote()
+            self._loop.veto("a module has begun to change in the steps; the retry shares that")
 
     def end(self, committed: bool) -> None:
         if self._loop.local:
@@ -137,7 +138,9 @@ class Buffers(Participant):
         else:
             # A step that is dropped unused may have been open while the program did anything.
             self._restore(all_attributes=self._loop.touched or self._loop.reason is not None)
-            self.exchanging |= isinstance(self._loop.reason, RanksDisagreeError)
+        if committed or self._loop.reason is not None:
+            vetoed = "vetoed" in str(self._loop.reason)
+            self._saw_veto = self._loop.info.members if vetoed else []
         self._reset()
 
     def begin_read_only(self) -> None:
@@ -207,12 +210,10 @@ class Buffers(Participant):
             if i in self._shared
         }
 
-    def _put_to_the_vote(self) -> None:
-        shared = {i: self._changed[i] for i in sorted(self._shared & self._changed.keys())}
-        flat = _tree.Flat("", self._snapshot.describe(shared))
-        digests = [zlib.crc32(flat.text.encode()), *(digest(leaf.memory) for leaf in flat.leaves)]
-        self._loop.core.require_equal("first changes to modules", str(digests))
-        self._needed_now = True
+    def _all_saw_veto(self) -> bool:
+        """Some may have seen a death instead, and one that has restarted since has seen nothing."""
+        info = self._loop.info
+        return info.members == self._saw_veto and len(info.contributors) == len(info.members)
 
     def _exchange(self, own: Changes, places: list[tuple[int, str, Tensor]]) -> None:
         info = self._loop.info

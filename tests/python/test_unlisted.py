@@ -290,8 +290,8 @@ def test_a_change_that_begins_late_and_on_one_replica(job):
     assert_near(results[0], Program(Late).plain())
 
 
-@pytest.mark.parametrize(("changers", "retries"), [({1}, 1), ({0, 1, 2}, 0)])
-def test_a_cache_that_grows_late_while_all_have_samples(job, changers, retries):
+@pytest.mark.parametrize("changers", [{1}, {0, 1, 2}])
+def test_a_cache_that_grows_late_while_all_have_samples(job, changers):
     def script(replica):
         replica.manager.register(model=(model := replica.model()))
         model.module.table, failures = torch.arange(2), 0
@@ -303,7 +303,7 @@ def test_a_cache_that_grows_late_while_all_have_samples(job, changers, retries):
             failures += not step.committed
         return model.module.table.tolist(), failures
 
-    assert job.run(script) == [([0, 1, 2, 3], retries)] * 3
+    assert job.run(script) == [([0, 1, 2, 3], 1)] * 3
 
 
 def test_a_long_history_of_tensors_is_not_sent_at_each_step(job):
