@@ -2,21 +2,22 @@
 statistics, and any other attribute that holds data.
 
 A step that commits leaves everybody with the changes of its first contributor that had samples. One
-that fails, or is read-only, leaves the modules as they were.
+that fails, or is read-only, leaves the modules as they were. Those that are each replica's own, as
+metrics are, keep what any step that commits does to them.
 
 Before the vote the members tell each other whether they had samples, whether they changed anything,
 and how their persistent buffers are laid out. If the layouts agree, those buffers are broadcast as
 they lie. All else travels with its description, and only if it has changed.
 
 Models with no persistent buffers stop this exchange if their first step changes nothing. A member
-that does change something later begins it again. If not all do, the step fails for its unequal
-collectives, and the retry has the exchange on all.
+that changes something later cannot begin it alone, for the others are at the vote. So it vetoes
+the step, and the retry of a vetoed step has the exchange on all.
 """
 
 import logging
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import torch
@@ -27,10 +28,13 @@ from stayline._attributes import Changes, Keys, Scope, Snapshot, is_output
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
 from stayline._registry import Registry
-from stayline.errors import BadArgumentError, RanksDisagreeError, UnsupportedError
+from stayline._scopes import is_metric
+from stayline.errors import BadArgumentError, UnsupportedError
 
 # A longer container, such as a vocabulary, would take too long to compare at each step.
 _MOST_ITEMS = 4096
+# So would a history of tensors, each of which is copied and sent. This allows for 64.
+_ARRAY_COST = 63
 _THOROUGH_AT_FIRST = 3
 _THOROUGH_EVERY = 64
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked", "_extra_state"})
@@ -45,6 +49,8 @@ class Buffers(Participant):
         # Whether the next step has the exchange, and whether any has needed it. Both heal.
         self.exchanging = True
         self.needed = False
+        # The members of the last step, if it was vetoed.
+        self._saw_veto: list[str] = []
         self._watch = _copies.Watch()
         self._steps_with_samples = 0
         self._warned = False
@@ -65,14 +71,17 @@ class Buffers(Participant):
 
     def follow(self, scopes: list[Scope]) -> None:
         """For before the first step, with the scopes of all known modules."""
-        self._snapshot = Snapshot(scopes, _MOST_ITEMS)
+        self._snapshot = Snapshot(scopes, _MOST_ITEMS, _ARRAY_COST)
         added = {id(module) for root in self._added for module in root.modules()}
         local = [part for part in self._registry.local_parts if isinstance(part, nn.Module)]
         wrapped = Counter(self._registry.modules) - Counter(
             part for part in self._registry.parts if isinstance(part, nn.Module)
         )
         apart = {id(module) for root in wrapped for module in root.modules()} - added
-        apart |= {id(module) for root in local for module in root.modules()}
+        local += [m for scope in scopes if (m := scope.module) is not None and is_metric(m)]
+        own = {id(module) for root in local for module in root.modules()}
+        apart |= own
+        self._local = {i for i, scope in enumerate(scopes) if id(scope.module) in own}
         self._shared = {i for i, scope in enumerate(scopes) if id(scope.module) not in apart}
         self._broadcast = {
             i for i in self._shared if scopes[i].is_buffers and id(scopes[i].module) in added
@@ -80,7 +89,8 @@ class Buffers(Participant):
         modules = {id(scope.module): scope.module for scope in scopes}.values()
         names = {key for m in modules if m is not None for key, _ in m._parameters.items()}
         buffers = {key for scope in scopes if scope.is_buffers for key in scope.read()}
-        self._names = _STATISTICS | (buffers - names)
+        counts = {key for i, key, _ in self._snapshot.arrays() if i in self._local}
+        self._names = _STATISTICS | ((buffers | counts) - names)
         self._sort_tensors()
 
     def changes_in_a_step(self) -> Callable[[int, str], bool]:
@@ -114,8 +124,10 @@ class Buffers(Participant):
         rebound = any(i in self._broadcast for i in self._changed)
         if len(self._loop.info.members) == 1:
             self._needed_now = bool(own)
-        elif own or rebound or self._has_persistent or self.exchanging:
+        elif self._has_persistent or self.exchanging or self._all_saw_veto():
             self._exchange(own, self._present_persistent() if rebound else self._persistent_places)
+        elif own or rebound:
+            self._loop.veto("a module has begun to change in the steps; the retry shares that")
 
     def end(self, committed: bool) -> None:
         if self._loop.local:
@@ -126,7 +138,9 @@ class Buffers(Participant):
         else:
             # A step that is dropped unused may have been open while the program did anything.
             self._restore(all_attributes=self._loop.touched or self._loop.reason is not None)
-            self.exchanging |= isinstance(self._loop.reason, RanksDisagreeError)
+        if committed or self._loop.reason is not None:
+            vetoed = "vetoed" in str(self._loop.reason)
+            self._saw_veto = self._loop.info.members if vetoed else []
         self._reset()
 
     def begin_read_only(self) -> None:
@@ -140,7 +154,7 @@ class Buffers(Participant):
             logging.getLogger("stayline").warning(
                 "a read-only step changed a model's buffers, as observers do; they are put back"
             )
-        self._restore(all_attributes=True)
+        self._restore(all_attributes=True, spared=() if self._loop.reason else self._local)
         self._reset()
 
     def _reset(self) -> None:
@@ -195,6 +209,11 @@ class Buffers(Participant):
             for i, names in keys.items()
             if i in self._shared
         }
+
+    def _all_saw_veto(self) -> bool:
+        """Some may have seen a death instead, and one that has restarted since has seen nothing."""
+        info = self._loop.info
+        return info.members == self._saw_veto and len(info.contributors) == len(info.members)
 
     def _exchange(self, own: Changes, places: list[tuple[int, str, Tensor]]) -> None:
         info = self._loop.info
@@ -292,19 +311,21 @@ class Buffers(Participant):
     def _tensors_at(self, keys: Keys) -> list[Tensor]:
         return [tensor for i, key, tensor in self._watched if key in keys.get(i, ())]
 
-    def _restore(self, all_attributes: bool) -> None:
+    def _restore(self, all_attributes: bool, spared: Container[int] = ()) -> None:
         scopes, changed = self._snapshot.scopes, self._snapshot.changed()
+
+        def goes_back(i: int) -> bool:
+            return (all_attributes or scopes[i].is_buffers) and i not in spared
+
         for i, keys in changed.items():
-            if all_attributes or scopes[i].is_buffers:
+            if goes_back(i):
                 # The program may yet read an output, so one stays if there was nothing before it.
                 now, old = scopes[i].read(), partial(self._snapshot.old, i)
                 back = [key for key in keys if old(key) is not None or not is_output(now.get(key))]
                 self._snapshot.revert({i: back})
         if self._before is not None:
             self._before.unpack()
-        self._watch.restore(
-            tensor for i, _, tensor in self._watched if all_attributes or scopes[i].is_buffers
-        )
+        self._watch.restore(tensor for i, _, tensor in self._watched if goes_back(i))
 
 
 def _broadcast_of(tensor: Tensor, root: int) -> _core.Operation:

@@ -290,6 +290,35 @@ def test_a_change_that_begins_late_and_on_one_replica(job):
     assert_near(results[0], Program(Late).plain())
 
 
+@pytest.mark.parametrize("changers", [{1}, {0, 1, 2}])
+def test_a_cache_that_grows_late_while_all_have_samples(job, changers):
+    def script(replica):
+        replica.manager.register(model=(model := replica.model()))
+        model.module.table, failures = torch.arange(2), 0
+        for step in replica.steps(5):
+            with step:
+                if step.number == 2 and replica.index in changers:
+                    model.module.table = torch.arange(4)
+                loss_of(model, DATA).backward()
+            failures += not step.committed
+        return model.module.table.tolist(), failures
+
+    assert job.run(script) == [([0, 1, 2, 3], 1)] * 3
+
+
+def test_a_long_history_of_tensors_is_not_sent_at_each_step(job):
+    def script(replica):
+        replica.manager.register(model=(model := replica.model()))
+        model.module.history = history = []
+        for step in replica.steps(70):
+            with step:
+                loss_of(model, DATA).backward()
+                history.append(torch.tensor(step.rank))
+        return [int(rank) for rank in history]
+
+    assert sorted(job.run(script, count=2)) == [[0] * 70, [0] * 64 + [1] * 6]
+
+
 def test_a_model_with_no_buffers_has_no_collective_for_them(job):
     def script(replica):
         kinds, buffers = [], replica.manager._buffers
@@ -373,6 +402,35 @@ def test_local_state_stays_each_replica_s_own_and_a_joiner_has_a_peer_s(job):
     first, second, joiner = job.run(script, die_at=2, rejoin_at=4, audit_steps=1, init_sync=False)
     assert (first, second) == ((8, 0), (16, 8))
     assert 4 <= joiner[0] < 16
+
+
+def test_a_local_module_keeps_what_a_read_only_step_counts(manager):
+    manager.register_local(layer=(layer := Counter(0)))
+    for vetoes in (True, False):
+        with manager.read_only_step() as step:
+            layer.factor()
+            if vetoes:
+                step.veto()
+    assert layer.calls == 1
+
+
+def test_a_metric_inside_a_model_counts_its_own_replica_s_samples(job):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def script(replica):
+        model = replica.model()
+        metric = torchmetrics.SumMetric()
+        metric.persistent(True)
+        model.module[0].metric = metric
+        replica.manager.register(model=model)
+        for step in replica.steps(4):
+            with step:
+                loss_of(model, DATA).backward()
+                metric.update(replica.index)
+        replica.manager.evaluate(lambda _: metric.update(10) or {}, make_data(3))
+        return float(metric.compute())
+
+    assert job.run(script, audit_steps=1) == [10, 14, 18]
 
 
 class Lookahead(torch.optim.SGD):
@@ -487,3 +545,21 @@ def test_a_failed_step_leaves_a_compiled_module_as_it_was(manager):
         step.veto()
     next(manager.steps())
     assert torch.equal(weights(net), before)
+
+
+def test_an_optimizer_around_another_can_be_registered(manager):
+    class Around(torch.optim.Optimizer):
+        def __init__(self, inner):
+            vars(self).update(inner.__getstate__(), step=inner.step)
+            self.state_dict, self.load_state_dict = inner.state_dict, inner.load_state_dict
+
+    model, plain = stayline.DistributedDataParallel(manager, make_model()), make_model()
+    optimizer = Around(torch.optim.Adam(model.parameters()))
+    manager.register(model=model, optimizer=optimizer)
+    for step in manager.steps(1):
+        with step:
+            loss_of(model, DATA).backward()
+        optimizer.step()
+    loss_of(plain, DATA).backward()
+    torch.optim.Adam(plain.parameters()).step()
+    assert_near(weights(model), weights(plain))
