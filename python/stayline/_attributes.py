@@ -117,14 +117,14 @@ def is_output(value: object) -> bool:
 
 
 def _is_cache(value: object) -> bool:
-    if _is_constant(value) or isinstance(value, (enum.Enum, Tensor)) or is_data(value):
+    if is_constant(value) or isinstance(value, (enum.Enum, Tensor)) or is_data(value):
         return False
     # A container may be no data merely for its length.
     is_long = isinstance(value, _MUTABLE) and is_data(list(itertools.islice(tree_leaves(value), 8)))
     return not is_long and not is_output(value)
 
 
-def _is_constant(value: Any) -> bool:
+def is_constant(value: Any) -> bool:
     return type(value) in _SCALARS or (
         type(value) is tuple and _SCALARS.issuperset(map(type, value))
     )
@@ -150,7 +150,7 @@ class _Copier:
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
-        if _is_constant(value) or kind is torch.device or isinstance(value, np.number | np.bool_):
+        if is_constant(value) or kind is torch.device or isinstance(value, np.number | np.bool_):
             return value
         if isinstance(value, Tensor | np.ndarray):
             self._spend(self._array_cost)
@@ -250,7 +250,7 @@ class Snapshot:
             others = {
                 key: value
                 for key, value in objects.items()
-                if key not in scope.ignored and not _is_constant(value)
+                if key not in scope.ignored and not is_constant(value)
             }
             copies = {key: self._copy(scope, value) for key, value in others.items()}
             contents = self._contents[i] = {k: c for k, c in copies.items() if c is not _ABSENT}

@@ -51,7 +51,11 @@ class Prefetcher:
             yield result
 
     def close(self) -> None:
+        """Ends the workers, and drops what they have loaded. The next `load` starts others."""
         self._results = None
+        self._planned.clear()
+        self._ordered.clear()
+        self._stale = self._unplanned_step = 0
 
     def _orders(self) -> Iterator[Request]:
         while True:

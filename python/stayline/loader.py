@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import data
 
 from stayline import _core, _sample_order
+from stayline._dataset_changes import DatasetChanges
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
 from stayline._prefetch import Prefetcher
@@ -50,6 +51,7 @@ class Loader(Participant):
         self._served = False
         self._program_seed: int | None = None
         self._seeded: Seeded | None = None
+        self._dataset_changes: DatasetChanges | None = None
 
     @property
     def epoch(self) -> int:
@@ -207,6 +209,8 @@ class DataLoader(Loader):
         self._sampler: _core.Sampler | None = None
         self._share: _core.SampleShare
         self._prefetcher = Prefetcher(dataset, options, self._forecast)
+        self._workers_persist = bool(options.get("persistent_workers"))
+        self._workers_epoch = 0
 
     @property
     def epoch(self) -> int:
@@ -245,6 +249,17 @@ class DataLoader(Loader):
 
     def _register(self, name: str, registry: Registry) -> None:
         self._sampler = _core.Sampler(self._loop.core, name, *self._options, self._fixed_batch)
+        self._changes = self._dataset_changes = DatasetChanges(self.dataset, self._loop)
+        self._loop.participants.append(self._changes)
+
+    def _serve(self) -> Iterator[Any]:
+        # Workers have a copy of the data set. As in PyTorch, each epoch gets new ones.
+        new_epoch = self._share.epoch != self._workers_epoch and not self._workers_persist
+        self._workers_epoch = self._share.epoch
+        if self._changes.before_loading() or new_epoch:
+            self._prefetcher.close()
+        yield from super()._serve()
+        self._changes.watch()
 
     def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
         batches, requests = self._plan(self._share)

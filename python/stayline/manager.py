@@ -22,7 +22,8 @@ from stayline._guards import Guards
 from stayline._heap import Heap
 from stayline._inventory import Inventory
 from stayline._loop import Loop
-from stayline._registry import OWN, Piece, Registry
+from stayline._own_state import OwnState
+from stayline._registry import OWN, Registry
 from stayline._rollback import Rollback
 from stayline._runtime import Duration
 from stayline._syncs import Syncs
@@ -137,15 +138,11 @@ class Manager(TorchftMethods):
         self._loader: Loader | None = None
         self._heap = Heap()
         self._inventory: Inventory | None = None
-        self._unlisted: Unlisted | None = None
         # The number of the step at which a loop has run to its end.
         self._complete_at: int | None = None
         self._last_step: Step | None = None
-        # This replica is finishing after a `break`, which a restarted one would never come to.
-        self._stopping = False
-        # So were the peers from which this replica has healed.
-        self._peers_stopped = False
-        rollback = Rollback(loop, self._undoable_pieces)
+        self._own = OwnState(loop, self._registry, self._gradients, self._buffers)
+        rollback = Rollback(loop, self._own.undoable_pieces)
         loop.participants += [
             self._gradients,
             self._buffers,
@@ -153,8 +150,6 @@ class Manager(TorchftMethods):
             self._registry,
             rollback,
         ]
-        signature = partial(_stateful.describe, self._gradients.parameters)
-        self._registry.add(OWN, self._own_state, self._load_own_state, signature)
         if load_state_dict is not None and state_dict is not None:
             self.set_state_dict_fns(load_state_dict, state_dict)
         _runtime.call_at_exit(self.shutdown)
@@ -199,9 +194,9 @@ class Manager(TorchftMethods):
         while True:
             self._last_step = None
             step = Step(self, info := self._loop.start())
-            self._peers_stopped &= not info.resumed
+            self._own.peers_stopped &= not info.resumed
             if (
-                self._peers_stopped
+                self._own.peers_stopped
                 or (until is not None and step.number >= until)
                 or (epochs is not None and step.epoch >= epochs)
             ):
@@ -324,7 +319,7 @@ class Manager(TorchftMethods):
     def _finish(self, audit: bool) -> None:
         if not self._loop.finished:
             broke_out = self._last_step is not None and self._last_step._committed is not None
-            self._stopping = broke_out or self._peers_stopped
+            self._own.stopping = broke_out or self._own.peers_stopped
             self._loop.finish(audit)
             if self._guards.unregistered is not None:
                 self._guards.unregistered.close()
@@ -381,7 +376,7 @@ class Manager(TorchftMethods):
         if self._loader is not None:
             raise BadArgumentError(f"{name!r} is a second loader, and a step has only one batch")
         loader._attach(name, self._loop, self._registry, self._gradients)
-        self._loader = loader
+        self._loader, self._own.dataset = loader, loader._dataset_changes
 
     def _has_samples(self) -> bool:
         return self._gradients.weight > 0
@@ -394,12 +389,12 @@ class Manager(TorchftMethods):
         flats = {piece: piece.flatten() for piece in self._registry if piece.name != OWN}
         inventory = self._inventory = self._take_inventory(objects, flats.values())
         self._guards.check_before_first_step(inventory, flats)
-        self._unlisted = Unlisted(self._loop, inventory)
-        self._buffers.follow(self._unlisted.module_scopes)
+        unlisted = self._own.unlisted = Unlisted(self._loop, inventory)
+        self._buffers.follow(unlisted.module_scopes)
         self._registry.changes_in_a_step = self._buffers.changes_in_a_step
-        self._registry.prepare = self._unlisted.prepare
+        self._registry.prepare = unlisted.prepare
         self._guards.unregistered = Unregistered(self._loop, self._registry, inventory)
-        self._loop.participants += [self._unlisted, self._guards.unregistered]
+        self._loop.participants += [unlisted, self._guards.unregistered]
         if not self._loop.local:
             self._loop.participants.append(self._finite_check(inventory, flats.values()))
         for name, value in self._settings().items():
@@ -432,34 +427,3 @@ class Manager(TorchftMethods):
             inventory.schedulers,
             moved_on=self._loaded_own_checkpoint,
         )
-
-    def _undoable_pieces(self) -> list[Piece]:
-        """Where a step opens at the forward pass, what the program has set in a module since the
-        last may be meant for this one."""
-        pieces = [piece for piece in self._registry if piece.name != OWN]
-        if (unlisted := self._unlisted) is None:
-            return pieces
-
-        def state() -> dict[str, object]:
-            modules = unlisted.save_modules() if self._loop.driven_by_steps else {}
-            return self._counters() | unlisted.save_updaters() | modules
-
-        return [*pieces, Piece(OWN, state, self._load_own_state, str, self._registry)]
-
-    def _counters(self) -> dict[str, object]:
-        trained = [p.requires_grad for p in self._gradients.parameters]
-        return {"batches": self._loop.batches, "trained": trained, "stopping": self._stopping}
-
-    def _own_state(self) -> dict[str, object]:
-        exchange = {"exchange": [self._buffers.exchanging, self._buffers.needed]}
-        return self._counters() | exchange | (self._unlisted.save() if self._unlisted else {})
-
-    def _load_own_state(self, state: dict[str, Any]) -> None:
-        self._loop.batches = state["batches"]
-        self._peers_stopped = state.get("stopping", False)
-        for parameter, trained in zip(self._gradients.parameters, state["trained"], strict=True):
-            parameter.requires_grad_(trained)
-        if "exchange" in state:
-            self._buffers.exchanging, self._buffers.needed = state["exchange"]
-        if self._unlisted is not None:
-            self._unlisted.load(state)
