@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from stayline import _tree
 from stayline._attributes import storage_of
+from stayline._averaged_copies import AveragedCopies
 from stayline._dtensors import local_of
 from stayline._fragments import parameters_of
 from stayline._inventory import Inventory, own_tensors
@@ -139,6 +140,9 @@ class Unregistered(Participant):
         self._accepted = weakref.WeakSet(inventory.optimizers.values())
         self._gradients: list[tuple[Optimizer, list[object]]] = []
         self._given_gradients: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Modules that have run in a step, or anywhere with gradients.
+        self._in_use: set[int] = set()
+        self._averages = AveragedCopies(inventory, partial(self._is_saved, ""))
         for reference in inventory.other_modules:
             if (module := reference()) is not None:
                 self._listen(module)
@@ -150,6 +154,8 @@ class Unregistered(Participant):
             handle.remove()
 
     def before_start(self) -> None:
+        if self._loop.starts_training:
+            self._averages.check(self._in_use)
         if self._loop.driven_by_steps:
             self._note_attributes()
 
@@ -220,9 +226,11 @@ class Unregistered(Participant):
 
     def _ran(self, reference: Callable[[], Any], differentiable: bool, compiling: bool) -> None:
         trains = self._loop.training or (self._loop.local and torch.is_grad_enabled())
-        if not trains or threading.get_ident() != self._thread:
+        in_step, root = trains and threading.get_ident() == self._thread, reference()
+        if in_step or differentiable:
+            self._in_use.add(id(root))
+        if not in_step:
             return
-        root = reference()
         inside = dict(root.named_modules())
         # A module around the model, such as a LightningModule, has attributes of every kind.
         around = any(id(module) in self._known for module in inside.values())

@@ -109,14 +109,15 @@ def test_a_scaler_that_is_not_registered(manager, model):
 def test_a_scaler_that_is_not_registered_and_overflows_at_first(manager, model):
     manager.register(optimizer=(optimizer := torch.optim.SGD(model.parameters())))
     scaler = torch.amp.GradScaler(DEVICE.type)
-    with pytest.raises(ValueError, match="GradScaler would not heal"):  # noqa: PT012
+    with pytest.raises(stayline.NonFiniteError, match="register its GradScaler"):  # noqa: PT012
         for step in manager.steps(8):
             with step:
                 scaler.scale(
                     loss_of(model, DATA) * (1 if step.number > 4 else torch.inf)
                 ).backward()
-            scaler.step(optimizer)
-            scaler.update()
+            if step.committed:
+                scaler.step(optimizer)
+                scaler.update()
 
 
 def test_an_update_before_the_vote(manager, model):
@@ -140,7 +141,7 @@ def test_learning_rates_that_differ(job):
         replica.manager.register(model=model, optimizer=optimizer)
         train(replica.manager, model, lambda _: optimizer.param_groups[0].update(lr=replica.index))
 
-    with pytest.raises(stayline.RanksDisagreeError, match=r"at step 1 .* learning rates"):
+    with pytest.raises(stayline.RanksDisagreeError, match=r"at step 1: .*'learning rates'"):
         job.run(script)
 
 

@@ -149,7 +149,7 @@ def test_another_model_is_refused(job):
         replica.manager.register(model=torch.nn.Linear(2, 2 + replica.index))
         next(replica.manager.steps())
 
-    with pytest.raises(stayline.RanksDisagreeError, match=r"model.*elements in 2 tensors"):
+    with pytest.raises(stayline.RanksDisagreeError, match=r"model Linear.out_features has"):
         job.run(script, count=2)
 
 

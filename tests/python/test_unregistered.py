@@ -184,3 +184,45 @@ def test_the_advice_leads_to_the_plain_result(job):
         optimizer.step()
         average(teacher, model)
     assert_near(results[0], weights(model))
+
+
+def train_and_follow(manager, model, follow, every=1):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def after(number):
+        optimizer.step()
+        if number % every == 0:
+            follow()
+
+    train(manager, lambda: model(INPUTS).square().mean(), after)
+
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_an_average_that_never_runs_is_refused(manager, model, every):
+    mean = torch.optim.swa_utils.AveragedModel(model.module)
+    with pytest.raises(ValueError, match="AveragedModel keep changing"):
+        train_and_follow(manager, model, lambda: mean.update_parameters(model.module), every)
+
+
+@pytest.mark.parametrize("kind", ["registered", "copies", "copy", "trained"])
+def test_other_modules_that_change_between_steps_are_accepted(manager, model, kind):
+    other = copy.deepcopy(model.module)
+    before, optimizer = weights(other), torch.optim.SGD(other.parameters(), 0.01)
+    if kind == "registered":
+        manager.register(other=other)
+    if kind == "copies":
+        manager.register_state_dict_fn(
+            "other", other.load_state_dict, lambda: copy.deepcopy(other.state_dict())
+        )
+
+    def follow():
+        if kind == "copy":
+            other.load_state_dict(model.module.state_dict())
+        elif kind == "trained":
+            other(INPUTS).square().mean().backward()
+            optimizer.step()
+        else:
+            average(other, model)
+
+    train_and_follow(manager, model, follow)
+    assert not torch.equal(weights(other), before)
