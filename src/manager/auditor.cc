@@ -48,7 +48,8 @@ uint64_t AuditBudget::Earn(absl::Duration step_time) {
   const double income = kShare * absl::ToDoubleSeconds(step_time);
   // What goes unused, as while another member cannot afford it, is not saved up for a long stall.
   credit_ = std::min(credit_ + income, 2 * income);
-  if (first_steps_left_ > 0 && --first_steps_left_ > 0 && state_bytes_ <= kSmallStateBytes) {
+  if (first_steps_left_ > 0) --first_steps_left_;
+  if (first_steps_left_ > 0 && state_bytes_ <= kSmallStateBytes) {
     credit_ = 0;
     return kSmallStateBytes;
   }

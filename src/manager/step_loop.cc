@@ -20,8 +20,9 @@ using protocol::Verdict;
 
 constexpr const char* kIfStatesDiffer =
     "Unless a machine is faulty, the replicas do not compute the same update: register all that "
-    "it depends on, random generators too; change state on all replicas alike; use one script and "
-    "one kind of device; and register what is each replica's own with register_local or as kCopied";
+    "it depends on, random generators too; change state on all replicas alike, and no parameter "
+    "in a forward pass, as Embedding's max_norm does; use one script and one kind of device; and "
+    "register what is each replica's own with register_local, or in C++ as kCopied";
 constexpr const char* kIfNotFinite =
     "Look at that step's samples and at the learning rate. A program that scales its loss must "
     "register its GradScaler, or else clear its gradients before the vote; in C++ it must reduce "

@@ -35,16 +35,15 @@ absl::Status StepLoop::Introduce() {
 absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
   RETURN_IF_ERROR(Introduce());
   for (absl::Status failure;;) {
+    if (term_.has_value()) failure = council_->CheckSeat(intent);
+    if (term_.has_value() && !failure.ok()) EndTerm(failure);
     if (term_.has_value()) {
-      failure = council_->CheckSeat(intent);
-      if (failure.ok() && !intent.read_only() &&
-          council_->With(std::mem_fn(&MemberRules::audit_is_due))) {
-        RETURN_IF_ERROR(AuditBeforeSaving());
-        deadline = SteadyNow() + equipment_.patience();
-        continue;
+      if (intent.read_only() || !council_->With(std::mem_fn(&MemberRules::audit_is_due))) {
+        return absl::OkStatus();
       }
-      if (failure.ok()) return failure;
-      EndTerm(failure);
+      RETURN_IF_ERROR(AuditBeforeSaving());
+      deadline = SteadyNow() + equipment_.patience();
+      continue;
     }
     BackOff();
     ASSIGN_OR_RETURN(const bool resumed, checkpointer_.ResumeIfStateless());
@@ -59,8 +58,7 @@ absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
     // The time that it took to load or to heal does not count.
     if (failure.ok() && (gave_way || term_->healed()))
       deadline = SteadyNow() + equipment_.patience();
-    if (failure.ok()) continue;
-    if (!MayAskAgain(failure)) return failure;
+    if (!failure.ok() && !MayAskAgain(failure)) return failure;
   }
 }
 

@@ -149,6 +149,36 @@ class Shown {
   std::optional<Mirror> mirror_;
 };
 
+// The gradient's part that can be NaN.
+class RealGradient {
+ public:
+  void Compute(int64_t step, bool has_samples) {
+    const bool told = has_samples && signalled[kNanSignal].exchange(false);
+    own_ = told || absl::StrCat(step) == nan_at_ ? NAN : 1;
+    shown_own_.Put();
+  }
+  void Contribute(Manager& manager) const {
+    manager.Contribute(shown_own_.buffer(), shown_mean_.buffer());
+  }
+  void CheckApplied(const StepOutcome& outcome) const {
+    shown_mean_.Get();
+    if (outcome.samples > 0 && std::isnan(mean_)) std::abort();
+  }
+
+ private:
+  const std::string nan_at_ = Environment("WORKER_NAN_AT");
+  float own_ = 0;
+  float mean_ = 0;
+  const Shown shown_own_{Buffer::Of(&own_, 1)};
+  const Shown shown_mean_{Buffer::Of(&mean_, 1)};
+};
+
+void ObeyCorruption(Model& model, const Shown& state) {
+  if (!signalled[kCorruptSignal].exchange(false)) return;
+  model.state.back() ^= 1;
+  state.Put();
+}
+
 absl::Status Train(size_t words, int64_t steps) {
   Model model(words);
   uint64_t stopping = 0;
@@ -157,12 +187,7 @@ absl::Status Train(size_t words, int64_t steps) {
   const Shown state(Buffer::Of(model.state));
   const Shown gradient(Buffer::Of(own));
   const Shown total(Buffer::Of(sums));
-  // The gradient's part that can be NaN.
-  float real = 0;
-  float real_mean = 0;
-  const Shown shown_real(Buffer::Of(&real, 1));
-  const Shown shown_real_mean(Buffer::Of(&real_mean, 1));
-  const std::string nan_at = Environment("WORKER_NAN_AT");
+  RealGradient real;
   ASSIGN_OR_RETURN(const auto group, OpenGroup());
   ASSIGN_OR_RETURN(const auto manager,
                    Manager::Create(group, {.timeout = Span("WORKER_TIMEOUT", kDefaultTimeout)}));
@@ -196,25 +221,21 @@ absl::Status Train(size_t words, int64_t steps) {
     own = {Model::Gradient(share), signalled[kStopSignal]};
     for (const int64_t sample : share) own[2] += (sample + 1) * (sample + 1) * (sample + 1);
     gradient.Put();
-    const bool nan = !share.empty() && signalled[kNanSignal].exchange(false);
-    real = nan || absl::StrCat(done) == nan_at ? NAN : 1;
-    shown_real.Put();
+    real.Compute(done, !share.empty());
     absl::SleepFor(step_time);
     ObeyInStep(*manager, *group);
     manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
-    manager->Contribute(shown_real.buffer(), shown_real_mean.buffer());
+    real.Contribute(*manager);
     const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
     if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());
     if (outcome.committed) {
       total.Get();
-      shown_real_mean.Get();
-      if (outcome.samples > 0 && std::isnan(real_mean)) std::abort();
+      real.CheckApplied(outcome);
       const uint64_t parent = model.state[0];
       model.Apply(step.number, sums[0]);
-      const bool flip = signalled[kCorruptSignal].exchange(false);
-      if (flip) model.state.back() ^= 1;
-      state.Put(step.number == 0 || flip ? words : 1);
+      state.Put(step.number == 0 ? words : 1);
+      ObeyCorruption(model, state);
       note("state", voted, model.state[0], " ", parent, " ", sums[2]);
       stopping = sums[1];
       ++done;
