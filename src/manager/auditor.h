@@ -25,9 +25,9 @@ class AuditBudget {
  public:
   static constexpr double kShare = 0.004;
   // A state up to this size is hashed whole in each of a replica's first steps, whatever the time.
-  // That costs next to nothing, and shows a program's mistakes at the step that makes them.
+  // That is paid once, and shows a program's mistakes at the step that makes them.
   static constexpr uint64_t kSmallStateBytes = 4 << 20;
-  static constexpr int kFirstSteps = 200;
+  static constexpr int kFirstSteps = 100;
 
   // Counts a step, and returns the size of the next window; often 0.
   uint64_t Earn(absl::Duration step_time);

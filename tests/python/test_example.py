@@ -61,7 +61,7 @@ def heals(events, steps):
     ("least", "kills", "damage"),
     [
         (2, ["--kill_every=300ms", "--max_kills=2"], []),
-        (3, ["--kill_every=1ms", "--max_kills=1"], ["--nan_at=150", "--flip_at=160"]),
+        (3, ["--kill_every=1ms", "--max_kills=1"], ["--nan_at=80", "--flip_at=85"]),
     ],
 )
 def test_the_example_under_faults_matches_plain_pytorch(manager, tmp_path, least, kills, damage):
@@ -69,7 +69,7 @@ def test_the_example_under_faults_matches_plain_pytorch(manager, tmp_path, least
     output, events = launch(tmp_path, flags, "train.py", f"--steps={STEPS}", "--float64", *damage)
     assert min(event["participants"] for event in events if event["event"] == "commit") == least
     if damage:
-        assert heals(events, 150)
+        assert heals(events, 80)
         counts = re.findall(r"^  (?:faults|non-finite|damaged state) +(\d+)", output, re.MULTILINE)
         assert counts == ["1", "1", "1"]
     assert_same_weights(output)
