@@ -35,7 +35,7 @@ std::string WhoHoldsWhat(const std::vector<std::string>& members, const std::vec
   std::vector<std::string> groups;
   for (const auto& [hash, names] : holders) groups.push_back(JoinNames(names));
   std::ranges::sort(groups);
-  return "one value on " + absl::StrJoin(groups, ", another on ");
+  return absl::StrCat("one value on ", absl::StrJoin(groups, ", another on "));
 }
 
 uint64_t HashValue(const std::string& name, const std::string& value) {

@@ -20,7 +20,8 @@ std::pair<std::string, std::string> FirstDifference(const std::string& own,
   const std::vector<absl::string_view> right = absl::StrSplit(theirs, '\n');
   const auto [here, there] = std::ranges::mismatch(left, right);
   const auto quote = [](auto line, auto end) -> std::string {
-    return line == end ? "nothing more" : "'" + Printable(*line, 2 * kMaxNameBytes) + "'";
+    if (line == end) return "nothing more";
+    return absl::StrCat("'", Printable(*line, 2 * kMaxNameBytes), "'");
   };
   return {quote(here, left.end()), quote(there, right.end())};
 }

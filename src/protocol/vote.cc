@@ -86,7 +86,8 @@ void CountNonFinite(const std::vector<Member>& members, std::span<const Ballot> 
       std::ranges::max(ballots, {}, &Ballot::non_finite_tries).non_finite_tries + 1;
   verdict.job_stops = verdict.non_finite_tries >= kMaxNonFiniteTries;
   verdict.outcome.reason =
-      Error(kNotFinite, "the gradient", sources.empty() ? "" : " of " + NamesOf(members, sources),
+      Error(kNotFinite, "the gradient",
+            sources.empty() ? "" : absl::StrCat(" of ", NamesOf(members, sources)),
             " has a NaN or an infinity",
             verdict.job_stops ? absl::StrCat(", in ", verdict.non_finite_tries, " tries") : "");
 }
