@@ -190,6 +190,7 @@ TEST_F(Selection, OfThoseThatLeaveTogetherOneSavesAndOnlyIfTooFewStay) {
   Ask("bcd");
   ASSERT_OK(Dismiss("cd"));
   Commit("bcd");
+  Commit("bcd", {}, {.kind = protocol::StepKind::kAudit});
   EXPECT_FALSE(Rules('b').must_save());
   EXPECT_TRUE(Rules('c').must_save());
   EXPECT_FALSE(Rules('d').must_save());
