@@ -1,7 +1,8 @@
 stayline_layer(cli
-  SOURCES child.cc dismiss.cc life.cc pipe.cc run.cc run_record.cc status.cc supervisor.cc
+  SOURCES child.cc console.cc detach.cc dismiss.cc life.cc pipe.cc restart_policy.cc run.cc
+          run_files.cc run_record.cc status.cc summary.cc supervisor.cc tracebacks.cc
   USES stayline_events stayline_quorum stayline_net
-  PRIVATE stayline_client stayline_lighthouse stayline_report)
+  PRIVATE stayline_checkpoint stayline_client stayline_lighthouse stayline_report)
 
 add_executable(stayline-cli main.cc)
 set_target_properties(stayline-cli PROPERTIES OUTPUT_NAME stayline)

@@ -17,6 +17,9 @@
 namespace stayline::cli {
 namespace {
 
+// Above the descriptors that shell scripts use for themselves.
+constexpr int kLifelineFd = 100;
+
 std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& variables) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -38,9 +41,14 @@ std::vector<char*> PointersTo(std::vector<std::string>& strings) {
 // Runs between fork and exec, where the parent's other threads may hold any lock: no allocation.
 // posix_spawn would do all of this, except for tying the child's life to its parent's.
 [[noreturn]] void BecomeChild(pid_t parent, char** argv, char** envp, int out, int err,
-                              int report) {
+                              int lifeline, int report) {
   setsid();
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // Unlike the parent-death signal, this reaches what a wrapper script starts.
+  fcntl(lifeline, F_SETOWN, -getpid());
+  fcntl(lifeline, F_SETSIG, SIGTERM);
+  fcntl(lifeline, F_SETFL, O_ASYNC);
+  fcntl(lifeline, F_DUPFD, kLifelineFd);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (getppid() != parent) _exit(1);
   sigset_t none;
   sigemptyset(&none);
@@ -64,6 +72,7 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
   std::vector<char*> envp = PointersTo(environment);
   ASSIGN_OR_RETURN(Pipe out, Pipe::Open());
   ASSIGN_OR_RETURN(Pipe err, Pipe::Open());
+  ASSIGN_OR_RETURN(Pipe lifeline, Pipe::Open());
   ASSIGN_OR_RETURN(Pipe report, Pipe::Open());
 
   const pid_t parent = getpid();
@@ -71,13 +80,14 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
   if (pid < 0) return ErrnoError("cannot start a process", errno);
   if (pid == 0) {
     BecomeChild(parent, argv.data(), envp.data(), out.writer.get(), err.writer.get(),
-                report.writer.get());
+                lifeline.reader.get(), report.writer.get());
   }
   std::unique_ptr<Child> child(new Child());
   child->pid_ = pid;
   child->out_ = std::move(out.reader);
   child->err_ = std::move(err.reader);
-  child->exit_ = Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  child->lifeline_ = std::move(lifeline.writer);
+  child->exit_ = WatchProcess(pid);
   if (!child->exit_.valid()) return ErrnoError("cannot watch a process", errno);
 
   // A successful exec closes the pipe with nothing in it.
@@ -89,6 +99,8 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
   }
   return child;
 }
+
+Fd WatchProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
 
 Child::~Child() { Reap(); }
 

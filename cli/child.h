@@ -16,7 +16,7 @@
 namespace stayline::cli {
 
 // A process in a session of its own, with its output in pipes. Nothing of its process group
-// outlives this object, and the process itself does not outlive the thread that started it.
+// outlives this object. If this process is killed, the group gets SIGTERM.
 class Child {
  public:
   // Looks the program up in PATH. `variables` are added to this process's environment.
@@ -46,9 +46,13 @@ class Child {
   pid_t pid_ = 0;  // 0 once reaped.
   ExitStatus status_;
   Fd exit_;
+  Fd lifeline_;  // The writing end of a pipe whose closing signals the group.
   Fd out_;
   Fd err_;
 };
+
+// For poll: readable once the process has ended.
+Fd WatchProcess(pid_t pid);
 
 }  // namespace stayline::cli
 

@@ -1,8 +1,12 @@
 #include "cli/life.h"
 
-#include <csignal>
+#include <unistd.h>
+
+#include <algorithm>
 #include <iterator>
 #include <utility>
+
+#include "absl/strings/ascii.h"
 
 #include "base/clock.h"
 #include "base/environment.h"
@@ -14,9 +18,13 @@ namespace {
 
 using Variables = std::map<std::string, std::string>;
 
-LineReader Relay(int from, std::FILE* to, const std::string& label) {
-  return {from,
-          [to, label](absl::string_view line) { Print(to, absl::StrCat("[", label, "] ", line)); }};
+constexpr absl::Duration kTimeToTidyUp = absl::Seconds(5);
+constexpr absl::Duration kLookEvery = absl::Milliseconds(100);
+
+// Also as a shell reports it.
+bool IsByStopSignal(const ExitStatus& status) {
+  const int signal = status.signal != 0 ? status.signal : status.code - 128;
+  return signal == SIGTERM || signal == SIGHUP || signal == SIGINT;
 }
 
 // What torchrun would set for all processes of a single node. The port is for the program's own
@@ -41,8 +49,15 @@ absl::StatusOr<Variables> TorchrunVariables(int shards, int restarts, const std:
 
 }  // namespace
 
-absl::StatusOr<Life> Life::Begin(const ReplicaName& name, const LifeOptions& options,
-                                 int restarts) {
+Life::Life(const LifeOptions& options, const Surroundings& surroundings)
+    : surroundings_(surroundings),
+      grace_period_(options.grace_period),
+      short_grace_period_(options.short_grace_period),
+      begun_at_(SteadyNow()) {}
+
+absl::StatusOr<std::unique_ptr<Life>> Life::Begin(const ReplicaName& name,
+                                                  const LifeOptions& options, int restarts,
+                                                  const Surroundings& surroundings) {
   Variables variables;
   if (options.shards.has_value()) {
     ASSIGN_OR_RETURN(variables, TorchrunVariables(*options.shards, restarts,
@@ -50,9 +65,10 @@ absl::StatusOr<Life> Life::Begin(const ReplicaName& name, const LifeOptions& opt
   }
   variables.insert(options.variables.begin(), options.variables.end());
   variables[kReplicaVariable] = name.text;
+  variables[kStatusPageVariable] = surroundings.page.path();
+  surroundings.page->stage = StatusPage::Stage::kNoManager;
 
-  Life life;
-  life.begun_at_ = SteadyNow();
+  std::unique_ptr<Life> life(new Life(options, surroundings));
   const int shards = options.shards.value_or(1);
   for (int shard = 0; shard < shards; ++shard) {
     if (options.shards.has_value()) {
@@ -60,58 +76,130 @@ absl::StatusOr<Life> Life::Begin(const ReplicaName& name, const LifeOptions& opt
     }
     const std::string label = shards == 1 ? name.text : absl::StrCat(name.text, "/", shard);
     ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Spawn(options.command, variables));
-    LineReader out = Relay(child->out_fd(), stdout, label);
-    LineReader err = Relay(child->err_fd(), stderr, label);
-    life.processes_.push_back({label, std::move(child), std::move(out), std::move(err)});
+    life->processes_.push_back({label, std::move(child), TracebackFilter(surroundings.shown)});
+    life->Relay(life->processes_.back());
   }
   return life;
 }
 
-void Life::Watch(std::vector<pollfd>& fds) const {
-  for (const Process& process : processes_) {
-    for (const int fd : {process.out.fd(), process.err.fd(), process.child->exit_fd()}) {
-      fds.push_back({fd, POLLIN});
-    }
+void Life::Relay(Process& process) {
+  process.out.emplace(process.child->out_fd(), [this, &process](absl::string_view line) {
+    surroundings_.console.Print(STDOUT_FILENO, absl::StrCat("[", process.label, "] ", line));
+  });
+  process.err.emplace(process.child->err_fd(), [this, &process](absl::string_view line) {
+    const absl::string_view words = absl::StripAsciiWhitespace(line);
+    if (!words.empty()) process.last_words = std::string(words);
+    Show(process, process.tracebacks.OnLine(line));
+  });
+}
+
+void Life::Show(const Process& process, const std::vector<std::string>& lines) const {
+  for (const std::string& line : lines) {
+    surroundings_.console.Print(STDERR_FILENO, absl::StrCat("[", process.label, "] ", line));
   }
+}
+
+absl::Time Life::Watch(std::vector<pollfd>& fds) const {
+  absl::Time wake_at = escalate_at_;
+  for (const Process& process : processes_) {
+    const int end = process.orphan.valid() ? process.orphan.get() : process.child->exit_fd();
+    for (const int fd : {process.out->fd(), process.err->fd(), end}) fds.push_back({fd, POLLIN});
+    wake_at = std::min(wake_at, process.show_at);
+  }
+  return stopping_ == Stopping::kTrainers ? std::min(wake_at, SteadyNow() + kLookEvery) : wake_at;
 }
 
 void Life::OnPolled(std::span<const pollfd>& polled) {
   const auto ready = [&polled] { return std::exchange(polled, polled.subspan(1))[0].revents != 0; };
   processes_.remove_if([&](Process& process) {
-    if (ready()) process.out.Read();
-    if (ready()) process.err.Read();
-    if (!ready()) return false;
-    OnExit(process);
-    return true;
+    if (ready()) process.out->Read();
+    if (ready()) {
+      process.err->Read();
+      process.show_at = SteadyNow() + absl::Seconds(1);
+    } else if (SteadyNow() >= process.show_at) {
+      // What looked like the start of a traceback has had no end.
+      Show(process, process.tracebacks.Finish());
+      process.show_at = absl::InfiniteFuture();
+    }
+    return ready() && OnExit(process);
   });
+  Escalate();
 }
 
-void Life::OnExit(Process& process) {
-  const ExitStatus status = process.child->Reap();
-  process.out.Finish();
-  process.err.Finish();
-  if (status.ok() || IsFailure(ending_)) return;
+bool Life::OnExit(Process& process) {
+  const std::vector<pid_t> trainers = TrainersOf(process);
+  process.orphan = trainers.empty() ? Fd() : WatchProcess(trainers[0]);
+  if (process.orphan.valid()) {
+    Stop();
+    return false;
+  }
+  ExitStatus status = process.child->Reap();
+  process.out->Finish();
+  process.err->Finish();
+  Show(process, process.tracebacks.Finish());
+  // A script around the trainer may have been ended, or may have swallowed the trainer's status.
+  if (surroundings_.page->stage == StatusPage::Stage::kDrained &&
+      (status.ok() || IsByStopSignal(status))) {
+    status = {.code = kExitDrained};
+  }
+  if (status.ok() || IsFailure(ending_)) return true;
   ending_ = status;
   ended_by_ = process.label;
+  if (status.signal == 0) {
+    exception_ = process.tracebacks.error();
+    last_words_ = process.last_words;
+  }
   if (IsFailure(status)) SignalAll(SIGKILL);
+  return true;
+}
+
+void Life::Stop() {
+  if (stopping_ != Stopping::kNo) return;
+  const std::vector<pid_t> trainers = surroundings_.page.Processes();
+  for (const pid_t trainer : trainers) kill(trainer, SIGTERM);
+  SignalAll(SIGCONT);
+  stopping_ = trainers.empty() ? Stopping::kScripts : Stopping::kTrainers;
+  escalate_at_ = SteadyNow() + (trainers.empty() ? absl::ZeroDuration() : grace_period_);
+  Escalate();
+}
+
+// Once the trainers are gone their scripts get a moment to tidy up, then SIGTERM, and then SIGKILL.
+void Life::Escalate() {
+  if (stopping_ == Stopping::kTrainers && surroundings_.page.Processes().empty()) {
+    stopping_ = Stopping::kScripts;
+    escalate_at_ = SteadyNow() + std::min(short_grace_period_, kTimeToTidyUp);
+  }
+  if (SteadyNow() < escalate_at_) return;
+  const bool politely = stopping_ == Stopping::kScripts;
+  SignalAll(politely ? SIGTERM : SIGKILL);
+  stopping_ = politely ? Stopping::kAll : Stopping::kKilled;
+  escalate_at_ = politely ? SteadyNow() + short_grace_period_ : absl::InfiniteFuture();
+}
+
+std::vector<pid_t> Life::TrainersOf(const Process& process) const {
+  std::vector<pid_t> trainers = surroundings_.page.Processes();
+  std::erase_if(trainers, [&](pid_t pid) { return getsid(pid) != process.child->pid(); });
+  return trainers;
+}
+
+// A trainer may have a process group of its own, as under `timeout`.
+void Life::Signal(const Process& process, int signal) const {
+  for (const pid_t trainer : TrainersOf(process)) kill(trainer, signal);
+  process.child->Signal(signal);
 }
 
 void Life::SignalAll(int signal) const {
+  for (const pid_t trainer : surroundings_.page.Processes()) kill(trainer, signal);
   for (const Process& process : processes_) process.child->Signal(signal);
 }
 
 void Life::KillShard(uint64_t choice) const {
-  std::next(processes_.begin(), static_cast<ptrdiff_t>(choice % processes_.size()))
-      ->child->Signal(SIGKILL);
+  Signal(*std::next(processes_.begin(), static_cast<ptrdiff_t>(choice % processes_.size())),
+         SIGKILL);
 }
 
 bool IsDrained(const ExitStatus& status) {
   return status.signal == 0 && status.code == kExitDrained;
-}
-
-void Print(std::FILE* stream, const std::string& text) {
-  std::fwrite(text.data(), 1, text.size(), stream);
-  std::fflush(stream);
 }
 
 }  // namespace stayline::cli

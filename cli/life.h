@@ -1,11 +1,14 @@
 // One life of a replica under the launcher: a process for each shard, which end together.
+//
+// Such a process may be a script around the real trainer, which is whichever process of its session
+// has made a Manager. Only trainers are asked to drain, and the life lasts as long as they do.
 
 #ifndef STAYLINE_CLI_LIFE_H_
 #define STAYLINE_CLI_LIFE_H_
 
 #include <poll.h>
 
-#include <cstdio>
+#include <csignal>
 #include <list>
 #include <map>
 #include <memory>
@@ -17,8 +20,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cli/child.h"
+#include "cli/console.h"
 #include "cli/pipe.h"
+#include "cli/tracebacks.h"
 
+#include "events/status_page.h"
 #include "stayline/ids.h"
 
 namespace stayline::cli {
@@ -28,20 +34,37 @@ struct LifeOptions {
   std::map<std::string, std::string> variables;
   // If set, each process gets torchrun's variables.
   std::optional<int> shards;
+  // From SIGTERM to SIGKILL, for trainers and for all else.
+  absl::Duration grace_period;
+  absl::Duration short_grace_period;
 };
 
 class Life {
  public:
+  // All of these outlive it.
+  struct Surroundings {
+    const StatusPage& page;
+    Console& console;
+    ShownTracebacks& shown;
+  };
+
   // `restarts` lives came before this one.
-  static absl::StatusOr<Life> Begin(const ReplicaName& name, const LifeOptions& options,
-                                    int restarts);
+  static absl::StatusOr<std::unique_ptr<Life>> Begin(const ReplicaName& name,
+                                                     const LifeOptions& options, int restarts,
+                                                     const Surroundings& surroundings);
+  Life(const Life&) = delete;
+  Life& operator=(const Life&) = delete;
+  ~Life() { SignalAll(SIGKILL); }
 
   absl::Time begun_at() const { return begun_at_; }
 
-  // Appends what to poll; and deals with what poll has said of that, taking it off `polled`.
-  void Watch(std::vector<pollfd>& fds) const;
+  // Appends what to poll, and says until when; and deals with what poll has said of that, taking it
+  // off `polled`.
+  absl::Time Watch(std::vector<pollfd>& fds) const;
   void OnPolled(std::span<const pollfd>& polled);
 
+  // Asks it to end, and sees to it that it does.
+  void Stop();
   void SignalAll(int signal) const;
   // Kills one shard. Its siblings follow as they would after any death.
   void KillShard(uint64_t choice) const;
@@ -51,31 +74,57 @@ class Life {
   const ExitStatus& ending() const { return ending_; }
   // For instance "replica-1 was killed by SIGKILL".
   std::string Obituary() const { return ended_by_ + " " + ending_.ToString(); }
+  // The exception with which that shard ended, if it is known; else its last words.
+  const std::string& exception() const { return exception_; }
+  const std::string& last_words() const { return last_words_; }
 
  private:
   struct Process {
     std::string label;
     std::unique_ptr<Child> child;
-    LineReader out;
-    LineReader err;
+    TracebackFilter tracebacks;
+    std::optional<LineReader> out = {};
+    std::optional<LineReader> err = {};
+    std::string last_words = {};
+    absl::Time show_at = absl::InfiniteFuture();  // Lines that are held back.
+    Fd orphan = {};  // For poll: a trainer that has outlived the script around it.
   };
 
-  Life() = default;
+  Life(const LifeOptions& options, const Surroundings& surroundings);
 
-  void OnExit(Process& process);
+  void Relay(Process& process);
+  void Show(const Process& process, const std::vector<std::string>& lines) const;
+  std::vector<pid_t> TrainersOf(const Process& process) const;
+  void Signal(const Process& process, int signal) const;
+  // Returns whether the process is over.
+  bool OnExit(Process& process);
+  void Escalate();
 
+  const Surroundings surroundings_;
+  const absl::Duration grace_period_;
+  const absl::Duration short_grace_period_;
+  const absl::Time begun_at_;
   std::list<Process> processes_;  // Those that still run.
-  absl::Time begun_at_;
+
+  // While it is being stopped.
+  enum class Stopping : uint8_t {
+    kNo,
+    kTrainers,
+    kScripts,
+    kAll,
+    kKilled
+  } stopping_ = Stopping::kNo;
+  absl::Time escalate_at_ = absl::InfiniteFuture();
+
   ExitStatus ending_;
   std::string ended_by_;
+  std::string exception_;
+  std::string last_words_;
 };
 
 // A replica that was drained has not failed, and is not to be restarted.
 bool IsDrained(const ExitStatus& status);
 inline bool IsFailure(const ExitStatus& status) { return !status.ok() && !IsDrained(status); }
-
-// Writes to standard output or standard error, at once.
-void Print(std::FILE* stream, const std::string& text);
 
 }  // namespace stayline::cli
 

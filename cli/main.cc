@@ -17,26 +17,39 @@ namespace {
 
 void AddStateFlags(CLI::App& run, RunFlags& flags) {
   const CLI::Validator positive = CLI::Range(int64_t{1}, int64_t{1} << 48).description("");
-  CLI::Option* folder = run.add_option("--checkpoint_dir,--checkpoint-dir", flags.checkpoint_dir,
-                                       "Save the job's state in this folder, and resume from it")
-                            ->envname(kCheckpointDirVariable);
+  run.add_option_function<std::string>(
+         "--checkpoint_dir,--checkpoint-dir",
+         [&flags](const std::string& name) { flags.checkpoint_dir = name; },
+         "Save the job's state in this folder, and resume from it")
+      ->envname(kCheckpointDirVariable);
   run.add_option("--checkpoint_every,--checkpoint-every", flags.checkpoint_every,
                  "Save this often; by default 10m")
-      ->type_name("DURATION")
-      ->needs(folder);
+      ->type_name("DURATION");
   run.add_option("--checkpoint_steps,--checkpoint-steps", flags.checkpoint_steps,
                  "Save every so many steps")
-      ->check(positive)
-      ->needs(folder);
+      ->check(positive);
+  run.add_option("--resume", flags.resume,
+                 "Go on from what an earlier run has saved in its own folder")
+      ->type_name("FOLDER")
+      ->check(CLI::ExistingDirectory.description(""));
+  run.add_flag(
+      "--auto_save,--auto-save,!--no_auto_save,!--no-auto-save", flags.auto_save,
+      "With no --checkpoint_dir, or if that fails, save under XDG_STATE_HOME; on by default");
+  run.add_option("--max_skipped_samples,--max-skipped-samples", flags.max_skipped_samples,
+                 "Leave out this many samples that fail on every replica; by default none")
+      ->check(CLI::Range(int64_t{0}, int64_t{1} << 48).description(""))
+      ->envname(kMaxSkippedVariable);
   run.add_flag("--resume_anyway,--resume-anyway", flags.resume_anyway,
                "Resume from a checkpoint that was saved with other settings");
   run.add_option("--audit_steps,--audit-steps", flags.audit_steps,
                  "Compare the replicas' whole state every so many steps, besides a part in each")
       ->check(positive);
-  run.add_flag("--drain_on_sigterm,--drain-on-sigterm", flags.drain_on_sigterm,
-               "On SIGTERM or Ctrl-C, replicas leave at a step boundary");
+  run.add_flag(
+      "--drain_on_sigterm,--drain-on-sigterm,!--no_drain_on_sigterm,!--no-drain-on-sigterm",
+      flags.drain_on_sigterm,
+      "On SIGTERM or Ctrl-C, replicas save and leave at a step boundary; on by default");
   run.add_option("--grace_period,--grace-period", flags.grace_period,
-                 "From SIGTERM to SIGKILL; by default 5s, or 10m with --drain_on_sigterm")
+                 "From SIGTERM to SIGKILL; by default 10m for a replica that drains, else 5s")
       ->type_name("DURATION");
 }
 
@@ -115,7 +128,7 @@ int Main(int argc, char** argv) {
   CLI::App app("Fault-tolerant distributed training.", "stayline");
   app.set_version_flag("--version", STAYLINE_VERSION);
   app.require_subcommand(0, 1);
-  RunFlags run_flags;
+  RunFlags run_flags = {.arguments = {argv, argv + argc}};
   StatusFlags status_flags;
   DismissFlags dismiss_flags;
   const CLI::App* run = AddRun(app, run_flags);

@@ -24,12 +24,12 @@ absl::StatusOr<Pipe> Pipe::Open() {
   return Pipe{.reader = Fd(ends[0]), .writer = Fd(ends[1])};
 }
 
-void LineReader::Read() {
-  if (fd_ < 0) return;
+bool LineReader::Read() {
+  if (fd_ < 0) return false;
   std::array<char, kLongestLine> bytes;
   const ssize_t size = read(fd_, bytes.data(), bytes.size());
   if (size == 0) fd_ = -1;
-  if (size <= 0) return;
+  if (size <= 0) return false;
   partial_.append(bytes.data(), size);
 
   absl::string_view rest = partial_;
@@ -40,6 +40,7 @@ void LineReader::Read() {
   }
   partial_.erase(0, partial_.size() - rest.size());
   if (partial_.size() >= kLongestLine) handler_(std::exchange(partial_, "") + "\n");
+  return size == std::ssize(bytes);
 }
 
 void LineReader::Finish() {

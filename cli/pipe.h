@@ -33,8 +33,8 @@ class LineReader {
   // For poll. Negative once the writers are gone.
   int fd() const { return fd_; }
 
-  // Reads what is there now.
-  void Read();
+  // Reads some of what is there now, and returns whether there may be more.
+  bool Read();
   // Also hands over a last line that has no ending.
   void Finish();
 

@@ -1,37 +1,48 @@
+// When to start a replica again that has died by itself, and when there is no point.
+
 #ifndef STAYLINE_CLI_RESTART_POLICY_H_
 #define STAYLINE_CLI_RESTART_POLICY_H_
 
-#include <algorithm>
-#include <optional>
+#include <cstdint>
+#include <string>
 
 #include "absl/time/time.h"
 
-#include "stayline/ids.h"
-
 namespace stayline::cli {
 
-// When to start a replica again that has died by itself.
+struct Death {
+  // Equal for deaths that are alike. Empty for a kill, which says nothing of the program.
+  std::string cause;
+  bool is_bug = false;  // The program has raised an exception that waiting will not cure.
+  // It was in a step whose samples may be to blame, which the lighthouse needs a few tries to find.
+  bool among_samples = false;
+  int64_t commits = 0;   // Of this life.
+  int64_t step = 0;      // That it had got to.
+  int64_t job_step = 0;  // That any replica has got to.
+};
+
+// For one replica. A life bears fruit if it takes the job further than it was at the death before,
+// and does not just end in the same way again after a few steps.
 class RestartPolicy {
  public:
-  static constexpr int kMaxFruitlessLives = 5;
+  struct Decision {
+    absl::Duration delay;
+    // So many lives in a row have borne no fruit that a restart is only worth it if the job goes on
+    // well without this replica.
+    bool hopeless = false;
+  };
 
-  // `last_commit` is the last step that it committed in this life. Returns the delay before the
-  // next one, or nothing to give up. A life bears fruit if it commits a step, and either gets
-  // further than any before it or is long: so a program that always dies at the same early step is
-  // given up too.
-  std::optional<absl::Duration> OnDeath(std::optional<Step> last_commit, absl::Duration life) {
-    if (last_commit.has_value() && (last_commit > furthest_ || life > absl::Minutes(1))) {
-      furthest_ = std::max(furthest_, last_commit);
-      fruitless_ = 0;
-      return absl::ZeroDuration();
-    }
-    if (++fruitless_ == kMaxFruitlessLives) return std::nullopt;
-    return absl::Milliseconds(100 << fruitless_);
-  }
+  Decision OnDeath(const Death& death);
+
+  int fruitless_lives() const { return fruitless_; }
+  // How far the job was when the first of those ended.
+  int64_t failing_since() const { return failing_since_; }
 
  private:
-  std::optional<Step> furthest_;
+  std::string cause_;
+  int64_t furthest_ = 0;
   int fruitless_ = 0;
+  int64_t failing_since_ = 0;
 };
 
 }  // namespace stayline::cli

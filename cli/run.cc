@@ -1,20 +1,61 @@
 #include "cli/run.h"
 
-#include <optional>
+#include <unistd.h>
 
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+#include <system_error>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "cli/detach.h"
+#include "cli/run_files.h"
 #include "cli/status.h"
+#include "cli/summary.h"
 #include "cli/supervisor.h"
 
+#include "base/clock.h"
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "checkpoint/folder.h"
 #include "lighthouse/lighthouse.h"
 #include "net/interface.h"
 
 namespace stayline::cli {
 namespace {
+
+// A drain takes a step, perhaps a validation, and a checkpoint.
+constexpr absl::Duration kGracePeriod = absl::Minutes(10);
+constexpr absl::Duration kShortGracePeriod = absl::Seconds(5);
+// How long the end of the run waits for output that does not move; less after a signal.
+constexpr absl::Duration kOutputPatience = absl::Seconds(10);
+
+// A flag that can be on or off, else its variable.
+absl::StatusOr<std::optional<bool>> Switch(std::optional<bool> flag, const char* variable) {
+  const std::string text = Environment(variable);
+  if (flag.has_value() || text.empty() || absl::SimpleAtob(text, &flag.emplace())) return flag;
+  return Error(kBadArgument, variable, " is '", Printable(text, kMaxNameBytes),
+               "'; expected 1 or 0");
+}
+
+// As an absolute path, for the program may change its directory. Empty if there is none.
+absl::StatusOr<std::string> CheckpointFolder(const RunFlags& flags) {
+  if (!flags.checkpoint_dir.has_value() && !IsBlank(kCheckpointDirVariable)) return "";
+  const std::string name(absl::StripAsciiWhitespace(flags.checkpoint_dir.value_or("")));
+  if (name.empty()) {
+    return Error(kBadArgument,
+                 "the name of the checkpoint folder is empty; give one, or leave out ",
+                 "--checkpoint_dir and unset ", kCheckpointDirVariable);
+  }
+  std::error_code error;
+  const checkpoint::Folder folder(std::filesystem::absolute(name, error), {});
+  RETURN_IF_ERROR(folder.Prepare());
+  return folder.path().native();
+}
 
 // The flags that only set the defaults of the replicas' ManagerOptions.
 absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& variables) {
@@ -22,15 +63,21 @@ absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& v
     return Error(kBadArgument, "--max_replicas is ", flags.max_replicas, ", but --min_replicas is ",
                  flags.settings.min_replicas);
   }
+  variables[kMaxSkippedVariable] = absl::StrCat(flags.max_skipped_samples);
   for (const auto& [variable, number] :
        {std::pair<const char*, int64_t>(kMaxReplicasVariable, flags.max_replicas),
         {kCheckpointStepsVariable, flags.checkpoint_steps},
         {kAuditVariable, flags.audit_steps},
-        {kResumeAnywayVariable, flags.resume_anyway},
-        {kDrainVariable, flags.drain_on_sigterm}}) {
+        {kResumeAnywayVariable, flags.resume_anyway}}) {
     if (number > 0) variables[variable] = absl::StrCat(number);
   }
-  if (!flags.checkpoint_dir.empty()) variables[kCheckpointDirVariable] = flags.checkpoint_dir;
+  for (const auto& [variable, flag] : {std::pair(kDrainVariable, flags.drain_on_sigterm),
+                                       std::pair(kAutoSaveVariable, flags.auto_save)}) {
+    ASSIGN_OR_RETURN(const std::optional<bool> on, Switch(flag, variable));
+    if (on.has_value()) variables[variable] = *on ? "1" : "0";
+  }
+  ASSIGN_OR_RETURN(const std::string folder, CheckpointFolder(flags));
+  if (!folder.empty()) variables[kCheckpointDirVariable] = folder;
   if (!flags.checkpoint_every.empty()) {
     RETURN_IF_ERROR(ParseDuration("--checkpoint_every", flags.checkpoint_every).status());
     variables[kCheckpointEveryVariable] = flags.checkpoint_every;
@@ -57,10 +104,16 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
   SupervisorOptions options = {.life = {.command = flags.command, .shards = flags.shards},
                                .max_kills = flags.max_kills};
   options.join_timeout = flags.settings.join_timeout;
-  // A drain takes a step, and perhaps a checkpoint.
-  options.grace_period = flags.drain_on_sigterm ? absl::Minutes(10) : absl::Seconds(5);
+  // Asked for in so many words, a drain may also be that of a trainer which the launcher cannot
+  // see.
+  ASSIGN_OR_RETURN(const std::optional<bool> drains,
+                   Switch(flags.drain_on_sigterm, kDrainVariable));
+  LifeOptions& life = options.life;
+  life.grace_period = drains != false ? kGracePeriod : kShortGracePeriod;
+  life.short_grace_period = drains == true ? kGracePeriod : kShortGracePeriod;
   if (!flags.grace_period.empty()) {
-    ASSIGN_OR_RETURN(options.grace_period, ParseDuration("--grace_period", flags.grace_period));
+    ASSIGN_OR_RETURN(life.grace_period, ParseDuration("--grace_period", flags.grace_period));
+    life.short_grace_period = life.grace_period;
   }
   if (own_lighthouse) {
     // Under a shared lighthouse, other machines may bring more replicas.
@@ -90,14 +143,26 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
   return options;
 }
 
-}  // namespace
+// The launchers of a job on several machines may have one run id and one home.
+std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
+  const std::string& id = options.life.variables.at(kRunIdVariable);
+  return shares_job ? absl::StrCat(id, "-", options.replicas[0].text) : id;
+}
 
-absl::StatusOr<int> Run(const RunFlags& flags) {
-  std::string address = Setting(flags.lighthouse, kLighthouseVariable);
-  ASSIGN_OR_RETURN(SupervisorOptions options, Plan(flags, address.empty()));
-  ReserveStopSignals();
+// The job's status, if the lighthouse has one.
+absl::StatusOr<protocol::JobStatus> AskAbout(const std::string& job, const std::string& address,
+                                             absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const std::vector<protocol::JobStatus> jobs, AskLighthouse(address, timeout));
+  const auto found = std::ranges::find(jobs, job, &protocol::JobStatus::name);
+  return found == jobs.end() ? protocol::JobStatus() : *found;
+}
 
+// Starts or finds the lighthouse, and runs the replicas.
+absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
+                               SupervisorOptions options, Console& console) {
+  const std::string job = options.life.variables[kJobVariable];
   std::optional<lighthouse::Lighthouse> own;
+  protocol::JobStatus before;
   if (address.empty()) {
     ASSIGN_OR_RETURN(own, StartLighthouse(flags));
     address = own->address().ToString();
@@ -106,13 +171,61 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
       options.life.variables[variable] = "";
     }
   } else {
-    RETURN_IF_ERROR(AskLighthouse(address).status());
+    ASSIGN_OR_RETURN(before, AskAbout(job, address, kLighthousePatience));
   }
   options.life.variables[kLighthouseVariable] = address;
-  LogInfo("running job ", options.life.variables[kJobVariable],
-          "; watch it with: stayline status --lighthouse ", address);
+  options.ask_lighthouse = [&]() -> absl::StatusOr<bool> {
+    const absl::StatusOr<protocol::JobStatus> now = AskAbout(job, address, absl::Seconds(1));
+    if (!now.ok()) return own.has_value() ? absl::StatusOr<bool>(false) : now.status();
+    // An earlier run under this name may have finished too.
+    return now->state == "finished" &&
+           (before.state != "finished" || now->figures.quorums != before.figures.quorums);
+  };
+  LogInfo("running job ", job, "; watch it with: stayline status --lighthouse ", address);
   if (own.has_value() && !own->url().empty()) LogInfo("the dashboard is at ", own->url());
-  return Supervise(options);
+  return Supervise(options, console);
+}
+
+}  // namespace
+
+absl::StatusOr<int> Run(const RunFlags& flags) {
+  const std::string address = Setting(flags.lighthouse, kLighthouseVariable);
+  ASSIGN_OR_RETURN(SupervisorOptions options, Plan(flags, address.empty()));
+  std::map<std::string, std::string>& variables = options.life.variables;
+  RunFacts run = {.arguments = flags.arguments,
+                  .resumed = !flags.resume.empty(),
+                  .shares_job = !address.empty()};
+  ASSIGN_OR_RETURN(run.folder, OpenRunFolder(flags.resume, variables[kJobVariable],
+                                             NameOfRun(options, run.shares_job)));
+  // The launchers of a job on several machines share its folder.
+  std::vector<Fd> claims;
+  if (!run.shares_job) {
+    ASSIGN_OR_RETURN(claims.emplace_back(), Claim(run.folder));
+    const auto named = variables.find(kCheckpointDirVariable);
+    if (named != variables.end()) {
+      ASSIGN_OR_RETURN(claims.emplace_back(), Claim(named->second));
+    }
+  }
+  if (run.resumed && !HasCheckpoints(run.folder)) {
+    return Error(kBadArgument, "cannot resume, as there is no checkpoint in ", flags.resume);
+  }
+  variables[kRunFolderVariable] = run.folder;
+
+  ASSIGN_OR_RETURN(const std::optional<int> exit_code, Detach());
+  if (exit_code.has_value()) return *exit_code;
+
+  Console console(LogIn(run.folder));
+  const absl::Time begun = SteadyNow();
+  const absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
+  run.elapsed = SteadyNow() - begun;
+  if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));
+  const bool all_shown =
+      console.Flush(outcome.ok() && outcome->signalled ? kOutputPatience / 5 : kOutputPatience);
+  const bool nothing_done = (!outcome.ok() || outcome->steps == 0) && !HasCheckpoints(run.folder);
+  if (nothing_done || (outcome.ok() && outcome->exit_code == 0))
+    ClearRunFolder(run.folder, !all_shown);
+  RETURN_IF_ERROR(outcome.status());
+  return outcome->exit_code;
 }
 
 }  // namespace stayline::cli

@@ -15,6 +15,7 @@
 namespace stayline::cli {
 
 struct RunFlags {
+  std::vector<std::string> arguments;  // The whole command line.
   std::vector<std::string> command;
   int replicas = 1;
   std::optional<int> shards;
@@ -25,12 +26,15 @@ struct RunFlags {
   std::string name;
   std::string kill_every;
   std::optional<int> max_kills;
-  std::string checkpoint_dir;
+  std::optional<std::string> checkpoint_dir;
+  std::string resume;
   std::string checkpoint_every;
   int64_t checkpoint_steps = 0;
   int64_t audit_steps = 0;
   bool resume_anyway = false;
-  bool drain_on_sigterm = false;
+  std::optional<bool> auto_save;
+  std::optional<bool> drain_on_sigterm;
+  int64_t max_skipped_samples = 0;
   std::string grace_period;
   lighthouse::Settings settings;
 };

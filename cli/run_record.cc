@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 
 namespace stayline::cli {
 namespace {
@@ -27,6 +28,10 @@ std::string Spread(std::vector<absl::Duration> times) {
 
 }  // namespace
 
+std::string SummaryLine(absl::string_view label, absl::string_view value) {
+  return absl::StrFormat("  %-15s%s\n", label, value);
+}
+
 void RunRecord::OnEvent(const Event& event) {
   switch (event.kind) {
     case Event::Kind::kQuorum:
@@ -42,6 +47,7 @@ void RunRecord::OnEvent(const Event& event) {
       break;
     case Event::Kind::kRollback:
       CountOnce(event.quorum, latest_rollback_, rollbacks_);
+      last_rollback_ = event.reason;
       break;
     case Event::Kind::kNonFinite:
       CountOnce(event.quorum, latest_non_finite_, non_finite_);
@@ -55,16 +61,14 @@ void RunRecord::OnEvent(const Event& event) {
     case Event::Kind::kHeal:
     case Event::Kind::kCheckpoint:
       break;
-    case Event::Kind::kFinish:
-      finished_ = true;
-      steps_ = event.step;
+    case Event::Kind::kSkip:
+      skips_.emplace(event.step, absl::StripPrefix(event.reason, "skipped "));
       break;
   }
 }
 
 void RunRecord::OnCommit(const Event& event) {
   Life& life = lives_[event.replica];
-  life.last_commit = event.step;
   life.committing_in = event.quorum;
   if (const auto death = died_at_.extract(event.replica)) {
     rejoins_.push_back(event.time - death.mapped());
@@ -83,7 +87,6 @@ void RunRecord::OnCommit(const Event& event) {
     }
   }
   latest_commit_ = event;
-  steps_ = event.step + 1;
 }
 
 void RunRecord::OnKill(const ReplicaName& replica, absl::Time time) {
@@ -108,11 +111,6 @@ void RunRecord::BeginOutage(const ReplicaName& replica, absl::Time time) {
   }
 }
 
-std::optional<Step> RunRecord::LastCommit(const ReplicaName& replica) const {
-  const auto life = lives_.find(replica);
-  return life == lives_.end() ? std::nullopt : life->second.last_commit;
-}
-
 bool RunRecord::KnowsOfStop(const ReplicaName& replica) const {
   const auto life = lives_.find(replica);
   return stop_.has_value() && life != lives_.end() && life->second.quorum == stop_->quorum;
@@ -124,21 +122,19 @@ bool RunRecord::CanSpare(const ReplicaName& replica) const {
          });
 }
 
-std::string RunRecord::Summary(absl::Duration elapsed) const {
+std::string RunRecord::Figures() const {
   std::string text;
   const auto line = [&text](absl::string_view label, const auto&... value) {
-    absl::StrAppend(&text, absl::StrFormat("  %-15s", label), value..., "\n");
+    text += SummaryLine(label, absl::StrCat(value...));
   };
-  absl::StrAppendFormat(&text, "stayline: the job %s after %.1f s\n",
-                        finished_ ? "finished" : "stopped before its end",
-                        absl::ToDoubleSeconds(elapsed));
-  if (stop_.has_value()) line("cause", stop_->reason);
-  line("steps", steps_);
   line("faults", faults_, " (", injected_, " injected)");
   if (non_finite_ > 0) line("non-finite", non_finite_, " (gradients that were not applied)");
   if (damaged_ > 0) line("damaged state", damaged_, " (times that replicas were found to differ)");
   line("steps retried", retried_);
-  if (rollbacks_ > 0) line("rollbacks", rollbacks_);
+  if (rollbacks_ > 0)
+    line("rollbacks", rollbacks_, " (", rollbacks_ > 1 ? "last, " : "", last_rollback_, ")");
+  for (const auto& [step, sample] : skips_)
+    line("skipped", sample, " (at step ", step.value(), ")");
   line("step time", Spread(step_times_));
   if (faults_ > 0) {
     line("recovery", Spread(recoveries_), " (from a death to the survivors' next commit)");

@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -15,6 +17,9 @@
 #include "events/event.h"
 
 namespace stayline::cli {
+
+// One line of the summary.
+std::string SummaryLine(absl::string_view label, absl::string_view value);
 
 class RunRecord {
  public:
@@ -25,26 +30,26 @@ class RunRecord {
   void OnDeath(const ReplicaName& replica, absl::Time time, bool injected);
   void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
 
-  bool finished() const { return finished_; }
+  // Steps committed, as far as the events say.
+  int64_t steps() const { return latest_commit_.has_value() ? latest_commit_->step + 1 : 0; }
   // Whether a replica has been in a quorum.
   bool began() const { return began_; }
   // The event with which the members stopped the job, for a fault that a restart would not cure.
   const std::optional<Event>& stop() const { return stop_; }
   // Whether the replica, since it was started, has been one of those members.
   bool KnowsOfStop(const ReplicaName& replica) const;
-  // The last step that the replica has committed since it was started.
-  std::optional<Step> LastCommit(const ReplicaName& replica) const;
   // Whether some other live replica holds the job's newest state.
   bool CanSpare(const ReplicaName& replica) const;
 
-  std::string Summary(absl::Duration elapsed) const;
+  // The lines of the summary that count and time things.
+  std::string Figures() const;
 
  private:
   // A replica since its last start.
   struct Life {
     QuorumId quorum;
-    std::optional<Step> last_commit;
-    std::optional<QuorumId> committing_in;  // The quorum of that, unless a step has failed since.
+    std::optional<QuorumId>
+        committing_in;  // That of its last commit, unless a step has failed since.
   };
 
   // A death from which the survivors have not yet recovered.
@@ -62,14 +67,14 @@ class RunRecord {
   QuorumId latest_aborted_;
   std::optional<Event> latest_commit_;
   bool began_ = false;
-  bool finished_ = false;
   std::optional<Event> stop_;
 
-  int64_t steps_ = 0;
   int faults_ = 0;
   int injected_ = 0;
   int retried_ = 0;
   int rollbacks_ = 0;
+  std::string last_rollback_;
+  std::set<std::pair<Step, std::string>> skips_;
   QuorumId latest_rollback_;
   int non_finite_ = 0;
   QuorumId latest_non_finite_;

@@ -41,14 +41,19 @@ std::string AsText(const JobStatus& job) {
         replica.step.has_value() ? absl::StrCat(replica.step->value()) : "-",
         absl::StrCat(absl::ToInt64Milliseconds(replica.silent), " ms ago"));
   }
+  for (const ReplicaStatus& replica : job.replicas) {
+    if (replica.reason.empty()) continue;
+    absl::StrAppend(&text, "  ", replica.name.text, " is on standby: ", replica.reason, "\n");
+  }
   return text;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<JobStatus>> AskLighthouse(const std::string& address) {
+absl::StatusOr<std::vector<JobStatus>> AskLighthouse(const std::string& address,
+                                                     absl::Duration timeout) {
   ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(address));
-  return client::FetchStatus(lighthouse, absl::Seconds(5));
+  return client::FetchStatus(lighthouse, timeout);
 }
 
 absl::StatusOr<std::string> Status(const StatusFlags& flags) {

@@ -12,6 +12,8 @@
 
 namespace stayline::cli {
 
+inline constexpr absl::Duration kLighthousePatience = absl::Seconds(5);
+
 struct StatusFlags {
   std::string lighthouse;
   std::string job;
@@ -22,7 +24,8 @@ struct StatusFlags {
 absl::StatusOr<std::string> Status(const StatusFlags& flags);
 
 // The jobs of the lighthouse at `address`, as the user typed it.
-absl::StatusOr<std::vector<protocol::JobStatus>> AskLighthouse(const std::string& address);
+absl::StatusOr<std::vector<protocol::JobStatus>> AskLighthouse(
+    const std::string& address, absl::Duration timeout = kLighthousePatience);
 
 }  // namespace stayline::cli
 

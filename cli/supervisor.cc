@@ -1,78 +1,87 @@
 #include "cli/supervisor.h"
 
+#include <fcntl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
+#include <cstring>
+#include <memory>
 #include <span>
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "cli/detach.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
 #include "cli/run_record.h"
 
 #include "base/clock.h"
+#include "base/ctrl_c.h"
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/text.h"
+#include "events/event_log.h"
 #include "net/waiter.h"
 
 namespace stayline::cli {
 namespace {
 
-sigset_t StopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    // One that nohup has turned off stays off.
-    struct sigaction action = {};
-    sigaction(signal, nullptr, &action);
-    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
-  }
-  return signals;
-}
+using Stage = StatusPage::Stage;
+
+constexpr absl::Duration kTick = absl::Seconds(1);
+// With no event for this long, the job may have finished on other machines.
+constexpr absl::Duration kAskAfter = absl::Seconds(10);
+// How long a replica gets to hear that the job has finished without it.
+constexpr absl::Duration kTimeToHearOfFinish = absl::Seconds(5);
 
 struct Slot {
   ReplicaName name;
-  std::optional<Life> life;
-  std::optional<absl::Time> killed_at;  // If --kill_every has ended that, on the events' clock.
+  StatusPage page;
+  std::unique_ptr<Life> life = {};
   int lives = 0;
+  int64_t commits_before = 0;  // Those of earlier lives.
+  std::optional<absl::Time> killed_at =
+      {};  // If --kill_every has ended that, on the events' clock.
   absl::Time start_at = absl::InfiniteFuture();  // Of the next life, if one is due.
-  RestartPolicy policy;
+  RestartPolicy policy = {};
+  absl::Time failing_since = {};  // When the first of its fruitless lives began.
+  std::string bug = {};           // That ended its last life, if one did.
 
-  bool active() const { return life.has_value() || start_at != absl::InfiniteFuture(); }
+  bool active() const { return life != nullptr || start_at != absl::InfiniteFuture(); }
+  bool past_finish() const { return page->stage >= Stage::kFinished; }
 };
 
 class Supervisor {
  public:
-  Supervisor(const SupervisorOptions& options, Fd signals, Pipe events)
+  Supervisor(const SupervisorOptions& options, Console& console, Fd signals, Pipe events)
       : options_(options),
+        console_(console),
         signals_(std::move(signals)),
         event_pipe_(std::move(events)),
         events_(event_pipe_.reader.get(), [this](absl::string_view line) {
           if (const std::optional<Event> event = Event::FromLine(line)) record_.OnEvent(*event);
-        }) {
-    for (const ReplicaName& name : options.replicas) slots_.push_back({.name = name});
-  }
+        }) {}
 
-  absl::StatusOr<int> Run() {
-    const absl::Time begun = SteadyNow();
-    kill_at_ = begun + options_.kill_every;
+  absl::StatusOr<Outcome> Run() {
+    for (const ReplicaName& name : options_.replicas) {
+      ASSIGN_OR_RETURN(StatusPage page, StatusPage::Create());
+      slots_.push_back({name, std::move(page)});
+    }
+    kill_at_ = SteadyNow() + options_.kill_every;
     for (Slot& slot : slots_) RETURN_IF_ERROR(Start(slot));
     while (std::ranges::any_of(slots_, &Slot::active)) {
       AwaitNews();
+      if (SteadyNow() >= tick_at_) OnTick();
       InjectFault();
-      StopIfNeverBegun();
       for (Slot& slot : slots_) Restart(slot);
     }
-    Print(stdout, record_.Summary(SteadyNow() - begun));
-    const bool only_drained = drained_ && !drain_failed_ && exit_code_ != 1 && !record_.finished();
-    return only_drained ? kExitDrained : exit_code_;
+    if (!finished_ && signalled_ == 0) AskLighthouse();
+    return Conclude();
   }
 
  private:
@@ -90,17 +99,19 @@ class Supervisor {
     if (slots_.size() * options.shards.value_or(1) > 1) {
       options.variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
     }
-    ASSIGN_OR_RETURN(slot.life, Life::Begin(slot.name, options, slot.lives++));
+    slot.commits_before = slot.page->commits;
+    ASSIGN_OR_RETURN(slot.life,
+                     Life::Begin(slot.name, options, slot.lives++, {slot.page, console_, shown_}));
     return absl::OkStatus();
   }
 
   // A restart that fails, as when memory is short, is one more death; the others go on.
   void Restart(Slot& slot) {
-    if (record_.finished()) slot.start_at = absl::InfiniteFuture();
+    if (finished_) slot.start_at = absl::InfiniteFuture();
     if (SteadyNow() < slot.start_at) return;
     slot.start_at = absl::InfiniteFuture();
     if (const absl::Status status = Start(slot); !status.ok()) {
-      PlanRestart(slot, absl::StrCat(slot.name.text, ": ", status.message()), std::nullopt, {});
+      PlanRestart(slot, absl::StrCat(slot.name.text, ": ", status.message()), {}, SteadyNow());
     }
   }
 
@@ -108,184 +119,304 @@ class Supervisor {
   void AwaitNews() {
     std::vector<pollfd> fds = {{signals_.get(), POLLIN}, {events_.fd(), POLLIN}};
     // A kill that is overdue waits for an event that makes it safe.
-    absl::Time wake_at =
-        std::min({force_at_, must_begin_by_, kill_at_ > SteadyNow() ? kill_at_ : force_at_});
+    absl::Time wake_at = std::min(tick_at_, kill_at_ > SteadyNow() ? kill_at_ : tick_at_);
     for (const Slot& slot : slots_) {
-      wake_at = std::min(wake_at, slot.start_at);
-      if (slot.life.has_value()) slot.life->Watch(fds);
+      wake_at = std::min(wake_at, slot.life != nullptr ? slot.life->Watch(fds) : slot.start_at);
     }
     net::PollUntil(fds, wake_at);
 
     if (fds[0].revents != 0) OnSignal();
     if (fds[1].revents != 0) ReadEvents();
     std::span<const pollfd> polled = std::span(fds).subspan(2);
-    for (Slot& slot : slots_) {
-      if (!slot.life.has_value()) continue;
-      slot.life->OnPolled(polled);
-      if (slot.life->over()) OnExit(slot);
+    for (const Slot& slot : slots_) {
+      if (slot.life != nullptr) slot.life->OnPolled(polled);
     }
-    if (SteadyNow() >= force_at_) {
-      force_at_ = absl::InfiniteFuture();
-      SignalAll(SIGKILL);
+    if (std::ranges::any_of(slots_, &Slot::past_finish)) OnFinished();
+    for (Slot& slot : slots_) {
+      if (slot.life != nullptr && slot.life->over()) OnExit(slot);
     }
   }
 
-  // Members that stop their job end by themselves, and one may be saving. Any other replica would
-  // begin the job again.
+  // Members that stop their job end by themselves. Any other replica would go on with it.
   void ReadEvents() {
-    events_.Read();
+    while (events_.Read()) {
+    }
+    heard_at_ = SteadyNow();
     if (!record_.stop().has_value() || std::exchange(job_stopped_, true)) return;
-    stopping_ = true;
-    exit_code_ = 1;
+    cause_ = record_.stop()->reason;
+    stopping_ = failed_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
-      if (slot.life.has_value() && !record_.KnowsOfStop(slot.name)) slot.life->SignalAll(SIGKILL);
+      if (slot.life != nullptr && !record_.KnowsOfStop(slot.name)) slot.life->Stop();
     }
   }
 
   void OnSignal() {
     signalfd_siginfo received = {};
     if (read(signals_.get(), &received, sizeof(received)) <= 0) return;
-    if (stopping_) {
-      force_at_ = SteadyNow();
-    } else {
-      LogInfo("stopping the replicas");
-      Stop(128 + static_cast<int>(received.ssi_signo));
+    const int signal = static_cast<int>(received.ssi_signo);
+    if (signal == SIGINT && ctrl_c_.OnSigint()) {
+      LogWarning("killing the replicas");
+      for (const Slot& slot : slots_) {
+        if (slot.life != nullptr) slot.life->SignalAll(SIGKILL);
+      }
     }
+    if (signalled_ != 0) return;
+    signalled_ = signal;
+    LogInfo("stopping the replicas, for SIG", sigabbrev_np(signal),
+            signal == SIGINT ? "; press Ctrl-C again to kill them and lose their work" : "");
+    StopAll();
   }
 
-  void Stop(int exit_code) {
+  void StopAll() {
     stopping_ = true;
-    exit_code_ = exit_code;
-    force_at_ = SteadyNow() + options_.grace_period;
-    for (Slot& slot : slots_) slot.start_at = absl::InfiniteFuture();
-    SignalAll(SIGTERM);
-    SignalAll(SIGCONT);
+    for (Slot& slot : slots_) {
+      slot.start_at = absl::InfiniteFuture();
+      if (slot.life != nullptr) slot.life->Stop();
+    }
   }
 
-  void SignalAll(int signal) const {
-    for (const Slot& slot : slots_) {
-      if (slot.life.has_value()) slot.life->SignalAll(signal);
+  void GiveUpJob(const std::string& why) {
+    LogWarning("stopping the job: ", why);
+    if (cause_.empty()) cause_ = why;
+    failed_ = true;
+    StopAll();
+  }
+
+  void OnTick() {
+    const absl::Time now = SteadyNow();
+    tick_at_ = now + kTick;
+    if (!finished_ && !stopping_ && now >= heard_at_ + kAskAfter) AskLighthouse();
+    // The others wait for the state of replica 0, unless they have a checkpoint or do not need it.
+    if (now >= must_begin_by_ && !record_.began() && !stopping_) {
+      GiveUpJob("it was to start from the state of " + slots_[0].name.text);
     }
+    if (!finished_) return;
+    for (const Slot& slot : slots_) {
+      if (slot.life == nullptr) continue;
+      slot.life->SignalAll(SIGCONT);
+      // One that is past the finish may be writing the result. Of one in a container nothing is
+      // known.
+      if (slot.past_finish() || !seen_manager() || now < finished_at_ + kTimeToHearOfFinish)
+        continue;
+      LogWarning("killing ", slot.name.text, ", as the job has finished without it");
+      slot.life->SignalAll(SIGKILL);
+    }
+  }
+
+  // Returns whether it has answered.
+  bool AskLighthouse() {
+    const absl::StatusOr<bool> finished = options_.ask_lighthouse();
+    heard_at_ = SteadyNow();
+    if (finished.value_or(false)) OnFinished();
+    return finished.ok();
+  }
+
+  void OnFinished() {
+    if (!std::exchange(finished_, true)) finished_at_ = SteadyNow();
   }
 
   void OnExit(Slot& slot) {
-    const Life life = *std::exchange(slot.life, std::nullopt);
+    const std::unique_ptr<Life> life = std::move(slot.life);
     const std::optional<absl::Time> killed_at = std::exchange(slot.killed_at, std::nullopt);
-    const ExitStatus status = life.ending();
+    const ExitStatus status = life->ending();
     ReadEvents();
+    const std::string& detail = life->exception().empty() ? life->last_words() : life->exception();
+    const std::string death = absl::StrCat(life->Obituary(), detail.empty() ? "" : ": ",
+                                           Printable(detail, kMaxReasonBytes));
+    if (IsFailure(status) && slot.page->stage == Stage::kFinished) {
+      LogWarning(life->Obituary(), " after the job had finished");
+      if (!std::exchange(failed_after_finish_, true))
+        cause_ = "after the job had finished, " + death;
+    }
     drained_ |= IsDrained(status);
     // One that SIGTERM itself has ended had not begun to train.
-    drain_failed_ |= stopping_ && IsFailure(status) && status.signal != SIGTERM;
+    if (stopping_ && IsFailure(status) && status.signal != SIGTERM) drain_failure_ = death;
     if (IsDrained(status)) LogInfo(slot.name.text, " has been drained");
-    if (stopping_ || !IsFailure(status)) {
-      record_.OnCleanExit(slot.name);
-      const int64_t left = std::ranges::count_if(slots_, &Slot::active);
-      if (!stopping_ && !record_.finished() && left > 0 && left < options_.min_replicas) {
-        LogWarning(slot.name.text,
-                   " is done, which leaves fewer than --min_replicas; the rest cannot train unless "
-                   "another replica joins");
-      }
-      return;
-    }
-    const std::optional<Step> last_commit = record_.LastCommit(slot.name);
+    if (stopping_ || finished_ || !IsFailure(status)) return OnCleanExit(slot, status);
+
     record_.OnDeath(slot.name, killed_at.value_or(absl::Now()), killed_at.has_value());
     if (killed_at.has_value()) {
       slot.start_at = SteadyNow();
-      return;
-    }
-
-    const std::string death = life.Obituary();
-    if (record_.finished()) {
-      LogWarning(death, " after the job had finished");
-      exit_code_ = 1;
+    } else if (slot.page->trial.exchange(false) && slot.page->open) {
+      LogWarning(life->Obituary(), " in a trial of some samples; restarting it");
+      slot.start_at = SteadyNow();
+    } else if (status.signal != SIGKILL && !AskLighthouse()) {
+      LogWarning(life->Obituary(), " while the lighthouse is away; restarting it in 1s");
+      slot.start_at = SteadyNow() + kTick;
     } else {
-      PlanRestart(slot, death, last_commit, SteadyNow() - life.begun_at());
+      const bool is_bug = !life->exception().empty() && !MayPass(life->exception());
+      slot.bug = is_bug ? life->exception() : "";
+      PlanRestart(slot, death,
+                  {.cause = status.signal == SIGKILL ? "" : status.ToString() + life->exception(),
+                   .is_bug = is_bug,
+                   .among_samples = slot.page->open && slot.page->searchable,
+                   .commits = slot.page->commits - slot.commits_before,
+                   .step = slot.page->held},
+                  life->begun_at());
     }
   }
 
-  void PlanRestart(Slot& slot, const std::string& death, std::optional<Step> last_commit,
-                   absl::Duration life) {
-    if (const std::optional<absl::Duration> delay = slot.policy.OnDeath(last_commit, life)) {
-      LogWarning(death, "; restarting it",
-                 *delay > absl::ZeroDuration() ? " in " + absl::FormatDuration(*delay) : "");
-      slot.start_at = SteadyNow() + *delay;
+  void OnCleanExit(const Slot& slot, const ExitStatus& status) {
+    record_.OnCleanExit(slot.name);
+    if (stopping_ || finished_) return;
+    if (status.ok() && slot.page->stage != Stage::kNoManager) {
+      early_exit_ = absl::StrCat(slot.name.text, " exited at step ", slot.page->held.load(),
+                                 " without finishing the job; call finish at the end of the loop");
+    }
+    const int64_t left = std::ranges::count_if(slots_, &Slot::active);
+    if (left > 0 && left < options_.min_replicas) {
+      LogWarning(slot.name.text,
+                 " is done, which leaves fewer than --min_replicas; the rest cannot train unless "
+                 "another replica joins");
+    }
+  }
+
+  void PlanRestart(Slot& slot, const std::string& obituary, Death death, absl::Time begun_at) {
+    death.job_step = furthest();
+    const RestartPolicy::Decision decision = slot.policy.OnDeath(death);
+    if (slot.policy.fruitless_lives() <= 1) slot.failing_since = begun_at;
+    const auto has_same_bug = [&](const Slot& other) { return other.bug == slot.bug; };
+    const auto has_trained = [](const Slot& other) { return other.page->commits > 0; };
+    if (slots_.size() > 1 && death.is_bug && std::ranges::all_of(slots_, has_same_bug) &&
+        !death.among_samples && std::ranges::none_of(slots_, has_trained)) {
+      return GiveUpJob("every replica has failed with " + slot.bug);
+    }
+    if (!decision.hopeless || OthersGoOnWithout(slot)) {
+      LogWarning(obituary, "; restarting it",
+                 decision.delay > absl::ZeroDuration()
+                     ? " in " + absl::FormatDuration(decision.delay)
+                     : "");
+      slot.start_at = SteadyNow() + decision.delay;
       return;
     }
-    LogWarning(death, "; giving up on it, as it has failed ", RestartPolicy::kMaxFruitlessLives,
-               " times in a row without getting any further");
-    exit_code_ = 1;
-    const int64_t left = std::ssize(slots_) - ++given_up_;
+    LogWarning(obituary, "; giving up on it, as it keeps failing without getting any further");
+    if (cause_.empty()) cause_ = obituary;
+    failed_ = true;
     if (&slot == slots_.data()) must_begin_by_ = SteadyNow() + options_.join_timeout;
-    if (left > 0 && left < options_.min_replicas) {
-      LogWarning("stopping the job: fewer than --min_replicas are left");
-      Stop(1);
+    const int64_t left = std::ssize(slots_) - ++given_up_;
+    if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
+    // Those that have been told to wait long were so on the word of replicas that may be gone.
+    for (Slot& other : slots_) {
+      if (other.life == nullptr && other.active()) other.start_at = SteadyNow();
     }
   }
 
-  // The others wait for the state of replica 0, unless they have a checkpoint or do not need it.
-  void StopIfNeverBegun() {
-    if (SteadyNow() < must_begin_by_) return;
-    must_begin_by_ = absl::InfiniteFuture();
-    if (record_.began() || stopping_) return;
-    LogWarning("stopping the job: it was to start from the state of ", slots_[0].name.text);
-    Stop(1);
+  // Whether the fault lies with this replica, or its machine, and not with the program.
+  bool OthersGoOnWithout(const Slot& slot) const {
+    return std::ranges::any_of(slots_, [&](const Slot& other) {
+      return other.life != nullptr && other.page->commits > other.commits_before &&
+             other.page->held > slot.policy.failing_since() &&
+             other.life->begun_at() <= slot.failing_since + kTick;
+    });
   }
 
   void InjectFault() {
-    if (SteadyNow() < kill_at_ || stopping_ || record_.finished() || kills_ == options_.max_kills) {
+    const auto is_ending = [](const Slot& slot) {
+      return slot.life != nullptr && slot.page->stage == Stage::kFinishing;
+    };
+    if (SteadyNow() < kill_at_ || stopping_ || finished_ || kills_ == options_.max_kills ||
+        std::ranges::any_of(slots_, is_ending)) {
       return;
     }
     std::vector<Slot*> victims;
     for (Slot& slot : slots_) {
-      if (!slot.life.has_value()) continue;
+      if (slot.life == nullptr) continue;
       // One at a time: the record counts a replica as a holder until it has been seen to die.
       if (slot.killed_at.has_value()) return;
       if (record_.CanSpare(slot.name)) victims.push_back(&slot);
     }
     if (victims.empty()) return;
     Slot& victim = *victims[RandomNonce() % victims.size()];
-    LogInfo("killing ", victim.name.text);
     victim.killed_at = absl::Now();
-    record_.OnKill(victim.name, *victim.killed_at);
     victim.life->KillShard(RandomNonce());
+    LogInfo("killing ", victim.name.text);
+    record_.OnKill(victim.name, *victim.killed_at);
     ++kills_;
     kill_at_ = SteadyNow() + options_.kill_every;
   }
 
+  bool seen_manager() const {
+    return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.page->job != 0; });
+  }
+
+  int64_t furthest() const {
+    int64_t step = 0;
+    for (const Slot& slot : slots_) step = std::max<int64_t>(step, slot.page->held);
+    return step;
+  }
+
+  Outcome Conclude() const {
+    const auto by_save = [](const Slot& slot) { return slot.page->saved_step.load(); };
+    const StatusPage& saver = std::ranges::max_element(slots_, {}, by_save)->page;
+    Outcome outcome = {.exit_code = 1,
+                       .finished = finished_,
+                       .signalled = signalled_ != 0,
+                       .cause = cause_,
+                       .steps = furthest(),
+                       .saved_step = saver->saved_step,
+                       .saved_in = saver.saved_in(),
+                       .figures = record_.Figures()};
+    const bool all_saved = outcome.saved_step >= outcome.steps;
+    if (finished_ && !failed_after_finish_ && !job_stopped_) {
+      outcome.exit_code = 0;
+      outcome.cause.clear();
+    } else if (failed_ || failed_after_finish_) {
+      return outcome;
+    } else if (drained_ && (drain_failure_.empty() || all_saved)) {
+      outcome.exit_code = kExitDrained;
+      outcome.cause = signalled_ != 0 ? absl::StrCat("SIG", sigabbrev_np(signalled_)) : "a drain";
+    } else if (signalled_ != 0) {
+      outcome.exit_code = 128 + signalled_;
+      outcome.cause = absl::StrCat("SIG", sigabbrev_np(signalled_),
+                                   drain_failure_.empty() ? "" : ", and then ", drain_failure_);
+    } else {
+      outcome.cause = seen_manager() ? early_exit_
+                                     : "no replica made a Manager, so the program ran as separate "
+                                       "copies and not as one job";
+    }
+    return outcome;
+  }
+
   const SupervisorOptions& options_;
+  Console& console_;
   const Fd signals_;
   const Pipe event_pipe_;
   RunRecord record_;
   LineReader events_;
+  ShownTracebacks shown_;
   std::vector<Slot> slots_;
 
+  absl::Time tick_at_ = SteadyNow() + kTick;
+  absl::Time heard_at_ = SteadyNow();
+  absl::Time must_begin_by_ = absl::InfiniteFuture();
   absl::Time kill_at_;
   int kills_ = 0;
   int given_up_ = 0;
+
+  CtrlC ctrl_c_;
+  int signalled_ = 0;  // The first stop signal.
   bool stopping_ = false;
-  bool job_stopped_ = false;
+  bool job_stopped_ = false;  // By its members.
+  bool failed_ = false;       // So, or the launcher has given up on a replica.
   bool drained_ = false;
-  bool drain_failed_ = false;
-  absl::Time force_at_ = absl::InfiniteFuture();
-  absl::Time must_begin_by_ = absl::InfiniteFuture();
-  int exit_code_ = 0;
+  bool finished_ = false;
+  absl::Time finished_at_;
+  bool failed_after_finish_ = false;
+  std::string cause_;
+  std::string drain_failure_;
+  std::string early_exit_;
 };
 
 }  // namespace
 
-void ReserveStopSignals() {
-  const sigset_t signals = StopSignals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the output must not orphan the job.
-}
-
-absl::StatusOr<int> Supervise(const SupervisorOptions& options) {
+absl::StatusOr<Outcome> Supervise(const SupervisorOptions& options, Console& console) {
   const sigset_t stop_signals = StopSignals();
   Fd signals(signalfd(-1, &stop_signals, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!signals.valid()) return ErrnoError("signalfd", errno);
   ASSIGN_OR_RETURN(Pipe events, Pipe::Open());
-  return Supervisor(options, std::move(signals), std::move(events)).Run();
+  fcntl(events.reader.get(), F_SETPIPE_SZ, EventLog::kLauncherPipeBytes);
+  return Supervisor(options, console, std::move(signals), std::move(events)).Run();
 }
 
 }  // namespace stayline::cli

@@ -1,10 +1,10 @@
 stayline_layer(quorum
-  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/finished_runs.cc quorum/formation.cc
-          quorum/job.cc quorum/job_arrivals.cc quorum/job_status.cc quorum/musters.cc quorum/rules.cc
-          quorum/selection.cc
+  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/fault_search.cc quorum/finished_runs.cc
+          quorum/formation.cc quorum/handover.cc quorum/job.cc quorum/job_arrivals.cc
+          quorum/job_status.cc quorum/musters.cc quorum/rules.cc quorum/selection.cc
   USES stayline_protocol)
-# The simulator's mutants link their own copies of this.
-set_source_files_properties(quorum/job.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The simulator's mutants link their own copies of these.
+set_source_files_properties(quorum/handover.cc quorum/job.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 stayline_layer(report
   SOURCES report/json.cc report/prometheus.cc

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/calls.cc bindings/group.cc bindings/inbox.cc bindings/interrupt.cc bindings/manager.cc
-  bindings/module.cc bindings/operation.cc bindings/sampler.cc)
+  bindings/module.cc bindings/operation.cc bindings/process.cc bindings/sampler.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(_core
   PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}" STAYLINE_HAS_NCCL=$<BOOL:${NCCL_FOUND}>)

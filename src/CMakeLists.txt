@@ -92,22 +92,23 @@ stayline_layer(heal
   PRIVATE stayline_state_proto)
 
 stayline_layer(checkpoint
-  SOURCES checkpoint/file.cc checkpoint/folder.cc
+  SOURCES checkpoint/file.cc checkpoint/folder.cc checkpoint/run_folder.cc
   USES stayline_heal
   PRIVATE stayline_state_proto)
 
 stayline_layer(events
-  SOURCES events/event.cc events/event_log.cc
+  SOURCES events/event.cc events/event_log.cc events/status_page.cc
   USES stayline_base
   PRIVATE nlohmann_json::nlohmann_json)
 
 stayline_layer(manager
-  SOURCES manager/auditor.cc manager/checkpointer.cc manager/council.cc manager/create.cc
-          manager/gradient_check.cc manager/life.cc manager/link_watch.cc
-          manager/managed_process_group.cc
+  SOURCES manager/auditor.cc manager/bad_samples.cc manager/checkpoint_loader.cc
+          manager/checkpoint_saver.cc manager/council.cc manager/create.cc manager/gradient_check.cc
+          manager/life.cc manager/link_watch.cc manager/managed_process_group.cc
           manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
-          manager/settings.cc manager/sigterm.cc manager/step_loop.cc manager/step_loop_keeping.cc
-          manager/step_loop_terms.cc manager/term.cc
+          manager/run_once.cc manager/save_schedule.cc manager/settings.cc manager/step_loop.cc
+          manager/step_loop_ending.cc manager/step_loop_keeping.cc manager/step_loop_terms.cc
+          manager/stop_signals.cc manager/term.cc
   USES stayline_checkpoint stayline_client stayline_crew stayline_events stayline_host
   PRIVATE stayline_codec)
 

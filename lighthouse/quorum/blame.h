@@ -40,6 +40,11 @@ class Blame {
   };
 
   void OnTrouble(const Report& report, absl::Time now, const Settings& settings);
+  // Makes a Fault of the replica, on other evidence.
+  void Bench(const ReplicaName& name, std::string reason, absl::Time now,
+             const Settings& settings) {
+    Convict({name, name}, std::move(reason), now, settings);
+  }
   // The replica's process is gone, and the next one starts afresh.
   void Forget(const ReplicaName& name);
 

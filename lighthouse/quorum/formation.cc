@@ -85,6 +85,7 @@ class Formation {
 
   // A step is kept by all of the quorum's holders that are left, or by none.
   std::string WhyNoneKeeps() const {
+    if (!situation_.may_keep(best_->step)) return "a member has died in each of the last steps";
     const Replicas others = Select(holders_, [this](auto* r) { return r->member && !Keeps(r); });
     if (!others.empty()) return absl::StrCat("the step is over on ", Names(others));
     auto left = std::ranges::count_if(holders_, [this](auto* r) { return Keeps(r); });
@@ -138,8 +139,9 @@ class Formation {
   // that is still loading.
   std::string AwaitStarters() const {
     const bool starting = std::ranges::none_of(askers_, &Replica::member);
-    const Replicas awaited =
-        Select(busy_, [&](auto* r) { return starting || (Finishing() && r->sequence == 0); });
+    const Replicas awaited = Select(busy_, [&](auto* r) {
+      return !r->leaving && !r->handover && (starting || (Finishing() && r->sequence == 0));
+    });
     if (awaited.empty() || HaveWaited(holders_, settings_.join_timeout)) return "";
     return absl::StrCat("waiting for ", Names(awaited), " to get ready");
   }
@@ -185,6 +187,13 @@ class Formation {
                                 .holds = holds,
                                 .contributes = holds || all_contribute});
     }
+    const auto leader = std::ranges::max_element(chosen, {}, [this](auto* r) {
+      const bool leads = r->ready->leads;
+      return std::tuple(r->ready->version == best_, leads, leads && r->incumbent());
+    });
+    quorum.leader = Rank(static_cast<int>(leader - chosen.begin()));
+    quorum.checkpoints = (*leader)->ready->checkpoints;
+    for (const Replica* replica : ready_) quorum.checkpoints.FillFrom(replica->ready->checkpoints);
     return quorum;
   }
 

@@ -3,6 +3,7 @@
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_FORMATION_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_FORMATION_H_
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -30,6 +31,7 @@ struct Situation {
   Departed departed;
   Policy policy;
   bool just_started = false;
+  std::function<bool(Step)> may_keep = [](Step) { return true; };
   absl::Time now;
 };
 

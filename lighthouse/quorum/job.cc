@@ -24,10 +24,11 @@ std::string Describe(const protocol::Quorum& quorum) {
   for (const protocol::Member& member : quorum.members) {
     names.push_back(absl::StrCat(member.name.text, member.holds ? "" : " (healing)"));
   }
-  return absl::StrCat(
-      "quorum ", ToString(quorum.id), " formed at step ", quorum.version.step.value(),
-      quorum.intent.read_only() ? " for a read-only step" : "",
-      quorum.intent.dealt_by.has_value() ? " to keep that step" : "", " with ", JoinNames(names));
+  return absl::StrCat("quorum ", ToString(quorum.id), " formed at step ",
+                      quorum.version.step.value(),
+                      quorum.intent.read_only() ? " for a read-only step" : "",
+                      quorum.intent.dealt_by.has_value() ? " to keep that step" : "",
+                      quorum.trial.has_value() ? " for a trial" : "", " with ", JoinNames(names));
 }
 
 }  // namespace
@@ -58,6 +59,8 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
                  },
                  [&](const protocol::Leaving&) { replica.leaving = true; },
                  [&](const protocol::Leave& leave) { OnLeave(context, replica, leave); },
+                 [&](const protocol::Handover& offer) { OnHandover(context, replica, offer); },
+                 [&](const protocol::Saved& saved) { handovers_.OnSaved(replica, saved.done); },
              },
              message);
   // Heartbeats are many and rarely change anything; the next tick will see to them.
@@ -99,7 +102,9 @@ void Job::OnHeartbeat(const Context& context, Replica& replica, const protocol::
   CountSteps(replica, beat.version);
   OnStanding(context, replica, beat);
   replica.shrink_only = beat.shrink_only;
-  if (std::exchange(replica.progress, beat.progress) == beat.progress || !replica.member ||
+  if (std::exchange(replica.progress, beat.progress) == beat.progress) return;
+  if (replica.handover.has_value()) replica.handover->progress_at = context.now;
+  if (!replica.member ||
       context.now < quorum_->progress_told_at + context.settings.heartbeat_interval() / 2) {
     return;
   }
@@ -120,6 +125,7 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
   if (ready.sequence <= replica.sequence) return;
   replica.sequence = ready.sequence;
   replica.ready = ready;
+  replica.handover.reset();
   replica.ready_at = std::min(replica.ready_at, context.now);
   replica.shrink_only = ready.shrink_only;
   replica.told = {};
@@ -131,6 +137,7 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
 
 void Job::OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit) {
   if (!replica.member) return;
+  if (exit.attempt.has_value()) search_.OnAttempt(replica.hello.replica, *exit.attempt);
   const bool troubled = exit.trouble.has_value() && exit.trouble->quorum == quorum_->id;
   if (troubled) Bury(context, replica, exit.trouble->dead);
   if (exit.settled != quorum_->id) {
@@ -226,8 +233,10 @@ void Job::Advance(const Context& context) {
   if (settings.all_replicas > 0 && std::ssize(owners_) >= settings.all_replicas) {
     reconnect_until_ = absl::InfinitePast();
   }
-  Situation situation = {
-      .departed = departed_, .just_started = context.now < reconnect_until_, .now = context.now};
+  Situation situation = {.departed = departed_,
+                         .just_started = context.now < reconnect_until_,
+                         .may_keep = [this](Step step) { return search_.MayKeep(step); },
+                         .now = context.now};
   if (!situation.just_started) RefuseMisfits(context);
   for (const auto& [name, session] : owners_) situation.replicas.push_back(&replicas_.at(session));
   if (quorum_.has_value()) {
@@ -240,14 +249,10 @@ void Job::Advance(const Context& context) {
       .max_replicas = reference != nullptr ? reference->hello.max_replicas : 0,
       .faults = blame_.Faults(context.now)};
 
-  Decision decision = Decide(situation, settings);
-  for (; !decision.declined.empty(); decision = Decide(situation, settings)) {
-    for (const auto& [replica, reason] : decision.declined) {
-      Decline(context, replicas_.at(replica->session), reason);
-    }
-  }
+  Decision decision = Deliberate(context, situation);
   waiting_ = std::move(decision.waiting);
   if (decision.quorum.has_value()) Install(context, std::move(decision));
+  AnswerHandovers(context, situation.policy.min_replicas);
 
   // Who would be in the next quorum, if the members all asked for one now?
   std::erase_if(situation.replicas, [](auto* r) { return !r->member && !r->ready.has_value(); });
@@ -261,6 +266,35 @@ void Job::Advance(const Context& context) {
                           [this](auto* r) { return !r->ready || standby_.contains(r->session); })) {
     waiting_.clear();  // Nobody is held up.
   }
+}
+
+Decision Job::Deliberate(const Context& context, Situation& situation) {
+  for (;;) {
+    Decision decision = Decide(situation, context.settings);
+    for (const auto& [replica, reason] : decision.declined) {
+      Decline(context, replicas_.at(replica->session), reason);
+    }
+    if (!decision.declined.empty()) continue;
+    if (!decision.quorum.has_value()) return decision;
+
+    const bool deals_samples = std::ranges::all_of(
+        decision.chosen, [](const Replica* replica) { return replica->ready->deals_samples; });
+    const auto finding = search_.Conclude(*decision.quorum, deals_samples);
+    if (finding.has_value()) Log(context, finding->text);
+    if (!finding.has_value() || !finding->bench.has_value()) {
+      search_.Plan(*decision.quorum);
+      return decision;
+    }
+    blame_.Bench(*finding->bench, finding->text, context.now, context.settings);
+    situation.policy.faults = blame_.Faults(context.now);
+  }
+}
+
+void Job::AnswerHandovers(const Context& context, int min_replicas) {
+  std::vector<Replica*> named;
+  for (const auto& [name, session] : owners_) named.push_back(&replicas_.at(session));
+  handovers_.Answer({named, quorum_.has_value() && !quorum_->ending, min_replicas},
+                    context.settings, context.now, context.effects);
 }
 
 void Job::Decline(const Context& context, Replica& replica, const std::string& reason) {
@@ -301,7 +335,7 @@ void Job::Install(const Context& context, Decision decision) {
              .version = quorum.version,
              .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
   for (auto& [session, replica] : replicas_) {
-    replica.member = replica.sits_out = false;
+    replica.member = replica.sits_out = replica.leads = replica.has_tried = false;
     replica.awaited_until = absl::InfiniteFuture();
   }
   for (const Replica* chosen : decision.chosen) replicas_.at(chosen->session).sits_out = true;
@@ -311,6 +345,7 @@ void Job::Install(const Context& context, Decision decision) {
     quorum_->names.insert(member.name);
     replica.member = true;
     replica.sits_out = false;
+    replica.leads = &member == &shared->members[shared->leader];
     replica.healing = !member.holds;
     replica.asked = Replica::Asked::kNothing;
     replica.ready.reset();
@@ -319,6 +354,8 @@ void Job::Install(const Context& context, Decision decision) {
         {replica.session, protocol::Offer{replica.sequence, shared}});
   }
   standby_.clear();
+  search_.OnQuorum(shared);
+  handovers_.OnQuorum();
   chronicle_.OnQuorum(shared->intent.dealt_by.has_value());
   UpdateChronicle(context);
 }

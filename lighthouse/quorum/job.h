@@ -17,8 +17,10 @@
 #include "lighthouse/quorum/blame.h"
 #include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
+#include "lighthouse/quorum/fault_search.h"
 #include "lighthouse/quorum/finished_runs.h"
 #include "lighthouse/quorum/formation.h"
+#include "lighthouse/quorum/handover.h"
 #include "lighthouse/quorum/replica.h"
 #include "lighthouse/quorum/settings.h"
 #include "protocol/messages.h"
@@ -72,6 +74,8 @@ class Job {
   void OnHello(const Context& context, SessionId session, const protocol::Hello& hello);
   void GiveName(const Context& context, Replica& replica);
   void OnLeave(const Context& context, Replica& replica, const protocol::Leave& leave);
+  void OnHandover(const Context& context, Replica& replica, const protocol::Handover& handover);
+  void OnPredecessor(const Replica& replica, const protocol::LastStep& last);
   void Finish(const Context& context, const Version& version);
   absl::Status CheckStateSurvives(const std::set<ReplicaName>& leavers) const;
   void DropSilent(const Context& context);
@@ -93,6 +97,9 @@ class Job {
   void Revoke(const Context& context, const std::string& reason);
   void Advance(const Context& context);
   void AdvanceSoon(const Context& context);
+  // What the rules say now, once the last quorum's failure has been taken into account.
+  Decision Deliberate(const Context& context, Situation& situation);
+  void AnswerHandovers(const Context& context, int min_replicas);
   void Decline(const Context& context, Replica& replica, const std::string& reason);
   void Install(const Context& context, Decision decision);
   void AskForChange(const Context& context, const Selection& next);
@@ -122,6 +129,8 @@ class Job {
   Step known_step_;
   Departed departed_;
   Blame blame_;
+  FaultSearch search_;
+  Handovers handovers_;
   std::map<SessionId, std::string> standby_;  // Why each of these is passed over.
 
   std::vector<std::string> causes_;

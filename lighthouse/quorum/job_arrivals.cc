@@ -40,6 +40,9 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
     context.effects.SendLast(session, protocol::Finished{*last});
     return;
   }
+  // Whoever starts the job again may have mended what stopped it.
+  const auto goes = [](const auto& entry) { return entry.second.leaving; };
+  if (search_.stopped() && std::ranges::all_of(replicas_, goes)) search_ = {};
   Replica* const owner = OwnerOf(hello.replica);
   if (owner == nullptr && std::ssize(replicas_) >= protocol::kMaxReplicas) {
     context.effects.SendLast(
@@ -83,8 +86,25 @@ void Job::GiveName(const Context& context, Replica& replica) {
   replica.has_name = true;
   owners_[replica.hello.replica] = replica.session;
   runs_.insert(Run::Of(replica.hello));
+  if (replica.hello.predecessor.has_value()) OnPredecessor(replica, *replica.hello.predecessor);
   Resume(context, replica);
   if (replica.ready.has_value()) Note(context, replica.name() + " asked to join");
+}
+
+void Job::OnPredecessor(const Replica& replica, const protocol::LastStep& last) {
+  // A quorum that has formed since has dealt with that loss.
+  if (quorum_.has_value() && !quorum_->names.contains(replica.hello.replica)) return;
+  search_.OnLastStep(replica.hello.replica, last);
+  if (last.held > departed_.step) departed_ = {.step = last.held, .name = replica.name()};
+}
+
+void Job::OnHandover(const Context& context, Replica& replica, const protocol::Handover& handover) {
+  OnStanding(context, replica, {.version = handover.version});
+  replica.handover = {
+      .since = context.now, .progress_at = context.now, .finishing = handover.finishing};
+  if (handover.finishing) return;
+  if (!std::exchange(replica.ready, std::nullopt)) OnExit(context, replica, handover.exit);
+  replica.member = replica.sits_out = false;
 }
 
 void Job::OnDisconnect(const Context& context, SessionId session) {
@@ -124,9 +144,6 @@ absl::StatusOr<std::vector<ReplicaName>> Job::OnDismiss(const Context& context,
     Replica& replica = *OwnerOf(name);
     if (request.kill) {
       context.effects.deliveries.push_back({replica.session, protocol::Kill{}});
-      // For a release that does not know the message above.
-      context.effects.deliveries.push_back(
-          {replica.session, protocol::Refused{Error(kAborted, "killed by an operator")}});
       Remove(context, replica, "was killed by an operator", context.now);
     } else {
       context.effects.deliveries.push_back({replica.session, protocol::Drain{}});
@@ -143,7 +160,8 @@ absl::Status Job::CheckStateSurvives(const std::set<ReplicaName>& leavers) const
     const Replica& replica = replicas_.at(session);
     if (!replica.member && (known_step_ == 0 || replica.step() < known_step_)) continue;
     const bool named = leavers.contains(name);
-    if (replica.hello.keeps_checkpoints || (!named && !replica.leaving)) return absl::OkStatus();
+    const bool saves = replica.hello.keeps_checkpoints || replica.hello.auto_saves;
+    if (saves || (!named && !replica.leaving)) return absl::OkStatus();
     at_stake |= named;
   }
   if (!at_stake) return absl::OkStatus();
@@ -168,6 +186,8 @@ void Job::Finish(const Context& context, const Version& version) {
   quorum_.reset();
   departed_ = {};
   blame_ = {};
+  search_ = {};
+  handovers_ = {};
   causes_.clear();
 }
 
@@ -241,7 +261,10 @@ void Job::Remove(const Context& context, Replica& replica, const std::string& wh
   } else {
     Log(context, line);
   }
-  if (gone.member) Revoke(context, line);
+  if (gone.member) {
+    Revoke(context, line);
+    search_.OnDeath(gone.hello.replica);
+  }
   if (gone.step() >= departed_.step) {
     departed_ = {
         .step = Step(gone.step()), .name = gone.name(), .may_return_until = may_return_until};

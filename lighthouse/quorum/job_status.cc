@@ -11,6 +11,7 @@ namespace {
 const char* StateOf(const Replica& replica, bool quorum_runs) {
   if (!replica.has_name) return "duplicate";
   if (replica.ready.has_value()) return "waiting";
+  if (replica.handover.has_value() && replica.handover->saving) return "saving";
   if (replica.member && quorum_runs) return "training";
   return replica.sequence == 0 ? "starting" : "idle";
 }
@@ -89,7 +90,8 @@ protocol::JobStatus Job::Status(absl::Time now) const {
         {.name = replica.hello.replica,
          .state = standby_.contains(session) ? "standby" : StateOf(replica, quorum_runs),
          .silent = now - replica.heard_at,
-         .healing = PhaseOf(replica) == Phase::kHealing});
+         .healing = PhaseOf(replica) == Phase::kHealing,
+         .reason = standby_.contains(session) ? standby_.at(session) : ""});
     if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
   }
   std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);

@@ -18,6 +18,14 @@ struct Replica {
   // What it has been asked to do about the present quorum; later values imply earlier ones.
   enum class Asked : uint8_t { kNothing, kNotToFinish, kToChange };
 
+  // A request to be told whether to save.
+  struct Handover {
+    absl::Time since;
+    absl::Time progress_at;  // When it was last told to wait; or once `saving`, last wrote.
+    bool finishing = false;
+    bool saving = false;
+  };
+
   const std::string& name() const { return hello.replica.text; }
   // -1 without a version, so that any version is ahead.
   int64_t step() const { return version.has_value() ? version->step.value() : -1; }
@@ -38,7 +46,10 @@ struct Replica {
   bool member = false;    // Of the latest quorum.
   bool sits_out = false;  // It would be, had that not been formed for a single step.
   bool healing = false;   // It has yet to report the latest quorum's version.
+  bool leads = false;     // The latest quorum.
   bool leaving = false;
+  std::optional<Handover> handover;
+  bool has_tried = false;  // To save, since the latest quorum formed.
   bool shrink_only = false;
   uint64_t progress = 0;
   // Set when another member has timed out waiting for it; that one need not wait all over again.

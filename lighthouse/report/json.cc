@@ -19,6 +19,7 @@ Json AsJson(const protocol::JobStatus& job) {
     replicas.push_back({{"name", replica.name.text},
                         {"state", replica.state},
                         {"healing", replica.healing},
+                        {"reason", TextOrNull(replica.reason)},
                         {"step", replica.step.has_value() ? Json(replica.step->value()) : Json()},
                         {"silent_ms", absl::ToInt64Milliseconds(replica.silent)}});
   }

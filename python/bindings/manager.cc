@@ -32,21 +32,24 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                  std::string checkpoint_dir, Seconds checkpoint_every, int64_t checkpoint_steps,
                  int checkpoint_keep, std::optional<bool> resume_anyway,
                  std::optional<bool> drain_on_sigterm, Seconds watchdog,
-                 std::optional<bool> keep_steps) {
-  new (self) ManagerOptions{.lighthouse = std::move(lighthouse),
-                            .job = std::move(job),
-                            .replica = std::move(replica),
-                            .shard = shard,
-                            .shard_count = shard_count,
-                            .min_replicas = min_replicas,
-                            .init_sync = init_sync,
-                            .max_replicas = max_replicas,
-                            .audit_steps = audit_steps,
-                            .checkpoints = {std::move(checkpoint_dir), checkpoint_every,
-                                            checkpoint_steps, checkpoint_keep, resume_anyway},
-                            .drain_on_sigterm = drain_on_sigterm,
-                            .watchdog = watchdog,
-                            .keep_steps = keep_steps};
+                 std::optional<bool> keep_steps, std::optional<bool> auto_save,
+                 int64_t max_skipped_samples) {
+  new (self)
+      ManagerOptions{.lighthouse = std::move(lighthouse),
+                     .job = std::move(job),
+                     .replica = std::move(replica),
+                     .shard = shard,
+                     .shard_count = shard_count,
+                     .min_replicas = min_replicas,
+                     .init_sync = init_sync,
+                     .max_replicas = max_replicas,
+                     .audit_steps = audit_steps,
+                     .checkpoints = {std::move(checkpoint_dir), checkpoint_every, checkpoint_steps,
+                                     checkpoint_keep, resume_anyway, auto_save},
+                     .drain_on_sigterm = drain_on_sigterm,
+                     .watchdog = watchdog,
+                     .keep_steps = keep_steps,
+                     .max_skipped_samples = max_skipped_samples};
   self->timeout = timeout.value_or(self->timeout);
   self->connect_timeout = connect_timeout.value_or(self->connect_timeout);
 }
@@ -91,6 +94,26 @@ void RegisterState(const Replica& self, const std::string& name, std::string sig
   Check(self.get()->RegisterState(name, {std::move(signature), save, allocate, load}));
 }
 
+void RegisterSamples(const Replica& self, nb::object hooks, std::optional<int64_t> max_skipped) {
+  const Held held = Hold(std::move(hooks));
+  const auto call = [held]<typename Result>(Result, const char* name, const auto&... arguments) {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<Result>(nb::handle(held.get()).attr(name)(arguments...));
+  };
+  Check(self.get()->RegisterSamples(
+      {.share_size = [call](const SampleRange& range,
+                            Step) { return call(int64_t(), "share_size", range); },
+       .name = [call](const SampleRange& range,
+                      Step) { return call(std::string(), "name", range); },
+       .skipped = [call] { return call(int64_t(), "skipped"); },
+       .max_skipped = max_skipped}));
+}
+
+// An error of the program's, which is `lasting` unless waiting may cure it.
+absl::Status ErrorOf(const std::string& reason, bool lasting) {
+  return Error(lasting ? absl::StatusCode::kInternal : kAborted, reason);
+}
+
 uint64_t Digest(const OwnedBuffer& buffer) {
   const auto read = [&]() -> absl::StatusOr<uint64_t> {
     const nb::gil_scoped_release unlocked;
@@ -101,6 +124,13 @@ uint64_t Digest(const OwnedBuffer& buffer) {
 }
 
 void BindStep(nb::module_& module) {
+  nb::class_<SampleRange>(module, "SampleRange")
+      .def_ro("shares", &SampleRange::shares)
+      .def_ro("share", &SampleRange::share)
+      .def_ro("begin", &SampleRange::begin)
+      .def_ro("end", &SampleRange::end)
+      .def_ro("control", &SampleRange::control);
+
   nb::class_<StepInfo>(module, "StepInfo")
       .def_prop_ro("number", [](const StepInfo& self) { return self.number.value(); })
       .def_prop_ro("rank", [](const StepInfo& self) { return self.rank.value(); })
@@ -121,6 +151,8 @@ void BindStep(nb::module_& module) {
       .def_ro("is_leader", &StepInfo::is_leader)
       .def_ro("read_only", &StepInfo::read_only)
       .def_ro("keepable", &StepInfo::keepable)
+      .def_ro("trial", &StepInfo::trial)
+      .def_ro("skipped", &StepInfo::skipped)
       .def_ro("shard", &StepInfo::shard)
       .def_ro("shard_count", &StepInfo::shard_count);
 }
@@ -136,11 +168,12 @@ void BindManager(nb::module_& module) {
            "connect_timeout"_a.none(), "audit_steps"_a, "checkpoint_dir"_a,
            "checkpoint_every"_a.none(), "checkpoint_steps"_a, "checkpoint_keep"_a,
            "resume_anyway"_a.none(), "drain_on_sigterm"_a.none(), "watchdog"_a.none(),
-           "keep_steps"_a.none());
+           "keep_steps"_a.none(), "auto_save"_a.none(), "max_skipped_samples"_a);
 
   nb::class_<Replica>(module, "Manager")
       .def_static("create", Create)
       .def("register_state", RegisterState)
+      .def("register_samples", RegisterSamples, "hooks"_a, "max_skipped"_a.none())
       .def("register_setting",
            [](const Replica& self, const std::string& name, std::string value) {
              Check(self.get()->RegisterSetting(name, std::move(value)));
@@ -175,9 +208,17 @@ void BindManager(nb::module_& module) {
                return step.ok() ? std::optional(*std::move(step)) : std::nullopt;
              });
            })
-      .def("veto",
+      .def("veto", [](const Replica& self, const std::string& reason,
+                      bool lasting) { self.get()->ReportError(ErrorOf(reason, lasting)); })
+      .def("abandon",
+           [](const Replica& self, const std::string& reason, bool lasting, bool whole) {
+             self.Await([&](Manager& manager) {
+               return manager.Abandon(ErrorOf(reason, lasting), whole);
+             });
+           })
+      .def("stop_job",
            [](const Replica& self, const std::string& reason) {
-             self.get()->ReportError(Error(kAborted, reason));
+             self.get()->StopJob(Error(kAborted, reason));
            })
       .def("report_non_finite",
            [](const Replica& self, bool own) { self.get()->ReportNonFinite(own); })
@@ -205,7 +246,6 @@ void BindManager(nb::module_& module) {
            [](const Replica& self, bool audit) {
              self.Await([&](Manager& manager) { return manager.Finish(audit); });
            })
-      .def("cancel", [](const Replica& self) { self.give_up()(); })
       .def("close", &Replica::Close);
 }
 

@@ -4,6 +4,7 @@
 #include "python/bindings/inbox.h"
 #include "python/bindings/manager.h"
 #include "python/bindings/operation.h"
+#include "python/bindings/process.h"
 
 NB_MODULE(_core, module) {  // NOLINT
   // Objects that the library dropped while the interpreter was exiting are never released.
@@ -15,4 +16,5 @@ NB_MODULE(_core, module) {  // NOLINT
   stayline::python::BindGroup(module);
   stayline::python::BindManager(module);
   stayline::python::BindSampler(module);
+  stayline::python::BindProcess(module);
 }

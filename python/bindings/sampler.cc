@@ -3,9 +3,11 @@
 #include "stayline/sampler.h"
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
+#include "nanobind/stl/optional.h"
 #include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
@@ -27,9 +29,9 @@ struct BoundSampler {
 
 void Make(BoundSampler* self, const Replica& replica, std::string name, int64_t size,
           int64_t global_batch, int64_t replica_batch, bool shuffle, uint64_t seed,
-          int64_t fixed_batch) {
+          int64_t fixed_batch, std::optional<int64_t> max_skipped) {
   const SamplerOptions options = {size, global_batch,    replica_batch, shuffle,
-                                  seed, std::move(name), fixed_batch};
+                                  seed, std::move(name), fixed_batch,   max_skipped};
   new (self) BoundSampler{replica, Check(Sampler::Create(*replica.get(), options))};
 }
 
@@ -38,6 +40,7 @@ void Make(BoundSampler* self, const Replica& replica, std::string name, int64_t 
 void BindSampler(nb::module_& module) {
   nb::class_<SampleShare>(module, "SampleShare")
       .def_ro("indices", &SampleShare::indices)
+      .def_ro("gaps", &SampleShare::gaps)
       .def_ro("seed", &SampleShare::seed)
       .def_ro("epoch", &SampleShare::epoch);
 
@@ -48,6 +51,7 @@ void BindSampler(nb::module_& module) {
       .def("forecast", [](const BoundSampler& self, const StepInfo& step,
                           int ahead) { return self.get().ForecastShare(step, ahead); })
       .def("epoch", [](const BoundSampler& self) { return self.sampler->epoch(); })
+      .def("skipped", [](const BoundSampler& self) { return self.sampler->skipped(); })
       .def("save",
            [](const BoundSampler& self) {
              const std::string saved = self.sampler->Save();

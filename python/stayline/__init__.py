@@ -6,6 +6,7 @@ from stayline.ddp import DistributedDataParallel
 from stayline.errors import (
     AbortedError,
     BadArgumentError,
+    BadSampleError,
     CorruptError,
     DeadlineError,
     ExhaustedError,
@@ -44,6 +45,7 @@ __version__ = _core.VERSION
 __all__ = [
     "AbortedError",
     "BadArgumentError",
+    "BadSampleError",
     "CorruptError",
     "DataLoader",
     "DeadlineError",

@@ -64,11 +64,12 @@ class Measurement:
         ]
         batches = RequestLoader(self.dataset, requests.__iter__, options).start(workers + own.start)
         totals: dict[str, Any] = {}
-        for start, batch in zip(own, batches, strict=True):
+        for start, collated in zip(own, batches, strict=True):
             if step is not None and step._loop.may_stop_early:
                 break
-            with Seeded(measuring + start):
-                _add(totals, self.measure(batch))
+            if not collated.absent:
+                with Seeded(measuring + start):
+                    _add(totals, self.measure(collated.batch))
         lists = {key: value for key, value in totals.items() if isinstance(value, list)}
         sums = {key: value.tolist() for key, value in totals.items() if key not in lists}
         return json.dumps([part.start, sums, lists], default=lambda array: array.tolist()).encode()

@@ -1,10 +1,18 @@
 """The life of a step, which both styles of training loop and all that takes part in one share."""
 
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from stayline import _core
-from stayline.errors import AbortedError, BadArgumentError, RanksDisagreeError, StaylineError
+from stayline import _core, _signals
+from stayline._failure import Failure, is_lasting, summary_of
+from stayline.errors import (
+    AbortedError,
+    BadArgumentError,
+    LeftJob,
+    RanksDisagreeError,
+    StaylineError,
+)
 
 _T = TypeVar("_T")
 _MOST_DISAGREEMENTS = 3
@@ -59,6 +67,14 @@ class Loop:
         self.healing = False
         # That call opens a training step, and no read-only one or the finish.
         self.starts_training = False
+        # The state is as the start of a training step has found it, and so may be saved.
+        self.whole = False
+        # The program is in a loader's loop, or has left it by an exception.
+        self.among_samples = False
+        self.failure = Failure()
+        self.signals = _signals.StopSignals()
+        # The one that drives the steps.
+        self.thread = threading.current_thread()
         # Dropping the open step would lose something.
         self.touched = False
         self.vetoed = False
@@ -93,12 +109,14 @@ class Loop:
             self.info = self._between_steps(lambda: self.core.start_read_only_step(read_only_label))
         self.dealt = self.info
         self.number = self.info.number
+        self.whole = read_only_label is None and not self.local
+        self.signals.follow()
         return self.info
 
     def begin(self) -> None:
         self.serial += 1
         self.is_open = True
-        self.touched = self.vetoed = self.user_communicated = False
+        self.touched = self.vetoed = self.user_communicated = self.among_samples = False
         self.reason = None
         if not self.info.read_only:
             self.armed = False
@@ -148,10 +166,10 @@ class Loop:
         self.info = info or self.info
         return info is not None
 
-    def veto(self, reason: str) -> None:
+    def veto(self, reason: str, lasting: bool = False) -> None:
         self.require_open("a veto")
         self.touched = self.vetoed = True
-        self.core.veto(reason.encode(errors="replace").decode())
+        self.core.veto(reason.encode(errors="replace").decode(), lasting)
 
     def vote(self) -> bool:
         self.require_open("a vote")
@@ -160,7 +178,7 @@ class Loop:
                 if self.core.error() is None:
                     participant.before_vote()
         except Exception as error:
-            self.abandon(repr(error))
+            self.abandon(summary_of(error), is_lasting(error))
             raise
         if self._commit():
             self._disagreements = 0
@@ -178,13 +196,38 @@ class Loop:
             ) from self.reason
         return False
 
-    def abandon(self, reason: str) -> None:
-        self.veto(reason)
+    def abandon(self, reason: str, lasting: bool = False) -> None:
+        self.veto(reason, lasting)
         self._commit()
+
+    def give_up(self, error: BaseException | None, whole: bool) -> None:
+        """Leaves the job at once, having saved a state that is `whole` if nobody else has it."""
+        reason = "its program ended" if error is None else summary_of(error)
+        lasting = error is not None and is_lasting(error)
+        self.healing, restored = True, False
+        try:
+            if self.is_open:
+                self.core.veto(reason, lasting)
+                self._end(committed=False)
+            for participant in self.participants if whole else ():
+                participant.before_start()
+            restored = True
+        finally:
+            self.whole = False
+            try:
+                self.core.abandon(reason, lasting, whole and restored)
+            finally:
+                self.healing = False
+
+    def stop_job(self, error: Exception) -> None:
+        """The next training step, or the finish, saves the state and raises `error`."""
+        self.failure.keep(error)
+        self.core.stop_job(f"the job stops at step {self.number}: {summary_of(error)}")
 
     def finish(self, audit: bool) -> None:
         self._between_steps(lambda: self.core.finish(audit))
         self.armed, self.finished = False, True
+        self.signals.release()
         self.info = self.dealt = self.core.step()
         self.number = self.info.number
 
@@ -195,7 +238,8 @@ class Loop:
             self.abandon("the program began another step before it had voted on this one")
         elif self.is_open:
             self._end(committed=False)
-        self.healing, self.starts_training = True, training
+        self.healing, self.starts_training, self.whole = True, training, False
+        self.thread = threading.current_thread()
         try:
             if self._before_first_step is not None:
                 self._before_first_step()
@@ -204,6 +248,11 @@ class Loop:
                 participant.before_start()
             self.started = True
             return call()
+        except LeftJob as left:
+            raise _signals.in_place_of(left) from None
+        except StaylineError as error:
+            self.failure.explain(error)
+            raise
         finally:
             self.healing = self.starts_training = False
 
@@ -212,8 +261,11 @@ class Loop:
         try:
             self.reason, contributors = self.core.commit()
             committed = self.reason is None
-            self._failures_in_a_row = 0 if committed else self._failures_in_a_row + 1
+            if self.info.trial is None:
+                self._failures_in_a_row = 0 if committed else self._failures_in_a_row + 1
             if committed and self.training:
+                self.whole = False
+                self.failure.end_of_step(self.number)
                 self.number += 1
                 self.batches += contributors
         finally:

@@ -1,5 +1,6 @@
 """Keeps PyTorch's workers busy with the batches that later steps will want if nobody fails."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,6 +8,7 @@ from typing import Any
 
 from torch.utils import data
 
+from stayline._collation import Collated
 from stayline._randomness import family
 from stayline._requests import Request, RequestLoader
 
@@ -22,15 +24,26 @@ class Prefetcher:
     ) -> None:
         self._loader = RequestLoader(dataset, self._orders, options)
         self._forecast = forecast
-        self._results: Iterator[Any] | None = None
+        self._results: Iterator[Collated] | None = None
         # Batches go from `_planned` to `_ordered` when PyTorch asks. It answers in that order,
         # after the `_stale` ones that a forecast got wrong.
         self._planned: deque[Request] = deque()
         self._ordered: deque[Request] = deque()
         self._stale = 0
         self._unplanned_step = 0
+        self._ahead = True
+        self._failed_step = -1
 
-    def load(self, number: int, batches: list[Request]) -> Iterator[Any]:
+    @property
+    def may_drop(self) -> bool:
+        return self._loader.may_drop
+
+    def load(self, number: int, batches: list[Request], trial: bool) -> Iterator[Collated]:
+        """In a trial, and in a step that has failed here, no other sample gets near the workers."""
+        ahead = not trial and number != self._failed_step
+        if not (ahead and self._ahead):
+            self.close()
+        self._ahead = ahead
         coming = list(itertools.islice(itertools.chain(self._ordered, self._planned), len(batches)))
         if coming != batches or self._unplanned_step <= number:
             self._stale += len(self._ordered)
@@ -38,17 +51,26 @@ class Prefetcher:
             self._planned = deque(batches)
             self._unplanned_step = number + 1
         for batch in batches:
-            if self._results is None:
-                self._results = self._loader.start(family("workers", batch.collate_stream))
-            while self._stale:
-                self._stale -= 1
-                next(self._results)
             try:
-                result = next(self._results)
-            finally:
-                if self._ordered:
-                    self._ordered.popleft()
+                result = self._next(batch)
+            except Exception:
+                self._failed_step = number
+                self.close()
+                self._loader.forget_workers()
+                raise
             yield result
+
+    def _next(self, batch: Request) -> Collated:
+        if self._results is None:
+            self._results = self._loader.start(family("workers", batch.collate_stream))
+        while self._stale:
+            self._stale -= 1
+            # It is of no use, whatever was wrong with it. A dead worker shows again.
+            with contextlib.suppress(Exception):
+                next(self._results)
+        result = next(self._results)
+        self._ordered.popleft()
+        return result
 
     def close(self) -> None:
         """Ends the workers, and drops what they have loaded. The next `load` starts others."""
@@ -60,6 +82,8 @@ class Prefetcher:
     def _orders(self) -> Iterator[Request]:
         while True:
             while not self._planned:
+                if not self._ahead:
+                    return
                 self._planned.extend(self._forecast(self._unplanned_step))
                 self._unplanned_step += 1
             self._ordered.append(self._planned.popleft())

@@ -40,6 +40,11 @@ class NonFiniteError(StaylineError):
     """A step's gradient has a NaN or an infinity."""
 
 
+class BadSampleError(StaylineError):
+    """The job has stopped for a sample that fails on whichever replica it is tried. The program's
+    own exception is the cause, on a replica that has seen it."""
+
+
 class ExhaustedError(StaylineError):
     """The machine or the lighthouse is out of memory, disk, descriptors, ports or places."""
 
@@ -72,9 +77,14 @@ class LeftJob(_Done):
     _STATUS = 75
 
 
+class _Interrupted(LeftJob, KeyboardInterrupt):
+    """The drain was for Ctrl-C, which the program may be prepared for."""
+
+
 # By absl::StatusCode.
 _CLASSES: dict[int, type[BaseException]] = {
     1: LeftJob,
+    2: BadSampleError,
     3: BadArgumentError,
     4: DeadlineError,
     5: NonFiniteError,

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import data
 
 from stayline import _core, _sample_order
+from stayline._collation import Collated
 from stayline._dataset_changes import DatasetChanges
 from stayline._gradients import Gradients
 from stayline._loop import Loop, Participant
@@ -43,10 +44,13 @@ class Loader(Participant):
     batch, the loader's seed and torch.manual_seed's. Afterwards they are as they were.
     """
 
-    def __init__(self, micro_batch: int | None) -> None:
+    def __init__(self, micro_batch: int | None, max_skipped_samples: int | None) -> None:
         if micro_batch is not None and micro_batch < 1:
             raise BadArgumentError(f"micro_batch is {micro_batch}; it must be positive")
         self._micro_batch = micro_batch
+        self._max_skipped = max_skipped_samples
+        # Its collate_fn may leave samples out.
+        self._may_drop = False
         self._attached = False
         self._served = False
         self._program_seed: int | None = None
@@ -103,24 +107,39 @@ class Loader(Participant):
     def _register(self, name: str, registry: Registry) -> None:
         raise NotImplementedError
 
-    def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
+    def _batches(self) -> tuple[list[_Batch], Iterator[Collated]]:
         """The batches of the open step, and this shard's part of each, loaded."""
         raise NotImplementedError
 
     def _serve(self) -> Iterator[Any]:
         self._restore_generators()
+        self._loop.among_samples = True
         batches, loaded = self._batches()
         for i, batch in enumerate(batches, 1):
             if self._loop.may_stop_early:
                 return
-            samples = next(loaded)
-            own = len(self._part(batch.size))
-            with self._gradients.batch(batch.size, own, last=i == len(batches)):
+            collated = next(loaded)
+            with self._gradients.batch(*self._weights(batch, collated), last=i == len(batches)):
+                if collated.absent:
+                    continue
                 self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
                 with self._seeded:
-                    yield samples
+                    yield collated.batch
+        self._loop.among_samples = False
         self._gradients.flush()
         self._served = True
+
+    def _weights(self, batch: _Batch, collated: Collated) -> tuple[int, int]:
+        """The samples that are left of the batch, and of this shard's part of it."""
+        own = max(len(self._part(batch.size)) - collated.dropped, 0)
+        if (shards := self._gradients.shards) is None:
+            return own, own
+        if collated.absent:
+            raise BadArgumentError(
+                "all of a shard's samples are None, and it has to take part in the passes; have "
+                "collate_fn return a batch with no rows then"
+            )
+        return shards.total(own) if self._may_drop else batch.size, own
 
     def _restore_generators(self) -> None:
         """The program may hold on to an iterator that it has left in the middle of a batch."""
@@ -167,6 +186,10 @@ class DataLoader(Loader):
     With `fixed_batch`, which divides `global_batch` and takes the place of `micro_batch`, they are
     always cut into batches of that size, and each is seeded by `seed` and its place alone. Then
     failures do not change the gradients.
+
+    A sample that `collate_fn` drops does not count in its batch's weight. One that fails on every
+    replica stops the job, once `max_skipped_samples` such have been left out; the default of that
+    is the Manager's.
     """
 
     def __init__(
@@ -179,9 +202,10 @@ class DataLoader(Loader):
         fixed_batch: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        max_skipped_samples: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(micro_batch)
+        super().__init__(micro_batch, max_skipped_samples)
         if isinstance(dataset, data.IterableDataset) or not isinstance(dataset, Sized):
             raise BadArgumentError("the data set has no length or no indices; use a StreamLoader")
         if refused := [name for name in _OURS_TO_CHOOSE if name in options]:
@@ -209,6 +233,7 @@ class DataLoader(Loader):
         self._sampler: _core.Sampler | None = None
         self._share: _core.SampleShare
         self._prefetcher = Prefetcher(dataset, options, self._forecast)
+        self._may_drop = self._prefetcher.may_drop
         self._workers_persist = bool(options.get("persistent_workers"))
         self._workers_epoch = 0
 
@@ -221,6 +246,11 @@ class DataLoader(Loader):
         if not self._global_batch:
             raise BadArgumentError("with replica_batch, an epoch's steps depend on who is up")
         return -(-self._size // self._global_batch)
+
+    @property
+    def skipped(self) -> list[int]:
+        """The indices of the bad samples that the job leaves out."""
+        return [] if self._sampler is None else self._sampler.skipped()
 
     def settings(self) -> dict[str, str]:
         """The sampler has the size, the seed and the batch."""
@@ -248,7 +278,9 @@ class DataLoader(Loader):
         return self._sampler
 
     def _register(self, name: str, registry: Registry) -> None:
-        self._sampler = _core.Sampler(self._loop.core, name, *self._options, self._fixed_batch)
+        self._sampler = _core.Sampler(
+            self._loop.core, name, *self._options, self._fixed_batch, self._max_skipped
+        )
         self._changes = self._dataset_changes = DatasetChanges(self.dataset, self._loop)
         self._loop.participants.append(self._changes)
 
@@ -261,9 +293,10 @@ class DataLoader(Loader):
         yield from super()._serve()
         self._changes.watch()
 
-    def _batches(self) -> tuple[list[_Batch], Iterator[Any]]:
+    def _batches(self) -> tuple[list[_Batch], Iterator[Collated]]:
         batches, requests = self._plan(self._share)
-        return batches, self._prefetcher.load(self._loop.number, requests)
+        trial = self._loop.info.trial is not None
+        return batches, self._prefetcher.load(self._loop.number, requests, trial)
 
     def _forecast(self, number: int) -> list[Request]:
         share = self._registered().forecast(self._loop.info, number - self._loop.number)
@@ -274,14 +307,18 @@ class DataLoader(Loader):
         earlier = share.epoch * self._size
         samples = family("samples", share.seed) + earlier
         batches, requests = [], []
-        for indices in self._cut(share.indices):
+        for indices in self._cut_share(share):
             batches.append(batch := _Batch(len(indices), share.seed, earlier + indices[0]))
             requests.append(
                 Request(self._to_load(indices), samples, self._stream(batch, "collate"))
             )
         return batches, requests
 
-    def _cut(self, samples: list[_T]) -> list[list[_T]]:
-        if size := self._fixed_batch:
-            return [samples[begin : begin + size] for begin in range(0, len(samples), size)]
-        return super()._cut(samples)
+    def _cut_share(self, share: _core.SampleShare) -> list[list[int]]:
+        if not (size := self._fixed_batch):
+            return self._cut(share.indices)
+        places: list[int | None] = list(share.indices)
+        for gap in share.gaps:
+            places.insert(gap, None)
+        cuts = (places[begin : begin + size] for begin in range(0, len(places), size))
+        return [batch for cut in cuts if (batch := [i for i in cut if i is not None])]

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from stayline import _core, _evaluation, _optimizer_state, _runtime, _settings, _stateful
+from stayline import _core, _evaluation, _optimizer_state, _runtime, _settings, _signals, _stateful
 from stayline._attributes import storage_of
 from stayline._buffers import Buffers
 from stayline._finite import FiniteCheck
@@ -39,6 +40,8 @@ from stayline.process_group import ManagedProcessGroup, ProcessGroupWrapper
 from stayline.step import Step
 
 __all__ = ["Manager", "WorldSizeMode"]
+
+_log = logging.getLogger("stayline")
 
 
 def _setting(name: str) -> str:
@@ -86,7 +89,7 @@ class Manager(TorchftMethods):
         job: str = "",
         max_replicas: int | None = None,
         audit_steps: int = 0,
-        checkpoint_dir: str | os.PathLike[str] = "",
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: Duration | None = None,
         checkpoint_steps: int = 0,
         checkpoint_keep: int = 2,
@@ -94,11 +97,15 @@ class Manager(TorchftMethods):
         drain_on_sigterm: bool | None = None,
         watchdog: Duration | None = None,
         keep_steps: bool | None = None,
+        auto_save: bool | None = None,
+        max_skipped_samples: int = 0,
     ) -> None:
         if (load_state_dict is None) != (state_dict is None):
             raise BadArgumentError("give both load_state_dict and state_dict, or neither")
         if pg is not None and not isinstance(pg, ProcessGroupWrapper):
             raise BadArgumentError(f"pg is a {type(pg).__name__}, and not one of Stayline's groups")
+        if checkpoint_dir == "" and not _setting("STAYLINE_CHECKPOINT_DIR"):
+            raise BadArgumentError("checkpoint_dir is empty; name a folder, or give None")
         if world_size_mode is WorldSizeMode.FIXED_WITH_SPARES:
             max_replicas = max_replicas or min_replica_size
         lighthouse = (
@@ -117,7 +124,7 @@ class Manager(TorchftMethods):
             timeout=_seconds(timeout, quorum_timeout),
             connect_timeout=_seconds(connect_timeout),
             audit_steps=audit_steps,
-            checkpoint_dir=os.path.expanduser(checkpoint_dir),
+            checkpoint_dir=os.path.expanduser(checkpoint_dir or ""),
             checkpoint_every=_seconds(checkpoint_every),
             checkpoint_steps=checkpoint_steps,
             checkpoint_keep=checkpoint_keep,
@@ -125,6 +132,8 @@ class Manager(TorchftMethods):
             drain_on_sigterm=drain_on_sigterm,
             watchdog=_seconds(watchdog),
             keep_steps=keep_steps,
+            auto_save=auto_save,
+            max_skipped_samples=max_skipped_samples,
         )
         # torchtitan reads this.
         self._timeout = timedelta(seconds=min(_seconds(timeout, quorum_timeout) or 600, 2**31))
@@ -152,7 +161,8 @@ class Manager(TorchftMethods):
         ]
         if load_state_dict is not None and state_dict is not None:
             self.set_state_dict_fns(load_state_dict, state_dict)
-        _runtime.call_at_exit(self.shutdown)
+        _signals.spare_workers()
+        _runtime.call_at_exit(self._at_exit)
 
     def register(self, **state: object) -> None:
         """Names all that a step changes, before the first one, so that it heals and is saved.
@@ -242,6 +252,28 @@ class Manager(TorchftMethods):
             if step.committed:
                 return _evaluation.total(parts)
 
+    def once(self, action: Callable[[], object]) -> None:
+        """Does something once for the job, such as saving the best model. Call it between steps on
+        all replicas: the leader runs `action` while the rest wait. If the leader dies in it, its
+        successor runs it again, so it has to bear repeating. It must not change registered state.
+
+        An exception from `action` is raised on the leader. One that has no peer left raises it from
+        its next training step or from `finish` instead, once it has saved the state.
+        """
+        if self._loop.finished:
+            raise BadArgumentError("after finish nobody can take over; call once before it")
+        while True:
+            with self.read_only_step("once") as step:
+                try:
+                    if step.is_leader:
+                        action()
+                except Exception as error:
+                    if len(step.members) > 1:
+                        raise
+                    self._loop.stop_job(error)
+            if step.committed:
+                return
+
     @cached_property
     def group(self) -> ManagedProcessGroup:
         """The members of the open step, for any function of torch.distributed."""
@@ -273,32 +305,60 @@ class Manager(TorchftMethods):
 
     def shutdown(self, wait: bool = True) -> None:
         """Disconnects, as happens at exit. Unless this replica has finished or left, the others see
-        a failure. If `steps` has run to its end, and nothing has gone wrong, it finishes first."""
-        failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        try:
-            if wait and self._complete_at == self._loop.number and not failing:
-                self._finish_at_exit()
-        except (JobFinished, LeftJob, StaylineError) as error:
-            logging.getLogger("stayline").warning("the job was not finished: %s", error)
-        finally:
-            self._loop.finished = True
-            _runtime.forget_at_exit(self.shutdown)
-            self._loop.core.close()
-            self._guards.close()
-            self._gradients.close()
-            if self._loader is not None:
-                self._loader.close()
-            self._pg.shutdown()
+        a failure. With `wait` it first finishes, if `steps` has run to its end and nothing has gone
+        wrong; and otherwise saves the state, if that is whole and no other replica has it."""
+        self._shut_down(wait)
 
     def __enter__(self) -> "Manager":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if error is None:
-                self._finish_at_exit()
+            self._finish_at_exit() if error is None else self._give_up(error)
         finally:
             self.shutdown(wait=False)
+
+    def _at_exit(self) -> None:
+        if status := self._shut_down(wait=True):
+            _core.replace_success(status)
+
+    def _shut_down(self, wait: bool) -> int:
+        """Returns the exit status that an attempt to finish has earned."""
+        failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        try:
+            if wait and self._complete_at == self._loop.number and not failing:
+                self._finish_at_exit()
+            elif wait:
+                self._give_up(failing)
+        except (JobFinished, LeftJob, Exception) as error:
+            ours = isinstance(error, JobFinished | LeftJob | StaylineError)
+            _log.warning("the job was not finished: %s", error, exc_info=not ours)
+            return error._STATUS if isinstance(error, JobFinished | LeftJob) else 1
+        finally:
+            self._loop.finished = True
+            _runtime.forget_at_exit(self._at_exit)
+            self._loop.signals.release()
+            self._loop.core.close()
+            self._guards.close()
+            self._gradients.close()
+            if self._loader is not None:
+                self._loader.close()
+            self._pg.shutdown()
+        return 0
+
+    def _give_up(self, error: BaseException | None) -> None:
+        """The program is ending, for `error` if there is one, and the job has not finished."""
+        loop, driver = self._loop, self._loop.thread
+        busy = driver is not threading.current_thread() and driver.is_alive()
+        if loop.finished or not loop.started or busy:
+            return
+        try:
+            after_loop = self._complete_at == loop.number and not loop.local
+            loop.give_up(
+                error, (loop.whole or after_loop) and not self._guards.changed_since_loop()
+            )
+        except Exception as failure:
+            _log.warning("the state was not saved: %s", failure)
 
     @torch._disable_dynamo
     def _before_forward(self, module: torch.nn.Module) -> None:

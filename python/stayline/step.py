@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from torch import Tensor
 
 from stayline import _core, metrics
+from stayline._failure import is_lasting, summary_of
 from stayline.errors import BadArgumentError, StaylineError
 
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ class Step:
     """Compute and communicate inside `with step:`. Change state after it, `if step.committed:`.
 
     The death of a peer raises nothing: the step does not commit, and the loop brings it again. An
-    exception from the block vetoes the step and goes on its way.
+    exception from the block vetoes the step and goes on its way, unless it is from inside a loader's
+    loop: then the job first finds out whether a sample or this replica is to blame.
     """
 
     def __init__(self, manager: "Manager", info: _core.StepInfo) -> None:
@@ -123,7 +125,7 @@ class Step:
         loop = self._loop
         self._committed = loop.scoped = False
         if error is not None and not isinstance(error, Exception):
-            loop.core.cancel()  # The program is ending, and a vote might keep it waiting.
+            self._manager._give_up(error)  # It is ending, and a vote might keep it waiting.
             return False
         # After a peer's failure the block may have tripped over the undefined result of an
         # operation. If the exception has another cause, the retry will show it.
@@ -131,7 +133,12 @@ class Step:
         if error is None:
             self._committed = loop.vote()
         else:
-            loop.abandon(repr(error))
+            # A shard cannot leave its siblings in the middle of their collectives, and go on.
+            if not excused and loop.among_samples and loop.info.shard_count == 1:
+                excused = not isinstance(error, StaylineError)
+                if excused:
+                    loop.failure.keep(error)
+            loop.abandon(summary_of(error), is_lasting(error))
         self._at_end = loop.info
         self.reason = loop.reason
         self.ends_epoch = self._manager._epoch() > self.epoch

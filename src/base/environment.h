@@ -11,6 +11,7 @@
 namespace stayline {
 
 inline constexpr const char* kAuditVariable = "STAYLINE_AUDIT_STEPS";
+inline constexpr const char* kAutoSaveVariable = "STAYLINE_AUTO_SAVE";
 inline constexpr const char* kBabyVariable = "STAYLINE_BABY";
 inline constexpr const char* kCheckpointDirVariable = "STAYLINE_CHECKPOINT_DIR";
 inline constexpr const char* kCheckpointEveryVariable = "STAYLINE_CHECKPOINT_EVERY";
@@ -23,6 +24,7 @@ inline constexpr const char* kKeepStepsVariable = "STAYLINE_KEEP_STEPS";
 inline constexpr const char* kLighthouseVariable = "STAYLINE_LIGHTHOUSE";
 inline constexpr const char* kLogVariable = "STAYLINE_LOG";
 inline constexpr const char* kMaxReplicasVariable = "STAYLINE_MAX_REPLICAS";
+inline constexpr const char* kMaxSkippedVariable = "STAYLINE_MAX_SKIPPED_SAMPLES";
 inline constexpr const char* kMinReplicasVariable = "STAYLINE_MIN_REPLICAS";
 inline constexpr const char* kNcclVariable = "STAYLINE_NCCL";
 inline constexpr const char* kReplicaVariable = "STAYLINE_REPLICA";
@@ -36,13 +38,22 @@ inline constexpr const char* kTlsKeyVariable = "STAYLINE_TLS_KEY";
 inline constexpr const char* kTokenVariable = "STAYLINE_TOKEN";
 inline constexpr const char* kTransportVariable = "STAYLINE_TRANSPORT";
 inline constexpr const char* kWatchdogVariable = "STAYLINE_WATCHDOG";
-// Private to `stayline run`: the pipe on which it hears of its replicas' events.
+// Private to `stayline run`: the pipe on which it hears of its replicas' events, the replica's
+// StatusPage, and the run's own folder.
 inline constexpr const char* kLauncherPipeVariable = "STAYLINE_LAUNCHER_PIPE";
+inline constexpr const char* kStatusPageVariable = "STAYLINE_STATUS_PAGE";
+inline constexpr const char* kRunFolderVariable = "STAYLINE_RUN_FOLDER";
 
 // The variable's value without surrounding white space. Empty if it is not set.
 inline std::string Environment(const char* variable) {
   const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
   return value == nullptr ? "" : std::string(absl::StripAsciiWhitespace(value));
+}
+
+// Whether the variable is set to nothing, as by a shell variable that was not.
+inline bool IsBlank(const char* variable) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  return std::getenv(variable) != nullptr && Environment(variable).empty();
 }
 
 // The first of `option`, the variable's value and `fallback` that is not empty.

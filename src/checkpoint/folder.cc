@@ -38,15 +38,12 @@ std::optional<Version> VersionIn(const std::string& name) {
 
 }  // namespace
 
-absl::StatusOr<Folder> Folder::Open(const std::string& path, Owner owner) {
+absl::Status Folder::Prepare() const {
   std::error_code error;
-  fs::create_directories(path, error);
-  if (error || access(path.c_str(), R_OK | W_OK | X_OK) != 0) {
-    return Error(kBadArgument, "cannot keep checkpoints in ", path, ": ",
-                 std::generic_category().message(error ? error.value() : errno));
-  }
-  // The program may change its directory later.
-  return Folder(fs::absolute(path, error), std::move(owner));
+  fs::create_directories(path_, error);
+  if (!error && access(path_.c_str(), R_OK | W_OK | X_OK) == 0) return absl::OkStatus();
+  return Error(kBadArgument, "cannot keep checkpoints in ", path_.native(), ": ",
+               std::generic_category().message(error ? error.value() : errno));
 }
 
 std::string Folder::PathOf(const Version& version) const {
@@ -67,7 +64,9 @@ absl::StatusOr<std::vector<Folder::Entry>> Folder::Scan() const {
     const bool draft = absl::StartsWith(file->path().native(), PathOf(*version) + kDraft);
     if (draft || file->path() == PathOf(*version)) entries.push_back({*version, *file, draft});
   }
-  if (error) return ErrnoError("cannot list " + path_.native(), error.value());
+  if (error && error.value() != ENOENT && error.value() != ENOTDIR) {
+    return ErrnoError("cannot list " + path_.native(), error.value());
+  }
   std::ranges::sort(entries, std::greater(), &Entry::version);
   return entries;
 }
@@ -97,11 +96,21 @@ void Folder::RemoveDrafts(const Version& latest) const {
   }
 }
 
-void Folder::Prune(const Version& latest, int keep) const {
+void Folder::RemoveBefore(const Version& oldest) const {
   for (const Entry& entry : Scan().value_or(std::vector<Entry>())) {
-    if (entry.draft || entry.version >= latest) continue;
-    if (Reader::Open(entry.path, owner_).ok() && --keep < 1) unlink(entry.path.c_str());
+    if (entry.draft || entry.version >= oldest) continue;
+    if (Reader::Open(entry.path, owner_).ok()) unlink(entry.path.c_str());
   }
+}
+
+void RemoveFolder(const fs::path& path) {
+  std::error_code error;
+  for (fs::directory_iterator file(path, error), end; file != end; file.increment(error)) {
+    const std::string name = file->path().filename();
+    if (VersionIn(name).has_value() && absl::StrContains(name, ".ckpt"))
+      unlink(file->path().c_str());
+  }
+  rmdir(path.c_str());
 }
 
 }  // namespace stayline::checkpoint

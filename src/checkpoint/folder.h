@@ -18,13 +18,18 @@ namespace stayline::checkpoint {
 
 class Folder {
  public:
-  // Creates it if need be, and checks that it can be written to.
-  static absl::StatusOr<Folder> Open(const std::string& path, Owner owner);
+  // `path` is absolute. Nothing is touched yet.
+  Folder(std::filesystem::path path, Owner owner)
+      : path_(std::move(path)), owner_(std::move(owner)) {}
 
+  // Creates it if need be, and checks that it can be written to.
+  absl::Status Prepare() const;
+
+  const std::filesystem::path& path() const { return path_; }
   const Owner& owner() const { return owner_; }
   std::string PathOf(const Version& version) const;
 
-  // The versions that this shard has a file of, newest first.
+  // The versions that this shard has a file of, newest first. A folder that is missing has none.
   absl::StatusOr<std::vector<Version>> List() const;
 
   // Saving is: write to a new DraftPath, and Publish that in one step.
@@ -33,8 +38,8 @@ class Folder {
 
   // Removes the drafts of versions before `latest`, which writers that died have left.
   void RemoveDrafts(const Version& latest) const;
-  // Of the files up to `latest`, removes all but the `keep` newest. Those of another job stay.
-  void Prune(const Version& latest, int keep) const;
+  // Removes the files of versions before `oldest`. Those of another job stay.
+  void RemoveBefore(const Version& oldest) const;
 
  private:
   struct Entry {
@@ -43,14 +48,14 @@ class Folder {
     bool draft = false;
   };
 
-  Folder(std::filesystem::path path, Owner owner)
-      : path_(std::move(path)), owner_(std::move(owner)) {}
-
   absl::StatusOr<std::vector<Entry>> Scan() const;
 
   std::filesystem::path path_;
   Owner owner_;
 };
+
+// Removes the checkpoints and drafts of all shards, and then the folder if that leaves it empty.
+void RemoveFolder(const std::filesystem::path& path);
 
 }  // namespace stayline::checkpoint
 

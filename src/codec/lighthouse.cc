@@ -1,6 +1,7 @@
 #include "codec/lighthouse.h"
 
 #include <algorithm>
+#include <climits>
 #include <memory>
 #include <string>
 
@@ -13,9 +14,11 @@ namespace stayline::codec {
 namespace {
 
 // The rules add to steps and subtract them, which must not overflow whatever a caller sends.
+Step Bounded(int64_t step) { return Step(std::clamp<int64_t>(step, 0, int64_t{1} << 62)); }
+
 std::optional<Version> VersionIf(bool present, const wire::Version& in) {
   std::optional<Version> version = DecodeIf(present, in);
-  if (present) version->step = Step(std::clamp<int64_t>(version->step, 0, int64_t{1} << 62));
+  if (present) version->step = Bounded(version->step);
   return version;
 }
 
@@ -51,7 +54,49 @@ protocol::Handles Get(const wire::Handles& in) {
   return {in.group(), in.vote(), in.heal(), in.life()};
 }
 
+void Put(const protocol::Attempt& in, wire::Attempt* out) {
+  Encode(in.quorum, out->mutable_quorum());
+  out->set_step(in.step);
+  out->set_outcome(static_cast<wire::Attempt::Outcome>(in.outcome));
+  out->set_may_pass(in.may_pass);
+  out->set_reason(Text(in.reason));
+  out->set_share_size(in.share_size);
+}
+protocol::Attempt Get(const wire::Attempt& in) {
+  return {.quorum = Decode(in.quorum()),
+          .step = Bounded(in.step()),
+          .outcome = static_cast<protocol::Attempt::Outcome>(in.outcome()),
+          .may_pass = in.may_pass(),
+          .reason = Text(in.reason()),
+          .share_size = Bounded(in.share_size())};
+}
+
+void Put(const SampleRange& in, wire::SampleRange* out) {
+  out->set_shares(in.shares);
+  out->set_share(in.share);
+  out->set_begin(in.begin);
+  out->set_end(in.end);
+  out->set_control(in.control);
+}
+SampleRange Get(const wire::SampleRange& in) {
+  return {in.shares(), in.share(), Bounded(in.begin()), Bounded(in.end()), in.control()};
+}
+
+void Put(const protocol::CheckpointPolicy& in, wire::CheckpointPolicy* out) {
+  out->set_folder(in.folder);
+  if (in.every.has_value()) out->set_every_seconds(absl::ToDoubleSeconds(*in.every));
+  out->set_steps(in.steps);
+  out->set_keep(in.keep);
+}
+protocol::CheckpointPolicy Get(const wire::CheckpointPolicy& in) {
+  protocol::CheckpointPolicy out = {
+      .folder = in.folder().substr(0, PATH_MAX), .steps = Bounded(in.steps()), .keep = in.keep()};
+  if (in.every_seconds() > 0) out.every = absl::Seconds(in.every_seconds());
+  return out;
+}
+
 void Put(const protocol::Exit& in, wire::Exit* out) {
+  if (in.attempt.has_value()) Put(*in.attempt, out->mutable_attempt());
   if (in.settled.has_value()) Encode(*in.settled, out->mutable_settled());
   out->set_reason(Text(in.reason));
   if (!in.trouble.has_value()) return;
@@ -62,6 +107,7 @@ void Put(const protocol::Exit& in, wire::Exit* out) {
 }
 protocol::Exit Get(const wire::Exit& in) {
   protocol::Exit out = {DecodeIf(in.has_settled(), in.settled()), Text(in.reason())};
+  if (in.has_attempt()) out.attempt = Get(in.attempt());
   if (in.has_trouble()) {
     const wire::Trouble& trouble = in.trouble();
     out.trouble = {Decode(trouble.quorum()), Decode(trouble.unreachable()), Decode(trouble.late()),
@@ -83,6 +129,12 @@ void Put(const protocol::Hello& in, wire::Hello* out) {
   out->set_sequence(in.sequence);
   out->set_max_replicas(in.max_replicas);
   out->set_keeps_checkpoints(in.keeps_checkpoints);
+  out->set_auto_saves(in.auto_saves);
+  if (in.predecessor.has_value()) {
+    out->mutable_predecessor()->set_held(in.predecessor->held);
+    out->mutable_predecessor()->set_begun(in.predecessor->begun);
+    out->mutable_predecessor()->set_open(in.predecessor->open);
+  }
   if (in.muster.has_value()) out->set_muster(*in.muster);
   out->set_protocol_version(in.protocol_version);
 }
@@ -99,7 +151,11 @@ protocol::Hello Get(const wire::Hello& in) {
                          .sequence = in.sequence(),
                          .max_replicas = in.max_replicas(),
                          .keeps_checkpoints = in.keeps_checkpoints(),
+                         .auto_saves = in.auto_saves(),
                          .protocol_version = in.protocol_version()};
+  if (const wire::LastStep& last = in.predecessor(); in.has_predecessor()) {
+    out.predecessor = {Bounded(last.held()), Bounded(last.begun()), last.open()};
+  }
   if (in.has_muster()) out.muster = in.muster();
   return out;
 }
@@ -124,6 +180,9 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
   out->set_shrink_only(in.shrink_only);
   out->set_slack_ms(absl::ToInt64Milliseconds(in.slack));
   out->set_awaits_first(in.awaits_first);
+  out->set_leads(in.leads);
+  out->set_deals_samples(in.deals_samples);
+  Put(in.checkpoints, out->mutable_checkpoints());
 }
 protocol::Ready Get(const wire::Ready& in) {
   protocol::Ready out = {.sequence = in.sequence(),
@@ -133,9 +192,21 @@ protocol::Ready Get(const wire::Ready& in) {
                          .exit = Get(in.exit()),
                          .shrink_only = in.shrink_only(),
                          .slack = absl::Milliseconds(static_cast<double>(in.slack_ms())),
-                         .awaits_first = in.awaits_first()};
+                         .awaits_first = in.awaits_first(),
+                         .leads = in.leads(),
+                         .deals_samples = in.deals_samples(),
+                         .checkpoints = Get(in.checkpoints())};
   for (const wire::Handles& shard : in.siblings()) out.shards.push_back(Get(shard));
   return out;
+}
+
+void Put(const protocol::Handover& in, wire::Handover* out) {
+  Encode(in.version, out->mutable_version());
+  Put(in.exit, out->mutable_exit());
+  out->set_finishing(in.finishing);
+}
+protocol::Handover Get(const wire::Handover& in) {
+  return {*VersionIf(true, in.version()), Get(in.exit()), in.finishing()};
 }
 
 void Put(const protocol::Leave& in, wire::Leave* out) {
@@ -161,6 +232,17 @@ void Put(const protocol::Quorum& in, wire::Quorum* out) {
   out->set_one_step(in.one_step);
   out->set_lost_step(in.lost_step);
   out->set_min_replicas(in.min_replicas);
+  out->set_leader(in.leader);
+  Put(in.checkpoints, out->mutable_checkpoints());
+  if (in.save_step.has_value()) out->set_save_step(*in.save_step);
+  out->set_ends_at_save_step(in.ends_at_save_step);
+  if (in.trial.has_value()) Put(*in.trial, out->mutable_trial());
+  for (const protocol::BadSample& bad : in.bad_samples) {
+    wire::BadSample* added = out->add_bad_samples();
+    Put(bad.sample, added->mutable_sample());
+    added->set_reason(Text(bad.reason));
+  }
+  out->set_stop(Text(in.stop));
 }
 protocol::Quorum Get(const wire::Quorum& in) {
   protocol::Quorum out = {.id = Decode(in.id()),
@@ -168,7 +250,16 @@ protocol::Quorum Get(const wire::Quorum& in) {
                           .intent = Get(in.intent()),
                           .one_step = in.one_step(),
                           .lost_step = Step(in.lost_step()),
-                          .min_replicas = in.min_replicas()};
+                          .min_replicas = in.min_replicas(),
+                          .leader = Rank(in.leader()),
+                          .checkpoints = Get(in.checkpoints()),
+                          .ends_at_save_step = in.ends_at_save_step(),
+                          .stop = Text(in.stop())};
+  if (in.has_save_step()) out.save_step = Bounded(in.save_step());
+  if (in.has_trial()) out.trial = Get(in.trial());
+  for (const wire::BadSample& bad : in.bad_samples()) {
+    out.bad_samples.push_back({Get(bad.sample()), Text(bad.reason())});
+  }
   for (const wire::Member& member : in.members()) {
     out.members.push_back(
         {.name = {member.name()}, .holds = member.holds(), .contributes = member.contributes()});
@@ -193,6 +284,8 @@ wire::Upward Encode(const protocol::Upward& message) {
                  },
                  [&](const protocol::Leaving&) { out.mutable_leaving(); },
                  [&](const protocol::Leave& in) { Put(in, out.mutable_leave()); },
+                 [&](const protocol::Handover& in) { Put(in, out.mutable_handover()); },
+                 [&](const protocol::Saved& in) { out.mutable_saved()->set_done(in.done); },
              },
              message);
   return out;
@@ -214,6 +307,10 @@ std::optional<protocol::Upward> Decode(const wire::Upward& message) {
       return protocol::Leaving{};
     case wire::Upward::kLeave:
       return Get(message.leave());
+    case wire::Upward::kHandover:
+      return Get(message.handover());
+    case wire::Upward::kSaved:
+      return protocol::Saved{message.saved().done()};
     case wire::Upward::KIND_NOT_SET:
       break;
   }
@@ -250,6 +347,8 @@ wire::Downward Encode(const protocol::Downward& message) {
           },
           [&](const protocol::Refused& in) { Encode(in.reason, out.mutable_refused()); },
           [&](const protocol::Progress&) { out.mutable_progress(); },
+          [&](const protocol::Save&) { out.mutable_save(); },
+          [&](const protocol::Released& in) { out.mutable_released()->set_saver(in.saver.text); },
           [&](const protocol::Drain&) { out.mutable_drain(); },
           [&](const protocol::Kill&) { out.mutable_kill(); },
           [&](const protocol::Mustered& in) { out.mutable_mustered()->set_handle(in.handle); },
@@ -284,6 +383,10 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::Refused{Decode(message.refused())};
     case wire::Downward::kProgress:
       return protocol::Progress{};
+    case wire::Downward::kSave:
+      return protocol::Save{};
+    case wire::Downward::kReleased:
+      return protocol::Released{{Text(message.released().saver())}};
     case wire::Downward::kDrain:
       return protocol::Drain{};
     case wire::Downward::kKill:

@@ -64,6 +64,7 @@ wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
       if (replica.step.has_value()) added->set_step(*replica.step);
       added->set_silent_ms(absl::ToInt64Milliseconds(replica.silent));
       added->set_healing(replica.healing);
+      added->set_reason(Text(replica.reason));
     }
   }
   return reply;
@@ -84,7 +85,8 @@ std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply) {
            .state = Text(replica.state()),
            .step = replica.has_step() ? std::optional(Step(replica.step())) : std::nullopt,
            .silent = absl::Milliseconds(replica.silent_ms()),
-           .healing = replica.healing()});
+           .healing = replica.healing(),
+           .reason = Text(replica.reason())});
     }
   }
   return jobs;

@@ -13,8 +13,8 @@
 namespace stayline {
 namespace {
 
-constexpr std::array kKindNames = {"quorum", "commit",     "abort",      "heal",   "rollback",
-                                   "finish", "checkpoint", "non_finite", "damage", "stop"};
+constexpr std::array kKindNames = {"quorum",     "commit",     "abort",  "heal", "rollback",
+                                   "checkpoint", "non_finite", "damage", "stop", "skip"};
 
 }  // namespace
 

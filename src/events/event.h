@@ -21,11 +21,11 @@ struct Event {
     kAbort,
     kHeal,
     kRollback,
-    kFinish,  // For the launcher only.
     kCheckpoint,
     kNonFinite,
     kDamage,
     kStop,
+    kSkip,
   };
 
   Kind kind = Kind::kQuorum;

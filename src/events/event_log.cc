@@ -1,6 +1,7 @@
 #include "events/event_log.h"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -13,6 +14,11 @@
 #include "base/status.h"
 
 namespace stayline {
+namespace {
+
+constexpr int kRoutineBytes = EventLog::kLauncherPipeBytes / 2;
+
+}  // namespace
 
 absl::StatusOr<EventLog> EventLog::Open(const ReplicaName& replica, const std::string& path,
                                         const std::string& launcher_pipe) {
@@ -36,7 +42,7 @@ void EventLog::Record(Event event) {
   if (!file_.valid() && !launcher_.valid()) return;
   event.time = absl::Now();
   event.replica = replica_;
-  if (file_.valid() && event.kind != Event::Kind::kFinish) Append(file_, event.ToLine());
+  if (file_.valid()) Append(file_, event.ToLine());
   if (launcher_.valid()) Report(std::move(event));
 }
 
@@ -59,7 +65,16 @@ void EventLog::Report(Event event) {
 }
 
 void EventLog::ReportHeld() {
-  if (held_.has_value()) Append(launcher_, std::exchange(held_, std::nullopt)->ToLine());
+  const std::optional<Event> event = std::exchange(held_, std::nullopt);
+  if (!event.has_value()) return;
+  // The rest of the pipe is for what the summary must not lack.
+  using enum Event::Kind;
+  int unread = 0;
+  ioctl(launcher_.get(), FIONREAD, &unread);
+  if (unread < kRoutineBytes || event->kind == kRollback || event->kind == kStop ||
+      event->kind == kSkip) {
+    Append(launcher_, event->ToLine());
+  }
 }
 
 void EventLog::Append(const Fd& fd, const std::string& line) {

@@ -15,6 +15,9 @@ namespace stayline {
 // launcher if there is one. For one thread.
 class EventLog {
  public:
+  // What the launcher's pipe is to hold.
+  static constexpr int kLauncherPipeBytes = 1 << 20;
+
   // One that records and logs nothing.
   EventLog() = default;
   EventLog(EventLog&&) = default;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include "absl/strings/match.h"
 
 #include "base/log.h"
+#include "base/random.h"
 #include "base/sleep.h"
 #include "base/status.h"
 #include "codec/lighthouse.h"
@@ -58,14 +60,19 @@ std::optional<protocol::Trouble> TroubleIn(const protocol::Quorum& quorum,
 }  // namespace
 
 // A sibling may be waiting for a peer for the whole timeout, so it gets longer than that.
-Council::Council(const ManagerOptions& options, crew::Lines lines,
+Council::Council(const ManagerOptions& options, protocol::Hello identity, crew::Lines lines,
                  std::unique_ptr<client::Link> link)
     : name_(options.replica),
       watchdog_time_(*options.watchdog),
+      drains_on_signals_(options.drain_on_sigterm != false),
       heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * lines.heartbeat_interval),
       crew_({name_}, options.shard, std::move(lines), 2 * options.timeout),
-      membership_(IdentityOf(options), options.max_vetoes, options.timeout, std::move(link)) {
-  With([&](MemberRules& rules) { rules.SetKeepSteps(*options.keep_steps); });
+      membership_(std::move(identity), options.max_vetoes, options.timeout, std::move(link)) {
+  With([&](MemberRules& rules) {
+    rules.SetKeepSteps(*options.keep_steps);
+    const CheckpointOptions& own = options.checkpoints;
+    rules.SetCheckpoints({own.folder, own.every, own.steps, own.keep});
+  });
   crew_.Start(*this);
   membership_.Start(*this);
   on_cancel_.emplace(options.cancel, [this] { crew_.Lose(Error(kAborted, "it was cancelled")); });
@@ -73,21 +80,13 @@ Council::Council(const ManagerOptions& options, crew::Lines lines,
 
 Council::~Council() {
   on_cancel_.reset();
-  sigterm_.reset();
+  signals_.reset();
   crew_.Stop();
   membership_.Stop();
 }
 
 absl::Status Council::Convene(const ManagerOptions& options) {
-  absl::Status ready;
-  if (*options.drain_on_sigterm) {
-    auto watch = SigtermWatch::Start([this] {
-      LogInfo(name_, " has got SIGTERM, and leaves at the next step boundary");
-      Request(crew::Request::kLeave);
-    });
-    ready = watch.status();
-    sigterm_ = std::move(watch).value_or(nullptr);
-  }
+  const absl::Status ready = options.drain_on_sigterm == true ? WatchSignals() : absl::OkStatus();
   const auto decide = [&](Notes notes) -> absl::Status {
     RETURN_IF_ERROR(crew::MostTelling(notes));
     for (size_t shard = 1; shard < notes.size(); ++shard) {
@@ -146,11 +145,30 @@ absl::Status Council::CheckSeat(const Intent& intent) {
 absl::StatusOr<protocol::Seat> Council::AwaitQuorum(const Intent& intent,
                                                     const absl::Status& failure,
                                                     absl::Time& deadline) {
-  const Note answer = crew_.Settle("ask for a quorum to " + TopicOf(intent), {}, [&](Notes) {
-    if (!failure.ok() && SteadyNow() >= deadline && !With(std::mem_fn(&MemberRules::leaving))) {
-      return Note{Error(kDeadline, "no quorum worked in time: ", failure.message())};
-    }
-    const absl::StatusOr<protocol::Seat> seat = membership_.AwaitQuorum(intent, deadline);
+  return ShareSeat(
+      "ask for a quorum to " + TopicOf(intent), [&]() -> absl::StatusOr<protocol::Seat> {
+        if (!failure.ok() && SteadyNow() >= deadline && !With(std::mem_fn(&MemberRules::leaving))) {
+          return Error(kDeadline, "no quorum worked in time: ", failure.message());
+        }
+        return membership_.AwaitQuorum(intent, deadline);
+      });
+}
+
+absl::StatusOr<protocol::Seat> Council::SitAlone(const Intent& intent) {
+  return ShareSeat("go on alone", [&] {
+    return With([&](MemberRules& rules) -> absl::StatusOr<protocol::Seat> {
+      RETURN_IF_ERROR(rules.dismissal());
+      rules.SitAlone(intent, RandomNonce());
+      return *rules.seat();
+    });
+  });
+}
+
+// Shard 0 calls `take`, and its siblings follow.
+absl::StatusOr<protocol::Seat> Council::ShareSeat(
+    absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::Seat>()> take) {
+  const Note answer = crew_.Settle(topic, {}, [&](Notes) {
+    const absl::StatusOr<protocol::Seat> seat = take();
     return Note{seat.status(), seat.ok() && !crew_.alone() ? codec::Pack(seat->quorum) : ""};
   });
   RETURN_IF_ERROR(answer.status);
@@ -268,6 +286,31 @@ Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
 bool Council::Whether(absl::string_view topic, absl::FunctionRef<bool(MemberRules&)> question) {
   return !crew_.Settle(topic, {}, [&](Notes) { return Note{.data = With(question) ? "y" : ""}; })
               .data.empty();
+}
+
+bool Council::AwaitTurnToSave(bool finishing) {
+  const auto decide = [&](Notes) {
+    return Note{.data = membership_.AwaitTurnToSave(finishing) ? "y" : ""};
+  };
+  return !crew_.Settle("hand its state over", {}, decide).data.empty();
+}
+
+absl::Status Council::WatchSignals() {
+  if (signals_ != nullptr) signals_->Renew();
+  if (signals_ != nullptr || !drains_on_signals_) return absl::OkStatus();
+  const auto on_first = [this](int signal) {
+    LogInfo(name_, " has got SIG", sigabbrev_np(signal), ", and leaves at the next step boundary",
+            signal == SIGINT ? "; press Ctrl-C again to end it at once" : "");
+    Request(crew::Request::kLeave);
+  };
+  const auto on_second = [this] { crew_.Lose(Error(kAborted, "it was interrupted")); };
+  ASSIGN_OR_RETURN(signals_, StopSignalWatch::Start({on_first, on_second}));
+  return absl::OkStatus();
+}
+
+void Council::Stop(const absl::Status& error) {
+  With([&](MemberRules& rules) { rules.Resign(error); });
+  if (crew_.leads()) membership_.RequestLeave();
 }
 
 absl::Status Council::Depart(bool finished) {

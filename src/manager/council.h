@@ -21,7 +21,7 @@
 #include "crew/crew.h"
 #include "manager/membership.h"
 #include "manager/open_step.h"
-#include "manager/sigterm.h"
+#include "manager/stop_signals.h"
 #include "stayline/manager.h"
 
 namespace stayline {
@@ -31,7 +31,8 @@ namespace stayline {
 class Council final : crew::Crew::Observer, Membership::Observer {
  public:
   // `options` are resolved. Only shard 0 has a link.
-  Council(const ManagerOptions& options, crew::Lines lines, std::unique_ptr<client::Link> link);
+  Council(const ManagerOptions& options, protocol::Hello identity, crew::Lines lines,
+          std::unique_ptr<client::Link> link);
   ~Council() override;
 
   // Waits for the lighthouse's first answer.
@@ -44,6 +45,8 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   // time on standby moves it.
   absl::StatusOr<protocol::Seat> AwaitQuorum(const protocol::Intent& intent,
                                              const absl::Status& failure, absl::Time& deadline);
+  // A seat for one read-only step, in a quorum of this replica alone.
+  absl::StatusOr<protocol::Seat> SitAlone(const protocol::Intent& intent);
   absl::Status AwaitChange(absl::Duration timeout);
   void Vacate(const absl::Status& reason);
   // Tells the lighthouse that the seat was given up, which a later request would do too.
@@ -68,6 +71,17 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   // What shard 0 says. False once the replica is over.
   bool Whether(absl::string_view topic, absl::FunctionRef<bool(protocol::MemberRules&)> question);
 
+  // Hands the state over, and returns whether this replica is to save it. If so, ReportSave
+  // follows.
+  bool AwaitTurnToSave(bool finishing);
+  void ReportSave(bool done) { membership_.ReportSave(done); }
+
+  // From the first call on the stop signals drain the replica, unless the options forbid it.
+  absl::Status WatchSignals();
+  void StopWatchingSignals() { signals_.reset(); }
+
+  // Has the replica leave, and Depart return `error`.
+  void Stop(const absl::Status& error);
   // Takes the replica out of the job, and returns why it is out.
   absl::Status Depart(bool finished);
 
@@ -91,16 +105,19 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   void OnProgress() override { crew_.HearProgress(); }
   void OnKill() override { OnRequest(crew::Request::kKill); }
 
+  absl::StatusOr<protocol::Seat> ShareSeat(
+      absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::Seat>()> take);
   crew::Note CastBallot(const protocol::Intent& intent, std::span<const crew::Note> notes,
                         Exchange exchange);
 
   const std::string name_;
   const absl::Duration watchdog_time_;
+  const bool drains_on_signals_;
   absl::Duration heartbeat_timeout_;
 
   crew::Crew crew_;
   Membership membership_;
-  std::unique_ptr<SigtermWatch> sigterm_;
+  std::unique_ptr<StopSignalWatch> signals_;
   std::jthread watchdog_;
   std::optional<std::stop_callback<std::function<void()>>> on_cancel_;
 };

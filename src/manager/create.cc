@@ -2,14 +2,18 @@
 
 #include "manager/create.h"
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 #include <vector>
 
 #include "backends/host/switchboard.h"
 #include "base/environment.h"
+#include "base/hash.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "base/status.h"
+#include "checkpoint/run_folder.h"
 #include "client/grpc_link.h"
 #include "crew/muster.h"
 #include "manager/settings.h"
@@ -17,6 +21,39 @@
 
 namespace stayline {
 namespace {
+
+absl::StatusOr<StatusPage> OpenPage(int shard) {
+  const std::string path = Environment(kStatusPageVariable);
+  // A replica in a container cannot get at it. The event log warns of that.
+  absl::StatusOr<StatusPage> page =
+      path.empty() ? StatusPage::Create() : StatusPage::Attach(path, shard);
+  return page.ok() || path.empty() ? std::move(page) : StatusPage::Create();
+}
+
+// Marks the page as this Manager's, and returns what it says of the one before.
+std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::string& job) {
+  const StatusPage::Stage stage = page->stage.exchange(StatusPage::Stage::kJoined);
+  const uint64_t hash = Hash(BytesOf(job));
+  if (page->job.exchange(hash) != hash || stage > StatusPage::Stage::kFinishing) {
+    page->held = page->begun = 0;
+    page->open = false;
+  }
+  if (page->held == 0 && !page->open) return std::nullopt;
+  return protocol::LastStep{Step(page->held), Step(page->begun), page->open};
+}
+
+// A run with no id gets one that nobody can ask for by accident.
+absl::StatusOr<checkpoint::Folder> FindRunFolder(const ManagerOptions& options,
+                                                 const checkpoint::Owner& owner, crew::Crew& crew) {
+  const crew::Note id = crew.Settle("name its run", {}, [&](auto) {
+    return crew::Note{.data = options.run_id.empty() ? RandomHex(8) : options.run_id};
+  });
+  RETURN_IF_ERROR(id.status);
+  return checkpoint::Folder(
+      Setting("", kRunFolderVariable,
+              checkpoint::RunFolder(checkpoint::StateHome(), options.job, id.data)),
+      owner);
+}
 
 absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
                                 const ManagerOptions& options) {
@@ -29,18 +66,20 @@ absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
     ASSIGN_OR_RETURN(events, EventLog::Open({options.replica}, options.events_path,
                                             Environment(kLauncherPipeVariable)));
   }
+  ASSIGN_OR_RETURN(StatusPage page, OpenPage(options.shard));
+  const checkpoint::Owner owner = {options.job, options.shard, options.shard_count};
   std::optional<checkpoint::Folder> folder;
   if (!options.checkpoints.folder.empty()) {
-    ASSIGN_OR_RETURN(folder,
-                     checkpoint::Folder::Open(options.checkpoints.folder,
-                                              {options.job, options.shard, options.shard_count}));
+    RETURN_IF_ERROR(folder.emplace(options.checkpoints.folder, owner).Prepare());
   }
   return Equipment{.group = std::move(group),
                    .votes = std::move(votes),
                    .heal_listener = std::move(heal_listener),
                    .life = Life::Create(),
                    .events = std::move(events),
-                   .folder = std::move(folder),
+                   .page = std::move(page),
+                   .owner = owner,
+                   .job_folder = std::move(folder),
                    .timeout = options.timeout};
 }
 
@@ -55,21 +94,29 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
   if (options.network.route_to.empty()) options.network.route_to = lighthouse.address.ToString();
   ASSIGN_OR_RETURN(Equipment equipment, Equip(std::move(group), options));
 
+  protocol::Hello identity = IdentityOf(options);
+  if (options.shard == 0) identity.predecessor = TakeOver(equipment.page, options.job);
+
   crew::Lines lines;
   if (options.shard_count > 1) {
     ASSIGN_OR_RETURN(lines, crew::Muster({IdentityOf(options), options.network,
                                           options.connect_timeout, options.timeout, options.cancel},
                                          make_link(lighthouse)));
   }
-  auto council = std::make_unique<Council>(options, std::move(lines),
+  auto council = std::make_unique<Council>(options, std::move(identity), std::move(lines),
                                            options.shard == 0 ? make_link(lighthouse) : nullptr);
+  RETURN_IF_ERROR(council->Convene(options));
+  if (*options.checkpoints.auto_save) {
+    ASSIGN_OR_RETURN(equipment.run_folder,
+                     FindRunFolder(options, equipment.owner, council->crew()));
+  }
   // A job that resumes does not need replica 0, whose machine may be why it has to.
-  const bool resumes = equipment.folder.has_value() &&
-                       !equipment.folder->List().value_or(std::vector<Version>()).empty();
+  const bool resumes = std::ranges::any_of(equipment.folders(), [](const auto* folder) {
+    return !folder->List().value_or(std::vector<Version>()).empty();
+  });
   if (AwaitsFirstReplica(options) && !resumes) {
     council->With(std::mem_fn(&protocol::MemberRules::AwaitFirstReplica));
   }
-  RETURN_IF_ERROR(council->Convene(options));
   if (options.shard == 0) {
     LogInfo(options.replica, " of job ", options.job, " has reached the lighthouse at ",
             lighthouse.address.ToString(), "; peers will find it at ",

@@ -3,12 +3,14 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/time/time.h"
 
 #include "backends/host/switchboard.h"
 #include "checkpoint/folder.h"
 #include "events/event_log.h"
+#include "events/status_page.h"
 #include "heal/registry.h"
 #include "manager/life.h"
 #include "net/listener.h"
@@ -25,13 +27,25 @@ struct Equipment {
   net::Listener heal_listener;
   std::optional<Life> life;
   EventLog events;
-  std::optional<checkpoint::Folder> folder;
+  StatusPage page;
+  // Where checkpoints go: the folder that the job was given, and the run's own.
+  checkpoint::Owner owner;
+  std::optional<checkpoint::Folder> job_folder;
+  std::optional<checkpoint::Folder> run_folder;
   absl::Duration timeout;
   heal::Registry registry = {};
   absl::Duration slack = {};
 
   // How long a live member may take to get as far as this one.
   absl::Duration patience() const { return timeout + slack; }
+
+  std::vector<const checkpoint::Folder*> folders() const {
+    std::vector<const checkpoint::Folder*> all;
+    for (const auto* folder : {&job_folder, &run_folder}) {
+      if (folder->has_value()) all.push_back(&**folder);
+    }
+    return all;
+  }
 
   protocol::Handles handles() const {
     return {group->handle(), votes.handle(), heal_listener.handle(), life ? life->handle() : ""};

@@ -128,6 +128,24 @@ void Membership::SetShrinkOnly(bool shrink_only) {
   Send(rules_.MakeHeartbeat());
 }
 
+bool Membership::AwaitTurnToSave(bool finishing) {
+  const MutexLock lock(mutex_);
+  if (!rules_.dismissal().ok() || !(finishing || rules_.must_save())) return false;
+  Send(rules_.HandOver(finishing));
+  // A lighthouse that keeps this replica waiting says so with each heartbeat.
+  const absl::Time begun = SteadyNow();
+  const absl::Duration silence = protocol::kHeartbeatsPerTimeout * welcome_->heartbeat_interval;
+  while (streaming_ && rules_.awaits_handover() &&
+         changed_.Wait(mutex_, std::max(begun, progress_heard_at_) + silence)) {
+  }
+  return rules_.dismissal().ok() && !rules_.released_by().has_value();
+}
+
+void Membership::ReportSave(bool done) {
+  const MutexLock lock(mutex_);
+  Send(rules_.OnSave(done));
+}
+
 void Membership::Resign(const absl::Status& error) {
   const MutexLock lock(mutex_);
   rules_.Resign(error);

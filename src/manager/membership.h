@@ -55,6 +55,12 @@ class Membership final : client::LinkObserver {
   void Withdraw();
   void RequestLeave();
   void SetShrinkOnly(bool shrink_only);
+
+  // Hands the state over, and returns whether this replica is to save it. If so, ReportSave
+  // follows.
+  bool AwaitTurnToSave(bool finishing);
+  void ReportSave(bool done);
+
   // Leaves at once, whatever the training thread is doing.
   void Resign(const absl::Status& error);
   // Waits a moment for the lighthouse to take note, in case the process ends next. Returns why the

@@ -158,8 +158,7 @@ bool OpenStep::Veto(const absl::Status& error) {
   const absl::Cleanup tell = [this] { vetoed_.request_stop(); };  // After the lock.
   const MutexLock lock(mutex_);
   touched_ = true;
-  Fail(Error(kAborted, "vetoed: ", error.ok() ? "no reason given" : error.message()),
-       Choice::kVeto);
+  Fail(protocol::VetoFor(error), Choice::kVeto);
   return !closed_;
 }
 

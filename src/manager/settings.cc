@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <filesystem>
+#include <system_error>
+
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 
@@ -15,7 +18,12 @@
 namespace stayline {
 namespace {
 
-constexpr absl::Duration kDefaultCheckpointInterval = absl::Minutes(10);
+// Where the process was started, which is what a relative path in a variable is meant from. The
+// program may have changed its directory by the time that it makes a Manager.
+const std::filesystem::path kFirstDirectory = [] {
+  std::error_code error;
+  return std::filesystem::current_path(error);
+}();
 
 absl::Status Unreadable(const char* variable, const char* expected) {
   return Error(kBadArgument, variable, " is '", Printable(Environment(variable), kMaxNameBytes),
@@ -30,20 +38,22 @@ absl::Status Default(Int& option, const char* variable) {
   return Unreadable(variable, "a number");
 }
 
-absl::Status Default(std::optional<bool>& option, const char* variable) {
-  if (option.has_value() || absl::SimpleAtob(Setting("", variable, "0"), &option.emplace())) {
+absl::Status Default(std::optional<bool>& option, const char* variable,
+                     const char* fallback = "0") {
+  const std::string text = Setting("", variable, fallback);
+  if (option.has_value() || text.empty() || absl::SimpleAtob(text, &option.emplace())) {
     return absl::OkStatus();
   }
   return Unreadable(variable, "1 or 0");
 }
 
 absl::Status Default(std::optional<absl::Duration>& option, const char* variable,
-                     absl::Duration fallback) {
+                     std::optional<absl::Duration> fallback) {
   const std::string text = Environment(variable);
   if (!option.has_value() && !text.empty()) {
     ASSIGN_OR_RETURN(option, ParseDuration(variable, text));
   }
-  option = option.value_or(fallback);
+  if (!option.has_value()) option = fallback;
   return absl::OkStatus();
 }
 
@@ -72,27 +82,40 @@ absl::Status ResolveShards(ManagerOptions& options) {
 }
 
 absl::Status ResolveCheckpoints(CheckpointOptions& options) {
-  options.folder = Setting(options.folder, kCheckpointDirVariable);
-  if (options.folder.empty() && (options.steps != 0 || options.every.has_value())) {
-    return Error(kBadArgument, "checkpoints need a folder");
+  const std::string given(absl::StripAsciiWhitespace(options.folder));
+  const std::string named = Environment(kCheckpointDirVariable);
+  if (!given.empty()) {
+    std::error_code error;
+    options.folder = std::filesystem::absolute(given, error);
+  } else if (!named.empty()) {
+    options.folder = kFirstDirectory / named;
+  } else if (!options.folder.empty() || IsBlank(kCheckpointDirVariable)) {
+    return Error(kBadArgument, "the name of the checkpoint folder is empty; give one, or unset ",
+                 kCheckpointDirVariable);
+  }
+  RETURN_IF_ERROR(Default(options.auto_save, kAutoSaveVariable, "1"));
+  if (options.folder.empty() && !*options.auto_save &&
+      (options.steps != 0 || options.every.has_value())) {
+    return Error(kBadArgument, "checkpoints need a folder, as auto_save is off");
   }
   RETURN_IF_ERROR(Default(options.steps, kCheckpointStepsVariable));
   RETURN_IF_ERROR(Default(options.resume_anyway, kResumeAnywayVariable));
-  return Default(options.every, kCheckpointEveryVariable,
-                 options.steps == 0 ? kDefaultCheckpointInterval : absl::InfiniteDuration());
+  return Default(options.every, kCheckpointEveryVariable, std::nullopt);
 }
 
 absl::Status CheckRanges(const ManagerOptions& options) {
-  for (const auto& [name, span] : {std::pair("timeout", options.timeout),
-                                   std::pair("connect_timeout", options.connect_timeout),
-                                   std::pair("watchdog", *options.watchdog),
-                                   std::pair("checkpoints.every", *options.checkpoints.every)}) {
+  for (const auto& [name, span] :
+       {std::pair("timeout", options.timeout),
+        std::pair("connect_timeout", options.connect_timeout),
+        std::pair("watchdog", *options.watchdog),
+        std::pair("checkpoints.every", options.checkpoints.every.value_or(absl::Hours(1)))}) {
     if (span <= absl::ZeroDuration()) return Error(kBadArgument, name, " must be positive");
   }
   using Range = std::tuple<const char*, int64_t, int>;
   for (const auto& [name, value, least] :
        {Range("initial_step", options.initial_step, 0), Range("max_vetoes", options.max_vetoes, 1),
         Range("audit_steps", options.audit_steps, 0),
+        Range("max_skipped_samples", options.max_skipped_samples, 0),
         Range("checkpoints.steps", options.checkpoints.steps, 0),
         Range("checkpoints.keep", options.checkpoints.keep, 1)}) {
     if (value < least) return Error(kBadArgument, name, " is ", value, "; the least is ", least);
@@ -119,7 +142,8 @@ absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options) {
   RETURN_IF_ERROR(Default(options.min_replicas, kMinReplicasVariable));
   RETURN_IF_ERROR(Default(options.max_replicas, kMaxReplicasVariable));
   RETURN_IF_ERROR(Default(options.audit_steps, kAuditVariable));
-  RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable));
+  RETURN_IF_ERROR(Default(options.max_skipped_samples, kMaxSkippedVariable));
+  RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable, ""));
   RETURN_IF_ERROR(Default(options.keep_steps, kKeepStepsVariable));
   RETURN_IF_ERROR(Default(options.watchdog, kWatchdogVariable, absl::InfiniteDuration()));
   RETURN_IF_ERROR(ResolveCheckpoints(options.checkpoints));
@@ -141,7 +165,8 @@ protocol::Hello IdentityOf(const ManagerOptions& options) {
           .min_replicas = options.min_replicas,
           .standing = {.version = version},
           .max_replicas = options.max_replicas,
-          .keeps_checkpoints = !options.checkpoints.folder.empty()};
+          .keeps_checkpoints = !options.checkpoints.folder.empty(),
+          .auto_saves = options.checkpoints.auto_save.value_or(false)};
 }
 
 bool AwaitsFirstReplica(const ManagerOptions& options) {
@@ -153,7 +178,8 @@ bool AwaitsFirstReplica(const ManagerOptions& options) {
 std::string SharedSettings(const ManagerOptions& options) {
   return absl::StrCat("initial_step ", options.initial_step.value(), ", audit_steps ",
                       options.audit_steps, " and ", options.checkpoints.folder.empty() ? "no " : "",
-                      "checkpoints", *options.keep_steps ? ", with keep_steps" : "");
+                      "checkpoints", *options.checkpoints.auto_save ? "" : ", without auto_save",
+                      *options.keep_steps ? ", with keep_steps" : "");
 }
 
 }  // namespace stayline

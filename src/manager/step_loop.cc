@@ -4,6 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "absl/time/clock.h"
+
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
@@ -12,7 +14,6 @@
 namespace stayline {
 namespace {
 
-using protocol::AuditScope;
 using protocol::Intent;
 using protocol::MemberRules;
 using protocol::StepKind;
@@ -42,7 +43,9 @@ StepLoop::StepLoop(const ManagerOptions& options, Equipment equipment,
       audit_steps_(options.audit_steps),
       equipment_(std::move(equipment)),
       council_(std::move(council)),
-      checkpointer_(options.checkpoints, equipment_, *council_),
+      loader_(*options.checkpoints.resume_anyway, equipment_, *council_),
+      saver_(equipment_, *council_),
+      bad_samples_(options.max_skipped_samples),
       auditor_(equipment_.registry, equipment_.timeout),
       step_{.number = options.initial_step,
             .members = {name_},
@@ -74,6 +77,13 @@ absl::Status StepLoop::RegisterSetting(const std::string& name, std::string valu
   return equipment_.registry.AddSetting(name, std::move(value));
 }
 
+absl::Status StepLoop::RegisterSamples(SampleHooks hooks) {
+  RETURN_IF_ERROR(CheckCanRegister("a sampler"));
+  RETURN_IF_ERROR(bad_samples_.Register(std::move(hooks)));
+  council_->With(std::mem_fn(&MemberRules::SetDealsSamples));
+  return absl::OkStatus();
+}
+
 absl::Status StepLoop::CheckCanRegister(const std::string& name) const {
   if (!started_) return absl::OkStatus();
   return Error(kBadArgument, "'", name, "' must be registered before the first step");
@@ -102,12 +112,17 @@ absl::StatusOr<StepInfo> StepLoop::StartReadOnlyStep(const std::string& label) {
 
 absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   RETURN_IF_ERROR(DropUntouchedStep());
+  whole_ = !intent.read_only();
+  if (whole_ && !stop_.ok()) return Stop(stop_);
   absl::Time deadline = SteadyNow() + equipment_.patience();
   RETURN_IF_ERROR(AwaitTerm(intent, deadline));
+  RETURN_IF_ERROR(council_->WatchSignals());
   intent_ = intent;
   auto [step, kept] = council_->With(
       [&](MemberRules& rules) { return std::pair(rules.Plan(intent), rules.keeping()); });
-  RETURN_IF_ERROR(checkpointer_.SaveIfDue(step));
+  // A program resumes at the top of its loop, and may yet act on a read-only step's result.
+  if (step.read_only) saver_.Invalidate();
+  if (!step.read_only) RETURN_IF_ERROR(PrepareToTrain(step));
   if (audit_steps_ > 0 && !step.read_only && step.number % audit_steps_ == 0) {
     council_->With(std::mem_fn(&MemberRules::RequestAudit));
   }
@@ -126,6 +141,61 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   step_ = step;
   open_step_ = opened;
   return step;
+}
+
+absl::Status StepLoop::PrepareToTrain(const StepInfo& step) {
+  if (shard_ == 0) {
+    const StatusPage& page = equipment_.page;
+    page->held.store(step.number, std::memory_order_relaxed);
+    page->begun.store(step.number, std::memory_order_relaxed);
+    page->open.store(true, std::memory_order_relaxed);
+    page->searchable.store(bad_samples_.registered(), std::memory_order_relaxed);
+    page->trial.store(step.trial.has_value(), std::memory_order_relaxed);
+  }
+  absl::StatusOr<std::vector<std::string>> skips = bad_samples_.Review(step, term_->quorum());
+  if (!skips.ok()) {
+    RETURN_IF_ERROR(AuditBeforeSaving());
+    council_->With([](MemberRules& rules) {
+      if (rules.seat().has_value()) rules.AcceptStop();
+    });
+    dealt_ = step;
+    return Stop(skips.status());
+  }
+  skips_ = *std::move(skips);
+  if (step.trial.has_value()) {
+    const int64_t size = bad_samples_.ShareSize(step);
+    council_->With([size](MemberRules& rules) { rules.SetShareSize(size); });
+  }
+  return SaveIfDue(step);
+}
+
+absl::Status StepLoop::SaveIfDue(const StepInfo& step) {
+  if (!equipment_.job_folder.has_value() && !equipment_.run_folder.has_value())
+    return absl::OkStatus();
+  const protocol::Quorum& quorum = term_->quorum();
+  const bool first = std::exchange(scheduled_for_, quorum.id) != quorum.id;
+  // Nobody can audit a sole holder.
+  const bool sole = step.members.size() == 1 ||
+                    (first && std::ranges::count_if(quorum.members, &protocol::Member::holds) == 1);
+  const absl::Time now = absl::Now();
+  if (first) {
+    schedule_.OnQuorum(council_->With([](MemberRules& rules) { return rules.checkpoints(); }),
+                       quorum.save_step, std::exchange(lost_peer_, false) && sole, now);
+  }
+  schedule_.OnStep(step, now, [this](Step from) { return saver_.HasFrom(from); });
+  if (!step.is_leader) return absl::OkStatus();
+  const auto [audited, fresh] = council_->With([](MemberRules& rules) {
+    return std::pair(rules.audited(), rules.version()->committed_by.counter == 0);
+  });
+  // A first state, or one from a checkpoint, needs no saving.
+  if (fresh) schedule_.Cancel();
+  if (!(audited || (first && sole)) ||
+      !council_->Whether("see if a checkpoint is due", [this](auto&) { return schedule_.due(); })) {
+    return absl::OkStatus();
+  }
+  const absl::Status saved = saver_.Save().status();  // Training goes on whatever the disks say.
+  schedule_.OnSaved(now, absl::Now());
+  return saved;
 }
 
 void StepLoop::ReportSamples(int64_t samples) {
@@ -176,7 +246,7 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
   if (mender_.has_value()) AwaitContributions().IgnoreError();  // The vote will say it.
   std::optional<OpenStep::Result> own = CloseStep();
   if (!own.has_value()) return NoOpenStep("Commit");
-  own->evidence.saves_next = !dealt_.read_only && checkpointer_.SavesAfter(dealt_);
+  own->evidence.saves_next = !dealt_.read_only && schedule_.SavesAfter(dealt_);
   const QuorumId quorum = term_.has_value() ? term_->id() : dealt_.quorum;
   Verdict verdict =
       early_verdict_.has_value() ? *std::exchange(early_verdict_, {}) : Vote(intent_, *own);
@@ -192,6 +262,7 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
     RETURN_IF_ERROR(council_->crew().loss());
     if (IsMisuse(outcome.reason)) return outcome.reason;
   } else if (!dealt_.read_only) {
+    whole_ = false;
     if (quorum != dealt_.quorum) dealt_.is_leader = step().is_leader;
     for (const auto& hook : commit_hooks_) hook(dealt_, outcome);
   }
@@ -201,8 +272,10 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
 Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
   const Step step = council_->With([](MemberRules& rules) { return rules.version()->step; });
   Verdict verdict = term_->AuditAndVote(intent, own, auditor_);
-  failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
-  if (!intent.read_only()) retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
+  const bool trial = intent.kind == StepKind::kTrain && dealt_.trial.has_value();
+  if (!trial) failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
+  if (!intent.read_only() && !trial)
+    retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
   if (verdict.finding != Verdict::Finding::kNone) ActOnFinding(step, verdict);
   if (verdict.quorum_ends) EndTerm(verdict.outcome.reason);
   return verdict;
@@ -211,25 +284,37 @@ Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
 void StepLoop::ActOnFinding(Step step, Verdict& verdict) {
   absl::Status& reason = verdict.outcome.reason;
   reason = Annotate(reason, "at step ", step.value());
-  Event event = {.kind = verdict.states_differ() ? Event::Kind::kDamage : Event::Kind::kNonFinite,
-                 .step = step,
-                 .quorum = term_->id(),
-                 .reason = std::string(reason.message())};
+  const Event event = {
+      .kind = verdict.states_differ() ? Event::Kind::kDamage : Event::Kind::kNonFinite,
+      .step = step,
+      .quorum = term_->id(),
+      .reason = std::string(reason.message())};
   equipment_.events.Tell(event);
   if (!verdict.job_stops) return;
   reason = Reword(reason, absl::StrCat("the job stops ", reason.message(), ". ",
                                        verdict.states_differ() ? kIfStatesDiffer : kIfNotFinite));
-  council_->With([&](MemberRules& rules) { rules.Stop(reason); });
-  event.kind = Event::Kind::kStop;
-  event.reason = std::string(reason.message());
-  equipment_.events.Record(event);
+  AnnounceStop(step, reason);
 }
 
 void StepLoop::Report(QuorumId quorum, const Verdict& verdict) {
   const StepOutcome& outcome = verdict.outcome;
   const StepInfo& step = dealt_;
   if (outcome.committed && step.read_only) return;
-  if (!outcome.committed && verdict.finding == Verdict::Finding::kNone && shard_ == 0) {
+  if (outcome.committed && shard_ == 0) {
+    const StatusPage& page = equipment_.page;
+    page->held.store(step.number + 1, std::memory_order_relaxed);
+    page->open.store(false, std::memory_order_relaxed);
+    page->commits.fetch_add(1, std::memory_order_relaxed);
+  }
+  for (std::string& skip : outcome.committed ? std::exchange(skips_, {}) : decltype(skips_)()) {
+    const Event event = {.kind = Event::Kind::kSkip,
+                         .step = step.number,
+                         .quorum = quorum,
+                         .reason = std::move(skip)};
+    step.is_leader ? equipment_.events.Tell(event) : equipment_.events.Record(event);
+  }
+  if (!outcome.committed && verdict.finding == Verdict::Finding::kNone && shard_ == 0 &&
+      !step.trial.has_value()) {
     LogInfo(name_.text, " did not commit ", step.read_only ? "a read-only step at " : "", "step ",
             step.number.value(), ": ", outcome.reason.message());
   }
@@ -258,41 +343,9 @@ void StepLoop::SetSlack(absl::Duration slack) {
   council_->With([this](MemberRules& rules) { rules.SetSlack(next_slack_); });
 }
 
-absl::Status StepLoop::Finish(bool audit) {
-  RETURN_IF_ERROR(DropUntouchedStep());
-  const Intent intent = {.kind = StepKind::kFinish};
-  auditor_.BeginStep();
-  for (absl::Time deadline = SteadyNow() + equipment_.patience(); !holds_final_state_;) {
-    if (const absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
-      // The vote may have reached others and not this replica.
-      if (holds_final_state_) break;
-      return seated;
-    }
-    // A member that trains on would otherwise wait for this one in its next operation.
-    equipment_.group->Abort("this replica is finishing");
-    const StepInfo last = council_->With([&](MemberRules& rules) { return rules.Plan(intent); });
-    {
-      const MutexLock lock(mutex_);
-      step_ = last;
-    }
-    if (term_->healing()) term_->Oversee([] { return true; });
-    const Verdict verdict =
-        Vote(intent, {.evidence = {.scope = audit ? AuditScope::kWindow : AuditScope::kDeclined}});
-    if (verdict.somebody_trains) {
-      council_->Depart(false).IgnoreError();
-      return Error(kLeft,
-                   "other replicas train on, so this one has left the job instead of ending it");
-    }
-    if (verdict.quorum_ends) continue;
-    term_.reset();
-    holds_final_state_ = true;
-    const absl::Status saved = checkpointer_.SaveAtFinish(last);
-    council_->Depart(true).IgnoreError();
-    RETURN_IF_ERROR(saved);
-  }
-  const Step last = council_->With([](MemberRules& rules) { return rules.version()->step; });
-  equipment_.events.Record({.kind = Event::Kind::kFinish, .step = last});
-  return absl::OkStatus();
+void StepLoop::SetStep(const StepInfo& step) {
+  const MutexLock lock(mutex_);
+  step_ = step;
 }
 
 std::shared_ptr<OpenStep> StepLoop::open_step() const {

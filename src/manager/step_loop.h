@@ -9,10 +9,13 @@
 
 #include "base/mutex.h"
 #include "manager/auditor.h"
-#include "manager/checkpointer.h"
+#include "manager/bad_samples.h"
+#include "manager/checkpoint_loader.h"
+#include "manager/checkpoint_saver.h"
 #include "manager/council.h"
 #include "manager/mender.h"
 #include "manager/open_step.h"
+#include "manager/save_schedule.h"
 #include "manager/term.h"
 #include "stayline/manager.h"
 
@@ -28,6 +31,7 @@ class StepLoop final : public Manager {
   absl::Status RegisterBuffer(const std::string& name, Buffer buffer, StateKind kind) override;
   absl::Status RegisterState(const std::string& name, StateHooks hooks) override;
   absl::Status RegisterSetting(const std::string& name, std::string value) override;
+  absl::Status RegisterSamples(SampleHooks hooks) override;
   absl::Status SetInitialStep(Step step) override;
   void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) override;
 
@@ -49,6 +53,8 @@ class StepLoop final : public Manager {
 
   absl::Status AwaitChange(absl::Duration timeout) override;
   void Leave() override;
+  absl::Status Abandon(const absl::Status& reason, std::optional<bool> whole) override;
+  void StopJob(const absl::Status& reason) override;
   void SetShrinkOnly(bool shrink_only) override;
   void SetSlack(absl::Duration slack) override;
   absl::Status Finish(bool audit) override;
@@ -57,6 +63,9 @@ class StepLoop final : public Manager {
   static absl::Status NoOpenStep(absl::string_view what);
 
   absl::StatusOr<StepInfo> Start(const protocol::Intent& intent);
+  // What precedes a training step that has been planned: a stop, or a save.
+  absl::Status PrepareToTrain(const StepInfo& step);
+  absl::Status SaveIfDue(const StepInfo& step);
   Work SubmitToStep(Operation operation, OpenStep::Role role);
   absl::Status CheckCanRegister(const std::string& name) const;
 
@@ -66,6 +75,11 @@ class StepLoop final : public Manager {
   absl::Status Introduce();
   // Returns once `term_` is fit for a step: connected, healed and not revoked.
   absl::Status AwaitTerm(const protocol::Intent& intent, absl::Time& deadline);
+  // Returns once a term has begun, or a checkpoint has been loaded. `failure` ended the last.
+  absl::Status AwaitNewTerm(const protocol::Intent& intent, absl::Status failure,
+                            absl::Time& deadline);
+  absl::StatusOr<protocol::Seat> AwaitSeat(const protocol::Intent& intent,
+                                           const absl::Status& failure, absl::Time& deadline);
   // A vote with no step, which may end the term. It fails only if a hook does.
   absl::Status AuditBeforeSaving();
   // Whether to try for another quorum after this failure to begin a term. If so, counts it.
@@ -77,8 +91,22 @@ class StepLoop final : public Manager {
   void GiveUp(const absl::Status& reason);
   // Slows down a replica whose quorums keep failing, so that it does not flood the others.
   void BackOff() const;
+
+  // In step_loop_ending.cc.
+  //
   // For a replica that is out of the job, or is to go now. Returns why.
   absl::Status Retire();
+  // For one that stays in the job, though its program may now end. Returns `reason`.
+  absl::Status StopWaiting(const absl::Status& reason);
+  // Saves the state if it is whole and nobody else has it, and if that fails tries again until
+  // `deadline`. The replica must have no seat.
+  absl::Status SecureState(absl::Time deadline = absl::InfinitePast());
+  // Tells everybody that the job stops, and has the replica leave.
+  void AnnounceStop(Step step, const absl::Status& reason);
+  absl::Status Stop(const absl::Status& reason);
+  absl::Status VoteToFinish(bool audit);
+  absl::Status SaveLastState(StepInfo& last);
+  void SetStage(const absl::Status& ending) const;
 
   // In step_loop_keeping.cc.
   void StartKeeping(const std::shared_ptr<OpenStep>& step);
@@ -96,6 +124,7 @@ class StepLoop final : public Manager {
   void ActOnFinding(Step step, protocol::Verdict& verdict);
   void Report(QuorumId quorum, const protocol::Verdict& verdict);
 
+  void SetStep(const StepInfo& step);
   std::shared_ptr<OpenStep> open_step() const;
   // Closes the open step, if there is one, and returns how it went on this replica.
   std::optional<OpenStep::Result> CloseStep();
@@ -112,7 +141,10 @@ class StepLoop final : public Manager {
   // Likewise, but lent to `mender_` while there is one.
   Equipment equipment_;
   const std::unique_ptr<Council> council_;
-  Checkpointer checkpointer_;
+  CheckpointLoader loader_;
+  CheckpointSaver saver_;
+  SaveSchedule schedule_;
+  BadSamples bad_samples_;
   Auditor auditor_;
   std::optional<Term> term_;
   std::vector<std::function<void(const StepInfo&, const StepOutcome&)>> commit_hooks_;
@@ -122,6 +154,12 @@ class StepLoop final : public Manager {
   std::optional<protocol::Verdict> early_verdict_;
   bool started_ = false;
   bool holds_final_state_ = false;
+  QuorumId scheduled_for_;  // The last quorum that `schedule_` was told of.
+  bool whole_ = false;      // The state is as the start of a training step has found it.
+  bool lost_peer_ = false;  // A quorum of several has failed since the last training step began.
+  bool sat_alone_ = false;  // The last term was for lack of a quorum.
+  absl::Status stop_;       // Of StopJob.
+  std::vector<std::string> skips_;  // The samples that the open step is the first to leave out.
   // What has replaced the state most recently, since the last step was opened.
   enum class Origin : uint8_t { kNone, kPeers, kCheckpoint } origin_ = Origin::kNone;
   int failures_in_a_row_ = 0;

@@ -1,4 +1,4 @@
-// From one term to the next: asking for a quorum until one works, and leaving the job.
+// From one term to the next: asking for a quorum until one works.
 
 #include <algorithm>
 #include <functional>
@@ -34,32 +34,58 @@ absl::Status StepLoop::Introduce() {
 
 absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
   RETURN_IF_ERROR(Introduce());
-  for (absl::Status failure;;) {
-    if (term_.has_value()) failure = council_->CheckSeat(intent);
-    if (term_.has_value() && !failure.ok()) EndTerm(failure);
-    if (term_.has_value()) {
-      if (intent.read_only() || !council_->With(std::mem_fn(&MemberRules::audit_is_due))) {
-        return absl::OkStatus();
-      }
+  for (;;) {
+    const absl::Status fit = term_.has_value() ? council_->CheckSeat(intent) : absl::OkStatus();
+    if (!fit.ok()) EndTerm(fit);
+    if (!term_.has_value()) {
+      RETURN_IF_ERROR(AwaitNewTerm(intent, fit, deadline));
+    } else if (!intent.read_only() && council_->With(std::mem_fn(&MemberRules::audit_is_due))) {
       RETURN_IF_ERROR(AuditBeforeSaving());
       deadline = SteadyNow() + equipment_.patience();
-      continue;
+    } else {
+      return absl::OkStatus();
     }
+  }
+}
+
+absl::Status StepLoop::AwaitNewTerm(const Intent& intent, absl::Status failure,
+                                    absl::Time& deadline) {
+  // The time that it takes to load or to heal does not count.
+  const auto renew = [&] { deadline = SteadyNow() + equipment_.patience(); };
+  do {
     BackOff();
-    ASSIGN_OR_RETURN(const bool resumed, checkpointer_.ResumeIfStateless());
+    ASSIGN_OR_RETURN(const bool resumed, loader_.ResumeIfStateless());
     if (resumed) {
-      deadline = SteadyNow() + equipment_.patience();
+      renew();
       origin_ = Origin::kCheckpoint;
     }
-    const absl::StatusOr<protocol::Seat> seat = council_->AwaitQuorum(intent, failure, deadline);
-    if (!seat.ok()) return seat.status().code() == kDeadline ? seat.status() : Retire();
+    const absl::StatusOr<protocol::Seat> seat = AwaitSeat(intent, failure, deadline);
+    if (!seat.ok())
+      return seat.status().code() == kDeadline ? StopWaiting(seat.status()) : Retire();
     ASSIGN_OR_RETURN(const bool gave_way, PreferCheckpoint(*seat));
     failure = gave_way ? absl::OkStatus() : BeginTerm(*seat);
-    // The time that it took to load or to heal does not count.
-    if (failure.ok() && (gave_way || term_->healed()))
-      deadline = SteadyNow() + equipment_.patience();
-    if (!failure.ok() && !MayAskAgain(failure)) return failure;
+    if (failure.ok() && (gave_way || term_->healed())) renew();
+  } while (!failure.ok() && MayAskAgain(failure));
+  return failure.ok() ? failure : StopWaiting(failure);
+}
+
+absl::StatusOr<protocol::Seat> StepLoop::AwaitSeat(const Intent& intent,
+                                                   const absl::Status& failure,
+                                                   absl::Time& deadline) {
+  if (sat_alone_) deadline = std::min(deadline, SteadyNow() + council_->heartbeat_timeout());
+  absl::StatusOr<protocol::Seat> seat = council_->AwaitQuorum(intent, failure, deadline);
+  // The state cannot be saved before the program has got past its read-only steps.
+  sat_alone_ = !seat.ok() && intent.read_only() && council_->AwaitTurnToSave(false);
+  if (sat_alone_) {
+    council_->ReportSave(false);
+    seat = council_->SitAlone(intent);
   }
+  const std::string& folder = seat.ok() ? seat->quorum->checkpoints.folder : "";
+  if (!equipment_.job_folder.has_value() && !folder.empty()) {
+    equipment_.job_folder.emplace(folder, equipment_.owner);
+    if (shard_ == 0) LogInfo(name_.text, " takes the job's checkpoint folder, ", folder);
+  }
+  return seat;
 }
 
 absl::Status StepLoop::AuditBeforeSaving() {
@@ -76,11 +102,11 @@ bool StepLoop::MayAskAgain(const absl::Status& failure) {
 }
 
 absl::StatusOr<bool> StepLoop::PreferCheckpoint(const protocol::Seat& seat) {
-  const absl::StatusOr<bool> newer = checkpointer_.HasNewerThan(seat);
+  const absl::StatusOr<bool> newer = loader_.HasNewerThan(seat);
   if (newer.ok() && !*newer) return false;
   GiveUp(newer.ok() ? Error(kAborted, "it has a newer checkpoint") : newer.status());
   RETURN_IF_ERROR(newer.status());
-  ASSIGN_OR_RETURN(const bool loaded, checkpointer_.Resume(*seat.quorum));
+  ASSIGN_OR_RETURN(const bool loaded, loader_.Resume(*seat.quorum));
   if (loaded) origin_ = Origin::kCheckpoint;
   return true;
 }
@@ -97,6 +123,7 @@ absl::Status StepLoop::BeginTerm(const protocol::Seat& seat) {
 }
 
 void StepLoop::EndTerm(const absl::Status& reason) {
+  lost_peer_ |= !reason.ok() && term_.has_value() && term_->quorum().members.size() > 1;
   term_.reset();
   council_->Vacate(reason);
 }
@@ -105,13 +132,6 @@ void StepLoop::GiveUp(const absl::Status& reason) {
   EndTerm(reason);
   // Members may be waiting for this one to connect, and it may never ask for another quorum.
   council_->Withdraw();
-}
-
-absl::Status StepLoop::Retire() {
-  holds_final_state_ |= council_->Whether("leave", std::mem_fn(&MemberRules::holds_final_state));
-  const absl::Status saved = checkpointer_.SaveBeforeLeaving();
-  const absl::Status dismissal = council_->Depart(false);
-  return saved.ok() ? dismissal : saved;
 }
 
 void StepLoop::BackOff() const {

@@ -53,8 +53,9 @@ Term::~Term() { equipment_.group->Abort("the quorum has ended"); }
 absl::Status Term::Begin() {
   if (quorum_.lost_step > quorum_.version.step) {
     equipment_.events.Tell(EventOf(
-        Event::Kind::kRollback, absl::StrCat("the job had reached step ", quorum_.lost_step.value(),
-                                             " on replicas that are gone")));
+        Event::Kind::kRollback,
+        absl::StrCat("the job goes back from step ", quorum_.lost_step.value(), " to step ",
+                     quorum_.version.step.value(), ", as the replicas that held it are gone")));
   }
   WatchLives();
   RETURN_IF_ERROR(council_.Together("connect", quorum_.id, [this] { return Connect(); }));

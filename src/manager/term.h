@@ -56,6 +56,7 @@ class Term {
 
   QuorumId id() const { return quorum_.id; }
   const std::stop_token& interrupted() const { return interrupted_; }
+  const protocol::Quorum& quorum() const { return quorum_; }
   bool healed() const { return !seat_.self().holds; }
 
  private:

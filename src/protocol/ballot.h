@@ -18,7 +18,7 @@ enum class Choice : uint8_t {
 };
 
 // What a member does after the step.
-enum class Course : uint8_t { kStays = 0, kLeaves = 1, kLeavesAndCanSave = 2 };
+enum class Course : uint8_t { kStays = 0, kLeaves = 1 };
 
 // What a member has seen of the step's gradient. Later values imply earlier faults.
 enum class GradientState : uint8_t {

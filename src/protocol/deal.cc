@@ -22,7 +22,7 @@ std::optional<Rank> RankIn(const Quorum& quorum, const ReplicaName& name) {
 void Deal::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const {
   step.quorum = among.id;
   step.rank = *RankIn(among, self);
-  step.is_leader = std::ranges::find_if(among.members, &Member::holds)->name == self;
+  step.is_leader = step.rank == among.leader;
   step.members.clear();
   step.contributors.clear();
   for (const Member& member : among.members) {
@@ -30,6 +30,10 @@ void Deal::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step
     step.members.push_back(member.name);
   }
   step.contributes = std::ranges::binary_search(step.contributors, step.rank);
+  step.skipped.clear();
+  if (step.read_only || step.number != quorum->version.step) return;
+  step.trial = quorum->trial;
+  for (const BadSample& bad : quorum->bad_samples) step.skipped.push_back(bad.sample);
 }
 
 bool Deal::Covers(const Quorum& later) const {

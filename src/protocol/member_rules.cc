@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/strip.h"
+
 #include "base/hash.h"
 #include "base/overloaded.h"
 #include "base/status.h"
@@ -14,15 +16,7 @@ namespace {
 // A program that takes more read-only steps in a row than this may never train again.
 constexpr int kMostEndsPutOff = 32;
 
-// Of the members that leave by one vote, the first that can saves, if too few stay to train on.
-std::optional<Rank> Saver(std::span<const Ballot> ballots, int min_replicas) {
-  const auto first = std::ranges::find(ballots, Course::kLeavesAndCanSave, &Ballot::course);
-  if (first == ballots.end() ||
-      std::ranges::count(ballots, Course::kStays, &Ballot::course) >= min_replicas) {
-    return std::nullopt;
-  }
-  return Rank(static_cast<int>(first - ballots.begin()));
-}
+constexpr const char* kOwnNotFinite = "the gradient has a NaN or an infinity";
 
 }  // namespace
 
@@ -41,6 +35,7 @@ std::vector<Upward> MemberRules::OnConnected() {
   Hello hello = identity_;
   hello.standing = MakeHeartbeat();
   hello.sequence = sequence_;
+  if (sequence_ > 0) hello.predecessor.reset();
   if (hello.standing.quorum.has_value()) {
     for (const Member& member : seat_->quorum->members) hello.members.push_back(member.name);
   }
@@ -56,12 +51,17 @@ void MemberRules::OnDisconnected() {
   // Without a lighthouse there would be no next quorum, so keep this one (G6).
   term_.change_wanted = false;
   term_.joiner_coming = false;
+  term_.lighthouse_lost = true;
   waiting_ = {};
+  awaits_handover_ = false;
 }
 
 Heartbeat MemberRules::MakeHeartbeat() const {
   Heartbeat heartbeat = {.version = version_, .progress = progress_, .shrink_only = shrink_only_};
-  if (seat_.has_value() && term_.revocation.ok()) heartbeat.quorum = seat_->quorum->id;
+  // A quorum of the replica's own making has the counter 0.
+  if (seat_.has_value() && term_.revocation.ok() && seat_->quorum->id.counter > 0) {
+    heartbeat.quorum = seat_->quorum->id;
+  }
   return heartbeat;
 }
 
@@ -96,6 +96,12 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Drain&) { replies.emplace_back(RequestLeave()); },
                  [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
                  [](const Mustered&) {},
+                 [&](const Save&) { chosen_ = std::exchange(awaits_handover_, false); },
+                 [&](const Released& released) {
+                   if (!std::exchange(awaits_handover_, false)) return;
+                   released_by_ = released.saver;
+                   needs_no_save_ = true;
+                 },
                  [&](const Declined& declined) {
                    if (!asking_.has_value() || declined.sequence != sequence_) return;
                    declined_ = Error(kAborted, declined.reason);
@@ -121,7 +127,8 @@ std::vector<Upward> MemberRules::OnOffer(const Offer& offer) {
 bool MemberRules::Fits(const Quorum& quorum) const {
   const auto self = std::ranges::find(quorum.members, identity_.replica, &Member::name);
   if (self == quorum.members.end() || self->holds != (version_ == quorum.version) ||
-      std::ranges::none_of(quorum.members, &Member::holds) ||
+      quorum.leader < 0 || quorum.leader >= std::ssize(quorum.members) ||
+      !quorum.members[quorum.leader].holds ||
       std::ranges::any_of(
           quorum.members,
           [&](const Member& m) { return std::ssize(m.shards) != identity_.shard_count; }) ||
@@ -138,12 +145,29 @@ void MemberRules::Follow(std::shared_ptr<const Quorum> quorum) {
   if (seat_->self().holds) version_ = seat_->quorum->version;
 }
 
+void MemberRules::SitAlone(const Intent& intent, uint64_t nonce) {
+  const Member self = {identity_.replica, shards_, true, true};
+  Sit(std::make_shared<Quorum>(Quorum{.id = {.nonce = nonce},
+                                      .version = *version_,
+                                      .intent = intent,
+                                      .members = {self},
+                                      .one_step = true}));
+}
+
 void MemberRules::Sit(std::shared_ptr<const Quorum> quorum) {
   if (!quorum->intent.dealt_by.has_value()) deal_ = {quorum};
   const Rank rank = *RankIn(*quorum, identity_.replica);
+  // One who leads a single step only stands in.
+  if (!quorum->one_step) leads_ = quorum->leader == rank;
+  checkpoints_.FillFrom(quorum->checkpoints);
+  // A bad sample that has been found explains the failures so far.
+  if (std::exchange(bad_samples_known_, quorum->bad_samples.size()) < quorum->bad_samples.size()) {
+    non_finite_tries_ = 0;
+    vetoes_in_a_row_.clear();
+  }
   seat_ = {std::move(quorum), rank};
   term_ = {};
-  state_is_safe_ = false;
+  needs_no_save_ = false;
 }
 
 Layout MemberRules::Describe(Layout layout, std::vector<Handles> shards) {
@@ -166,7 +190,10 @@ Ready MemberRules::Ask(const Intent& intent) {
           .exit = exit_,
           .shrink_only = shrink_only_,
           .slack = slack_,
-          .awaits_first = version_.has_value() && version_ == unwanted_version_};
+          .awaits_first = version_.has_value() && version_ == unwanted_version_,
+          .leads = leads_,
+          .deals_samples = deals_samples_,
+          .checkpoints = checkpoints_};
 }
 
 Withdraw MemberRules::StopAsking() {
@@ -212,11 +239,12 @@ absl::Status MemberRules::CheckCanKeep(QuorumId dealt_by) const {
 }
 
 StepInfo MemberRules::Plan(const Intent& intent) const {
-  StepInfo step = {.number = version_->step,
-                   .read_only = intent.read_only(),
-                   .shard = identity_.shard,
-                   .shard_count = identity_.shard_count,
-                   .keepable = keeps_steps_ && intent.kind == StepKind::kTrain};
+  StepInfo step = {
+      .number = version_->step,
+      .read_only = intent.read_only(),
+      .shard = identity_.shard,
+      .shard_count = identity_.shard_count,
+      .keepable = keeps_steps_ && intent.kind == StepKind::kTrain && !in_trial(intent.kind)};
   const Deal deal = keeping() && intent.kind == StepKind::kTrain
                         ? *deal_
                         : Deal{seat_->quorum, term_.in_lockstep};
@@ -231,10 +259,23 @@ StepInfo MemberRules::Regroup(StepInfo step) const {
 }
 
 void MemberRules::CountVeto(const Intent& intent, const absl::Status& error) {
+  if (intent.kind == StepKind::kTrain) NoteAttempt(Attempt::Outcome::kAtFault, error);
+  if (in_trial(intent.kind) && seat_->self().contributes) return;
   if (++vetoes_in_a_row_[intent.kind] < max_vetoes_) return;
   Stop(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", max_vetoes_,
              " steps in a row from committing; the last: ", error.message()));
 }
+
+void MemberRules::NoteAttempt(Attempt::Outcome outcome, const absl::Status& reason) {
+  term_.attempt = {.quorum = seat_->quorum->id,
+                   .step = version_.value_or(seat_->quorum->version).step,
+                   .outcome = outcome,
+                   .may_pass = MayPass(reason),
+                   .reason = std::string(absl::StripPrefix(reason.message(), "vetoed: ")),
+                   .share_size = term_.share_size};
+}
+
+void MemberRules::AcceptStop() { NoteAttempt(Attempt::Outcome::kStopped, {}); }
 
 AuditWindow MemberRules::audit_window(const Intent& intent) const {
   // In a read-only step the program may have swapped other weights in.
@@ -248,7 +289,10 @@ bool MemberRules::WantsAudit(const Intent& intent) const {
 
 Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
   const bool own_wish = intent.kind == StepKind::kFinish ? term_.joiner_coming : leaving_;
-  const Course way_out = identity_.keeps_checkpoints ? Course::kLeavesAndCanSave : Course::kLeaves;
+  const Quorum& quorum = *seat_->quorum;
+  const bool last_step = quorum.one_step || (quorum.ends_at_save_step && !term_.lighthouse_lost &&
+                                             intent.kind == StepKind::kTrain &&
+                                             quorum.save_step == version_->step + 1);
   const bool kept = keeping() && intent.kind == StepKind::kTrain;
   const AuditScope least = WantsAudit(intent) ? AuditScope::kWantsWhole : AuditScope::kWindow;
   return {.version = *version_,
@@ -256,8 +300,8 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .samples = evidence.samples,
           .kind = intent.kind,
           .choice = evidence.choice,
-          .wants_change = own_wish || term_.change_wanted || seat_->quorum->one_step,
-          .course = leaving_ ? way_out : Course::kStays,
+          .wants_change = own_wish || term_.change_wanted || last_step,
+          .course = leaving_ ? Course::kLeaves : Course::kStays,
           .gradient = evidence.gradient,
           .scope = std::max(evidence.scope, least),
           .trust = audit_.trust(),
@@ -277,10 +321,25 @@ Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
     audit_.Request();  // It stands if the quorum breaks before the next ballots have come.
     return verdict;
   }
+  if (in_trial(ballots[0].kind)) OnTrial(verdict);
   OnFindings(ballots, verdict);
   if (verdict.outcome.committed) OnCommit(ballots, verdict);
   term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
   return verdict;
+}
+
+// A trial commits nothing, and a gradient that is not finite is only its result.
+void MemberRules::OnTrial(Verdict& verdict) {
+  const bool passed = verdict.outcome.committed;
+  if (!passed && verdict.finding != Verdict::Finding::kNotFinite) return;
+  if (seat_->self().contributes) {
+    NoteAttempt(passed ? Attempt::Outcome::kPassed : Attempt::Outcome::kAtFault,
+                passed ? absl::OkStatus() : Error(kNotFinite, kOwnNotFinite));
+  }
+  verdict = {.outcome = {.reason = Error(kAborted, "it was a trial of some samples")},
+             .counted = true,
+             .somebody_trains = true,
+             .audited = verdict.audited};
 }
 
 void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& verdict) {
@@ -288,17 +347,18 @@ void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& ver
     return std::ranges::binary_search(ranks, rank);
   };
   non_finite_tries_ = std::max(non_finite_tries_, verdict.non_finite_tries);
+  if (verdict.finding == Verdict::Finding::kNotFinite) {
+    const bool own = ballots[seat_->rank].gradient == GradientState::kOwnNotFinite;
+    NoteAttempt(own ? Attempt::Outcome::kAtFault : Attempt::Outcome::kSpoilt,
+                Error(kNotFinite, kOwnNotFinite));
+  }
   if (has(verdict.damaged, seat_->rank)) {
     audit_.OnDamaged(has(AtFault(ballots, verdict.damaged), seat_->rank));
     version_.reset();
   } else if (verdict.audited) {
     audit_.OnPassed(version_->step);
   }
-  if (!verdict.job_stops) return;
-  // The first sound member saves. With no majority none is known to be.
-  int saver = 0;
-  while (has(verdict.damaged, Rank(saver))) ++saver;
-  state_is_safe_ = !verdict.audited || seat_->rank != saver;
+  needs_no_save_ = verdict.finding == Verdict::Finding::kNoMajority;
 }
 
 void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
@@ -318,10 +378,11 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
     audited_to_ = term_.window.offset;
   }
 
-  const std::optional<Rank> saver =
-      Saver(ballots, std::max(seat_->quorum->min_replicas, identity_.min_replicas));
+  const int64_t staying = std::ranges::count(ballots, Course::kStays, &Ballot::course);
+  const bool too_few_stay = staying < std::ssize(ballots) &&
+                            staying < std::max(seat_->quorum->min_replicas, identity_.min_replicas);
   if (kind == StepKind::kAudit) term_.ends_put_off = 0;
-  term_.audit_is_due |= saver.has_value() || std::ranges::any_of(ballots, &Ballot::saves_next);
+  term_.audit_is_due |= too_few_stay || std::ranges::any_of(ballots, &Ballot::saves_next);
   term_.audit_is_due &= kind == StepKind::kTrain || kind == StepKind::kReadOnly;
   // A job resumes with a training step. So the save, and with it the quorum, has to wait for any
   // validation that comes before that, and for what the program makes of its result.
@@ -329,13 +390,13 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
       ++term_.ends_put_off < kMostEndsPutOff) {
     verdict.quorum_ends = false;
   }
-  state_is_safe_ =
-      verdict.quorum_ends && ballots[seat_->rank].course != Course::kStays && saver != seat_->rank;
+  needs_no_save_ =
+      verdict.quorum_ends && ballots[seat_->rank].course != Course::kStays && !too_few_stay;
 }
 
 void MemberRules::Vacate(const std::string& reason, std::optional<Trouble> trouble) {
   if (!seat_.has_value()) return;
-  exit_ = {.reason = reason, .trouble = std::move(trouble)};
+  exit_ = {.reason = reason, .trouble = std::move(trouble), .attempt = term_.attempt};
   if (term_.settled) exit_.settled = seat_->quorum->id;
   seat_.reset();
 }
@@ -346,8 +407,22 @@ Leaving MemberRules::RequestLeave() {
 }
 
 bool MemberRules::must_save() const {
-  return identity_.keeps_checkpoints && leaving_ && dismissal_.ok() && !state_is_safe_ &&
-         version_.has_value() && version_->step > 0;
+  // A version that no quorum has committed is a first state, or has just come from a checkpoint.
+  return (identity_.auto_saves || !checkpoints_.folder.empty()) && dismissal_.ok() &&
+         !needs_no_save_ && version_.has_value() && version_->committed_by.counter > 0;
+}
+
+Handover MemberRules::HandOver(bool finishing) {
+  awaits_handover_ = true;
+  chosen_ = false;
+  released_by_.reset();
+  return {.version = *version_, .exit = exit_, .finishing = finishing};
+}
+
+Saved MemberRules::OnSave(bool done) {
+  awaits_handover_ = false;
+  needs_no_save_ |= done;
+  return {done};
 }
 
 void MemberRules::Stop(const absl::Status& error) {
@@ -370,6 +445,7 @@ void MemberRules::Dismiss(const absl::Status& reason) {
   dismissal_.Update(reason);
   term_.revocation.Update(reason);
   asking_.reset();
+  awaits_handover_ = false;
 }
 
 }  // namespace stayline::protocol

@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -67,10 +68,17 @@ class MemberRules {
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
   void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
+  void SetDealsSamples() { deals_samples_ = true; }
+  // The replica's own settings, and from each quorum on what they lack of the job's.
+  const CheckpointPolicy& checkpoints() const { return checkpoints_; }
+  void SetCheckpoints(CheckpointPolicy own) { checkpoints_ = std::move(own); }
   // No quorum is to start from the state that this replica has now.
   void AwaitFirstReplica() { unwanted_version_ = version_; }
   // For a shard other than 0, which has no link: takes the seat that shard 0 has got.
   void Follow(std::shared_ptr<const Quorum> quorum);
+  // Takes a seat that no lighthouse has offered, for one read-only step. That changes no state, and
+  // lets the program get to a training step, where it can save.
+  void SitAlone(const Intent& intent, uint64_t nonce);
 
   // Healing, for a seat that does not hold the quorum's version. Between BeginOverwrite and Healed
   // the replica has no version.
@@ -96,6 +104,8 @@ class MemberRules {
   void DropStep() { deal_.reset(); }
   // The step cannot commit, for a reason that lies with this replica.
   void CountVeto(const Intent& intent, const absl::Status& error);
+  // For a trial: the length of the share that its samples are from.
+  void SetShareSize(int64_t size) { term_.share_size = size; }
   // What to hash for the step's first ballot. The same on all members.
   AuditWindow audit_window(const Intent& intent) const;
   // The next vote that is no read-only one compares the whole state.
@@ -116,13 +126,27 @@ class MemberRules {
   // Ending. After RequestLeave the next vote ends the quorum; once there is no seat, Depart.
   Leaving RequestLeave();
   bool leaving() const { return leaving_; }
-  // Whether a replica that is leaving should save a checkpoint before it departs.
-  bool must_save() const;
+  // It is leaving because it was asked to, and for no error.
+  bool drained() const { return leaving_ && resignation_.ok(); }
   // Makes `error` the dismissal of a later Depart, in place of kLeft.
   void Resign(const absl::Status& error) { resignation_.Update(error); }
   // Both: the replica leaves, with `error`.
   void Stop(const absl::Status& error);
   Leave Depart(bool finished);
+  // The job stops here, for what the quorum's offer has said.
+  void AcceptStop();
+
+  // Saving the state (G9). Before a replica departs or stops waiting, it hands over if it
+  // `must_save`, as all do when the job finishes. The lighthouse then has it save, or releases it.
+  // With no lighthouse it saves.
+  bool must_save() const;
+  Handover HandOver(bool finishing);
+  bool awaits_handover() const { return awaits_handover_; }
+  // Who has saved in this replica's place. A quorum that carries the state on has an empty name.
+  const std::optional<ReplicaName>& released_by() const { return released_by_; }
+  // The lighthouse has chosen this replica to save.
+  bool chosen() const { return chosen_; }
+  Saved OnSave(bool done);
 
  private:
   // What is known about the quorum of the present seat.
@@ -134,6 +158,9 @@ class MemberRules {
     bool audit_is_due = false;
     // The votes that would have ended the quorum, had that audit not been due.
     int ends_put_off = 0;
+    bool lighthouse_lost = false;
+    int64_t share_size = 0;
+    std::optional<Attempt> attempt;
     AuditWindow window;
     absl::Status revocation;
   };
@@ -145,6 +172,11 @@ class MemberRules {
   bool WantsAudit(const Intent& intent) const;
   void OnFindings(std::span<const Ballot> ballots, const Verdict& verdict);
   void OnCommit(std::span<const Ballot> ballots, Verdict& verdict);
+  void OnTrial(Verdict& verdict);
+  void NoteAttempt(Attempt::Outcome outcome, const absl::Status& reason);
+  bool in_trial(StepKind kind) const {
+    return kind == StepKind::kTrain && seat_->quorum->trial.has_value();
+  }
   void Dismiss(const absl::Status& reason);
 
   const Hello identity_;
@@ -161,6 +193,9 @@ class MemberRules {
   Waiting waiting_;
   absl::Status declined_;
   bool keeps_steps_ = false;
+  bool deals_samples_ = false;
+  bool leads_ = false;
+  CheckpointPolicy checkpoints_;
   bool shrink_only_ = false;
   absl::Duration slack_;
   uint64_t progress_ = 0;
@@ -175,8 +210,12 @@ class MemberRules {
   uint16_t non_finite_tries_ = 0;
   bool just_healed_ = false;  // No vote has been counted since.
   bool leaving_ = false;
-  // The last vote showed that others will train on with this state, or that another will save it.
-  bool state_is_safe_ = true;
+  // Others train on with this state, or it has been saved, or nothing says that it is sound.
+  bool needs_no_save_ = true;
+  bool awaits_handover_ = false;
+  bool chosen_ = false;
+  std::optional<ReplicaName> released_by_;
+  size_t bad_samples_known_ = 0;  // Of the present step.
   absl::Status resignation_;
   absl::Status dismissal_;
   std::optional<Version> final_version_;

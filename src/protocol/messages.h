@@ -4,12 +4,14 @@
 #ifndef STAYLINE_PROTOCOL_MESSAGES_H_
 #define STAYLINE_PROTOCOL_MESSAGES_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "absl/time/time.h"
 
 #include "stayline/ids.h"
+#include "stayline/step.h"
 
 namespace stayline::protocol {
 
@@ -63,10 +66,42 @@ struct Trouble {
   std::vector<ReplicaName> dead;
 };
 
+struct Attempt {
+  enum class Outcome : uint8_t { kPassed, kSpoilt, kAtFault, kStopped };
+
+  QuorumId quorum;
+  Step step;
+  Outcome outcome = Outcome::kPassed;
+  bool may_pass = false;
+  std::string reason = {};
+  int64_t share_size = 0;
+};
+
 struct Exit {
   std::optional<QuorumId> settled;
   std::string reason;
   std::optional<Trouble> trouble;
+  std::optional<Attempt> attempt = {};
+};
+
+struct CheckpointPolicy {
+  std::string folder = {};
+  std::optional<absl::Duration> every = {};
+  int64_t steps = 0;
+  int keep = 1;
+
+  bool has_schedule() const { return every.has_value() || steps > 0; }
+  // Takes from `other` what is not set here.
+  void FillFrom(const CheckpointPolicy& other) {
+    if (folder.empty()) folder = other.folder;
+    if (!has_schedule()) std::tie(every, steps) = std::tie(other.every, other.steps);
+    keep = std::max(keep, other.keep);
+  }
+};
+
+struct BadSample {
+  SampleRange sample;
+  std::string reason;
 };
 
 struct Member {
@@ -84,6 +119,19 @@ struct Quorum {
   bool one_step = false;
   Step lost_step;
   int min_replicas = 1;
+  Rank leader = {};
+  CheckpointPolicy checkpoints = {};
+  std::optional<Step> save_step = {};
+  bool ends_at_save_step = false;
+  std::optional<SampleRange> trial = {};
+  std::vector<BadSample> bad_samples = {};
+  std::string stop = {};
+};
+
+struct LastStep {
+  Step held;
+  Step begun;
+  bool open = false;
 };
 
 struct Heartbeat {
@@ -106,6 +154,8 @@ struct Hello {
   uint64_t sequence = 0;
   int max_replicas = 0;
   bool keeps_checkpoints = false;
+  bool auto_saves = false;
+  std::optional<LastStep> predecessor = {};
   std::optional<std::string> muster;
   uint32_t protocol_version = kProtocolVersion;
 };
@@ -124,6 +174,9 @@ struct Ready {
   bool shrink_only = false;
   absl::Duration slack = {};
   bool awaits_first = false;
+  bool leads = false;
+  bool deals_samples = false;
+  CheckpointPolicy checkpoints = {};
 };
 
 struct Withdraw {
@@ -132,13 +185,24 @@ struct Withdraw {
 
 struct Leaving {};
 
+struct Handover {
+  Version version;
+  Exit exit;
+  bool finishing = false;
+};
+
+struct Saved {
+  bool done = false;
+};
+
 struct Leave {
   Exit exit;
   std::optional<Version> finished;
   std::string reason;
 };
 
-using Upward = std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, Leave>;
+using Upward =
+    std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, Leave, Handover, Saved>;
 
 struct Welcome {
   absl::Duration heartbeat_interval;
@@ -182,6 +246,12 @@ struct Declined {
 
 struct Progress {};
 
+struct Save {};
+
+struct Released {
+  ReplicaName saver;
+};
+
 struct Drain {};
 
 struct Kill {};
@@ -191,7 +261,7 @@ struct Mustered {
 };
 
 using Downward = std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused,
-                              Progress, Drain, Kill, Mustered, Declined>;
+                              Progress, Drain, Kill, Mustered, Declined, Save, Released>;
 
 struct DismissRequest {
   std::string job;
@@ -206,6 +276,7 @@ struct ReplicaStatus {
   std::optional<Step> step;
   absl::Duration silent;
   bool healing = false;
+  std::string reason = {};
 };
 
 struct Figures {

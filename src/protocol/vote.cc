@@ -12,6 +12,8 @@
 namespace stayline::protocol {
 namespace {
 
+constexpr const char* kLastingPayload = "stayline/lasting";
+
 const char* Describe(StepKind kind) {
   switch (kind) {
     case StepKind::kTrain:
@@ -114,6 +116,19 @@ void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> 
 }
 
 }  // namespace
+
+absl::Status VetoFor(const absl::Status& error) {
+  absl::Status veto = Error(kAborted, "vetoed: ", error.ok() ? "no reason given" : error.message());
+  const absl::StatusCode code = error.code();
+  if (!error.ok() && code != kAborted && code != kPeerLost && code != kDeadline) {
+    veto.SetPayload(kLastingPayload, {});
+  }
+  return veto;
+}
+
+bool MayPass(const absl::Status& failure) {
+  return !failure.GetPayload(kLastingPayload).has_value();
+}
 
 void Evidence::Merge(const Evidence& shard) {
   digest = Hash(BytesOf(shard.digest), digest);

@@ -13,6 +13,11 @@
 
 namespace stayline::protocol {
 
+// A step's failure for an error that the program has reported. It remembers whether that error
+// was of a kind that may pass.
+absl::Status VetoFor(const absl::Status& error);
+bool MayPass(const absl::Status& failure);
+
 // The job stops when one step has had a gradient that is not finite this many times.
 inline constexpr int kMaxNonFiniteTries = 5;
 

@@ -36,14 +36,21 @@ std::string Dealer::Signature() const {
 }
 
 SampleShare Dealer::Deal(const StepInfo& step) const {
+  const int64_t parts = std::ssize(step.contributors);
   SampleShare share = {
-      .batch_size = BatchSize(step), .seed = position_.seed(), .epoch = position_.epoch()};
+      .batch_size = BatchSize(parts), .seed = position_.seed(), .epoch = position_.epoch()};
   const std::optional<int64_t> part = OwnPart(step);
   if (!part.has_value()) return share;
-  const Permutation order(position_.size(), position_.seed(), position_.epoch());
-  for (const IndexRange& range : PositionsOf(*part, step)) {
-    for (int64_t at = range.begin; at < range.end; ++at) {
-      share.indices.push_back(options_.shuffle ? order.At(at) : at);
+  share.indices = step.trial.has_value() ? IndicesOf(*step.trial, step.number)
+                                         : IndicesAt(PositionsOf(*part, parts));
+  if (!step.skipped.empty() || !position_.skipped().empty()) {
+    const std::vector<int64_t> newly = NewlySkipped(step);
+    for (const int64_t index : std::exchange(share.indices, {})) {
+      if (position_.skipped().contains(index) || std::ranges::count(newly, index) > 0) {
+        share.gaps.push_back(std::ssize(share.indices) + std::ssize(share.gaps));
+      } else {
+        share.indices.push_back(index);
+      }
     }
   }
   share.weight = static_cast<double>(share.indices.size()) / static_cast<double>(share.batch_size);
@@ -53,8 +60,11 @@ SampleShare Dealer::Deal(const StepInfo& step) const {
 SampleShare Dealer::Forecast(StepInfo step, int ahead) const {
   Dealer later = *this;
   for (int i = 0; i < ahead; ++i) {
-    later.position_.Advance(later.BatchSize(step), {});
+    for (const int64_t index : later.NewlySkipped(step)) later.position_.Skip(index);
+    later.position_.Advance(later.BatchSize(std::ssize(step.contributors)), {});
     step.number = Step(step.number + 1);
+    step.trial.reset();
+    step.skipped.clear();
     // Joiners sit out one step only.
     step.contributors.clear();
     for (int rank = 0; rank < std::ssize(step.members); ++rank)
@@ -63,15 +73,41 @@ SampleShare Dealer::Forecast(StepInfo step, int ahead) const {
   return later.Deal(step);
 }
 
-void Dealer::Advance(const StepInfo& step, const StepOutcome& outcome) {
-  std::vector<IndexRange> unused;
-  for (int64_t part = 0; part < std::ssize(step.contributors); ++part) {
-    if (!std::ranges::binary_search(outcome.contributors, OwnerOfPart(part, step), {},
-                                    &Contribution::rank)) {
-      std::ranges::copy(PositionsOf(part, step), std::back_inserter(unused));
-    }
+std::vector<int64_t> Dealer::IndicesOf(const SampleRange& range, Step step) const {
+  if (range.control > 0) {
+    return {
+        Permutation(position_.size(), position_.seed(), step).At(range.control % position_.size())};
   }
-  position_.Advance(BatchSize(step), std::move(unused));
+  if (range.share < 0 || range.share >= range.shares) return {};
+  const int64_t part = (range.share + range.shares - (step % range.shares)) % range.shares;
+  const std::vector<int64_t> share = IndicesAt(PositionsOf(part, range.shares));
+  const int64_t end = std::min(range.end, std::ssize(share));
+  return {share.begin() + std::min(range.begin, end), share.begin() + end};
+}
+
+std::vector<int64_t> Dealer::NewlySkipped(const StepInfo& step) const {
+  std::vector<int64_t> indices;
+  for (const SampleRange& sample : step.skipped) {
+    std::ranges::copy(IndicesOf(sample, step.number), std::back_inserter(indices));
+  }
+  return indices;
+}
+
+void Dealer::Advance(const StepInfo& step, const StepOutcome& outcome) {
+  for (const int64_t index : NewlySkipped(step)) position_.Skip(index);
+  const auto is_skipped = [this](int64_t index) { return position_.skipped().contains(index); };
+  const int64_t parts = std::ssize(step.contributors);
+  std::vector<IndexRange> unused;
+  for (int64_t part = 0; part < parts; ++part) {
+    if (std::ranges::binary_search(outcome.contributors, OwnerOfPart(part, step), {},
+                                   &Contribution::rank)) {
+      continue;
+    }
+    const std::vector<IndexRange> positions = PositionsOf(part, parts);
+    if (std::ranges::all_of(IndicesAt(positions), is_skipped)) continue;
+    std::ranges::copy(positions, std::back_inserter(unused));
+  }
+  position_.Advance(BatchSize(parts), std::move(unused));
 }
 
 absl::Status Dealer::Restore(const std::string& saved) {
@@ -90,18 +126,27 @@ absl::Status Dealer::Adopt(const std::string& saved) {
   return absl::OkStatus();
 }
 
-int64_t Dealer::BatchSize(const StepInfo& step) const {
-  const int64_t wanted =
-      options_.global_batch + (options_.replica_batch * std::ssize(step.contributors));
-  return std::min(wanted, position_.remaining());
+int64_t Dealer::BatchSize(int64_t parts) const {
+  return std::min(options_.global_batch + (options_.replica_batch * parts), position_.remaining());
+}
+
+std::vector<int64_t> Dealer::IndicesAt(const std::vector<IndexRange>& positions) const {
+  const Permutation order(position_.size(), position_.seed(), position_.epoch());
+  std::vector<int64_t> indices;
+  for (const IndexRange& range : positions) {
+    for (int64_t at = range.begin; at < range.end; ++at) {
+      indices.push_back(options_.shuffle ? order.At(at) : at);
+    }
+  }
+  return indices;
 }
 
 // Fixed batches stay whole when they are handed back: a step takes a whole number of them, and an
 // epoch's short one stays behind all the others.
-std::vector<IndexRange> Dealer::PositionsOf(int64_t part, const StepInfo& step) const {
-  const int64_t count = BatchSize(step);
+std::vector<IndexRange> Dealer::PositionsOf(int64_t part, int64_t parts) const {
+  const int64_t count = BatchSize(parts);
   const int64_t unit = std::max<int64_t>(options_.fixed_batch, 1);
-  const IndexRange units = EvenPart((count + unit - 1) / unit, std::ssize(step.contributors), part);
+  const IndexRange units = EvenPart((count + unit - 1) / unit, parts, part);
   return position_.Peek({std::min(units.begin * unit, count), std::min(units.end * unit, count)});
 }
 

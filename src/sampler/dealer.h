@@ -23,6 +23,8 @@ class Dealer {
 
   SampleShare Deal(const StepInfo& step) const;
   SampleShare Forecast(StepInfo step, int ahead) const;
+  // The indices of the samples in `range` at that step, with any that are skipped.
+  std::vector<int64_t> IndicesOf(const SampleRange& range, Step step) const;
   // The share of a member that was meant to contribute and did not is dealt again.
   void Advance(const StepInfo& step, const StepOutcome& outcome);
   absl::Status Restore(const std::string& saved);
@@ -31,9 +33,12 @@ class Dealer {
   absl::Status Adopt(const std::string& saved);
 
  private:
-  int64_t BatchSize(const StepInfo& step) const;
-  // Where in the epoch's order one contributor's part of the step's batch lies.
-  std::vector<IndexRange> PositionsOf(int64_t part, const StepInfo& step) const;
+  int64_t BatchSize(int64_t parts) const;
+  // Where in the epoch's order one of the parts of the step's batch lies, and what lies there.
+  std::vector<IndexRange> PositionsOf(int64_t part, int64_t parts) const;
+  std::vector<int64_t> IndicesAt(const std::vector<IndexRange>& positions) const;
+  // The samples that `step` is the first to leave out.
+  std::vector<int64_t> NewlySkipped(const StepInfo& step) const;
 
   SamplerOptions options_;
   Position position_;

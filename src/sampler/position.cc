@@ -69,6 +69,7 @@ std::string Position::Encode() const {
     added->set_begin(range.begin);
     added->set_end(range.end);
   }
+  out.mutable_skipped()->Add(skipped_.begin(), skipped_.end());
   return out.SerializeAsString();
 }
 
@@ -83,6 +84,7 @@ absl::StatusOr<Position> Position::Decode(const std::string& bytes) {
   Position position(in.size(), in.seed());
   position.epoch_ = in.epoch();
   position.cursor_ = in.cursor();
+  position.skipped_ = {in.skipped().begin(), in.skipped().end()};
   int64_t end = 0;
   for (const wire::SamplerPosition::Range& range : in.handed_back()) {
     if (range.begin() < end || range.end() <= range.begin()) return foreign;

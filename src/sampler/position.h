@@ -5,6 +5,7 @@
 #define STAYLINE_SAMPLER_POSITION_H_
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,10 @@ class Position {
   int64_t size() const { return size_; }
   uint64_t seed() const { return seed_; }
   int64_t epoch() const { return epoch_; }
+
+  // The indices, not the positions, of the bad samples that every epoch leaves out.
+  const std::set<int64_t>& skipped() const { return skipped_; }
+  void Skip(int64_t index) { skipped_.insert(index); }
 
   // Positions of this epoch that have yet to be used. Never 0.
   int64_t remaining() const;
@@ -48,6 +53,7 @@ class Position {
   int64_t epoch_ = 0;
   int64_t cursor_ = 0;
   std::vector<IndexRange> handed_back_;
+  std::set<int64_t> skipped_;
 };
 
 }  // namespace stayline

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_join.h"
+
 #include "base/status.h"
 #include "sampler/dealer.h"
 
@@ -29,6 +31,20 @@ absl::Status Check(const SamplerOptions& options) {
   return absl::OkStatus();
 }
 
+SampleHooks HooksOf(const std::shared_ptr<const Dealer>& dealer, const SamplerOptions& options) {
+  return {
+      .share_size =
+          [dealer](const SampleRange& range, Step step) {
+            return std::ssize(dealer->IndicesOf({range.shares, range.share, 0, kMaxSize}, step));
+          },
+      .name =
+          [dealer](const SampleRange& range, Step step) {
+            return "sample " + absl::StrJoin(dealer->IndicesOf(range, step), ", ");
+          },
+      .skipped = [dealer] { return std::ssize(dealer->position().skipped()); },
+      .max_skipped = options.max_skipped_samples};
+}
+
 class ManagedSampler final : public Sampler {
  public:
   ManagedSampler(Manager& manager, std::shared_ptr<Dealer> dealer)
@@ -45,6 +61,10 @@ class ManagedSampler final : public Sampler {
   }
 
   int64_t epoch() const override { return dealer_->position().epoch(); }
+  std::vector<int64_t> skipped() const override {
+    const std::set<int64_t>& indices = dealer_->position().skipped();
+    return {indices.begin(), indices.end()};
+  }
   std::string Save() const override { return dealer_->position().Encode(); }
   absl::Status Restore(const std::string& saved) override {
     if (manager_.step().quorum == QuorumId()) return dealer_->Restore(saved);
@@ -69,6 +89,7 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(Manager& manager,
                      .load = [dealer](const std::string& saved) { return dealer->Adopt(saved); }}));
   RETURN_IF_ERROR(manager.RegisterSetting(absl::StrCat("the seed of '", options.name, "'"),
                                           absl::StrCat(options.seed)));
+  RETURN_IF_ERROR(manager.RegisterSamples(HooksOf(dealer, options)));
   manager.OnCommit([dealer](const StepInfo& step, const StepOutcome& outcome) {
     dealer->Advance(step, outcome);
   });

@@ -14,6 +14,14 @@ for name in [name for name in os.environ if name.startswith(("STAYLINE_", "TORCH
         del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """Where runs save what nobody has asked them to."""
+    home = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    return home
+
+
 @pytest.fixture(scope="session")
 def lighthouse(tmp_path_factory):
     # A busy machine must not pass for a frozen replica. The first quorum waits this long too.

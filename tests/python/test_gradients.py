@@ -424,6 +424,7 @@ def test_a_compiled_model_accumulates_by_hand(job):
 def test_half_precision_gradients_add_up_in_float32(job, dtype, grad_dtype, sizes):
     def build():
         model = nn.Linear(1, 1, bias=False).to(DEVICE, dtype)
+        nn.init.ones_(model.weight)
         model.weight.grad_dtype = grad_dtype or dtype
         return model
 

@@ -87,10 +87,14 @@ LOOP = """
 
 
 def test_a_loop_that_has_ended_finishes_the_job_at_exit(start):
-    for expected in ("0\n1\n", ""):
+    for steps, warning in (
+        ("0\n1\n", ""),
+        ("", r".* will not train: .* has finished, at step 2 .*\n"),
+    ):
         process = start(LOOP, STAYLINE_RUN_ID="one run")
-        assert process.communicate(timeout=PATIENCE) == (expected, "")
-        assert process.returncode == 0
+        output, errors = process.communicate(timeout=PATIENCE)
+        assert (output, process.returncode) == (steps, 0)
+        assert re.fullmatch(warning, errors)
 
 
 def test_a_replica_that_leaves_exits_with_75(start):

@@ -6,6 +6,8 @@
 #include "absl/strings/match.h"
 #include "gmock/gmock.h"
 
+#include "tests/support/process.h"
+
 // NOLINTBEGIN(concurrency-mt-unsafe): there is no other thread yet.
 int main(int argc, char** argv) {
   // Nothing of the caller's own jobs reaches the tests, and all their traffic stays on loopback.
@@ -16,6 +18,9 @@ int main(int argc, char** argv) {
   for (const std::string& entry : inherited) unsetenv(entry.substr(0, entry.find('=')).c_str());
   for (const char* torchruns : {"RANK", "WORLD_SIZE", "MASTER_ADDR"}) unsetenv(torchruns);
   setenv("STAYLINE_INTERFACE", "lo", 1);
+
+  const stayline::test::TempFolder state;
+  setenv("XDG_STATE_HOME", (state / "state").c_str(), 1);
 
   // ThreadSanitizer starts a thread of its own with the first one, which would count as a leak.
   std::thread([] {}).join();

@@ -14,7 +14,8 @@ inline constexpr absl::StatusCode kPeerLost = absl::StatusCode::kUnavailable;
 // A wait ran out of time.
 inline constexpr absl::StatusCode kDeadline = absl::StatusCode::kDeadlineExceeded;
 
-// The group was aborted or is being rebuilt, the quorum was revoked, or the step was vetoed.
+// The group was aborted or is being rebuilt, the quorum was revoked, the step was vetoed, or it
+// has failed too often.
 inline constexpr absl::StatusCode kAborted = absl::StatusCode::kAborted;
 
 // Ranks issued different operations; replicas have different state or settings, and healing cannot
@@ -33,6 +34,9 @@ inline constexpr absl::StatusCode kCorrupt = absl::StatusCode::kDataLoss;
 
 // A step's gradient has a NaN or an infinity.
 inline constexpr absl::StatusCode kNotFinite = absl::StatusCode::kNotFound;
+
+// The job has stopped for a sample that fails on whichever replica it is tried.
+inline constexpr absl::StatusCode kBadSample = absl::StatusCode::kUnknown;
 
 // The machine or the lighthouse is out of memory, disk, descriptors, ports or places.
 inline constexpr absl::StatusCode kExhausted = absl::StatusCode::kResourceExhausted;

@@ -32,10 +32,11 @@ namespace stayline {
 
 // Copies of the registered state on disk, for when every replica dies.
 struct CheckpointOptions {
-  // Default: $STAYLINE_CHECKPOINT_DIR, else there are no checkpoints. One job to a folder.
+  // Default: $STAYLINE_CHECKPOINT_DIR, else that of the job's other replicas. One job to a folder.
   std::string folder = {};
   // The leader saves this often, and at each step whose number is a multiple of `steps`. Defaults:
-  // $STAYLINE_CHECKPOINT_EVERY and $STAYLINE_CHECKPOINT_STEPS; with neither, every ten minutes.
+  // $STAYLINE_CHECKPOINT_EVERY and $STAYLINE_CHECKPOINT_STEPS, else those of the job's other
+  // replicas, else every ten minutes.
   std::optional<absl::Duration> every = {};
   int64_t steps = 0;
   // Older ones are removed once a new one is complete.
@@ -43,6 +44,9 @@ struct CheckpointOptions {
   // Resumes from a checkpoint although its settings and signatures are not this run's. All that it
   // holds replaces this run's values. Default: $STAYLINE_RESUME_ANYWAY, else no.
   std::optional<bool> resume_anyway = {};
+  // With no `folder`, or if that fails, saves in a folder of this run under $XDG_STATE_HOME, which
+  // is removed when the job has ended well. Default: $STAYLINE_AUTO_SAVE, else yes.
+  std::optional<bool> auto_save = {};
 };
 
 // Under `stayline run` the defaults are all that is needed.
@@ -93,7 +97,9 @@ struct ManagerOptions {
   int64_t audit_steps = 0;
   CheckpointOptions checkpoints = {};
 
-  // While the Manager lives, SIGTERM means Leave. Default: $STAYLINE_DRAIN_ON_SIGTERM, else no.
+  // SIGTERM, SIGHUP and a first SIGINT mean Leave, and handlers of the program's still run. If this
+  // is true that holds from Create on, and by default from the first step: until then there is
+  // nothing to lose. Default: $STAYLINE_DRAIN_ON_SIGTERM.
   std::optional<bool> drain_on_sigterm = {};
   // Ends this process with status 1 if the Manager still lives this long after the replica has lost
   // a shard, as when it waits for that in a collective of its own. Default: $STAYLINE_WATCHDOG,
@@ -108,6 +114,23 @@ struct ManagerOptions {
   // AwaitContributions, if the step has no operation but Contribute till then. Give all replicas
   // the same. Default: $STAYLINE_KEEP_STEPS, else no.
   std::optional<bool> keep_steps = {};
+
+  // The job leaves out this many samples that fail on every replica, and stops at the next, with
+  // kBadSample. Give all replicas the same. Default: $STAYLINE_MAX_SKIPPED_SAMPLES, else 0.
+  int64_t max_skipped_samples = 0;
+};
+
+// How the Manager asks whatever deals the samples about them, to tell a bad sample from a bad
+// replica. The hooks run on the training thread, before the open step has moved the position.
+struct SampleHooks {
+  // The length of the share that `range` is in, with the samples that are skipped; or a bound.
+  std::function<int64_t(const SampleRange& range, Step step)> share_size = {};
+  // Its first sample, for people: "sample 37".
+  std::function<std::string(const SampleRange& range, Step step)> name = {};
+  // How many samples committed steps have skipped.
+  std::function<int64_t()> skipped = {};
+  // In place of ManagerOptions::max_skipped_samples.
+  std::optional<int64_t> max_skipped = {};
 };
 
 // What Manager::AllReduce divides the contributors' sum by.
@@ -118,9 +141,9 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Contribute, AwaitContributions, RequireEqual, Commit, AwaitChange, SetSlack
-// and Finish. The other methods may be called from any thread. Subclassing outside Stayline is not
-// supported.
+// StartReadOnlyStep, Contribute, AwaitContributions, RequireEqual, Commit, AwaitChange, SetSlack,
+// Abandon, StopJob and Finish. The other methods may be called from any thread. Subclassing outside
+// Stayline is not supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
 // same answers; operations run among the shards of one number. Once a shard is lost, the replica is
@@ -134,7 +157,8 @@ class Manager {
 
   Manager(const Manager&) = delete;
   Manager& operator=(const Manager&) = delete;
-  // Unless the replica has finished or left, the others see a failure and retry their step.
+  // Unless the replica has finished or left, the others see a failure and retry their step. It does
+  // not touch the registered state, and so saves nothing: see Abandon.
   virtual ~Manager() = default;
 
   // Register all that a step changes, under the same names on every replica, before the first step.
@@ -148,6 +172,9 @@ class Manager {
   // first line that differs. A setting that only one of two has is not compared.
   virtual absl::Status RegisterSetting(const std::string& name, std::string value) = 0;
 
+  // For a sampler of one's own, which must then follow StepInfo::trial and StepInfo::skipped.
+  virtual absl::Status RegisterSamples(SampleHooks hooks) = 0;
+
   // As ManagerOptions::initial_step, for state that is loaded between Create and the first step.
   virtual absl::Status SetInitialStep(Step step) = 0;
 
@@ -159,10 +186,12 @@ class Manager {
   // loop may break right after this call.
   //
   // After kDeadline the call may be repeated. kJobFinished and kLeft mean that this replica is
-  // done; kNameTaken and kRanksDisagree are refusals. The latter and kNotFinite also say that the
-  // job has stopped, for a fault that retries did not cure. After any error the registered state
-  // may be out of date or half healed: save state right after a Commit, or after a Finish that
-  // succeeded.
+  // done; kNameTaken and kRanksDisagree are refusals. The latter, kNotFinite and kBadSample also
+  // say that the job has stopped, for a fault that retries did not cure. A replica that may be the
+  // last to hold the state has saved it before it gets kDeadline, kLeft or the job's stop.
+  //
+  // After any error the registered state may be out of date or half healed: save state of your own
+  // right after a Commit, or after a Finish that succeeded.
   virtual absl::StatusOr<StepInfo> StartStep() = 0;
 
   // Opens a step that changes no state, such as validation. It is voted on like any other, and is
@@ -205,6 +234,9 @@ class Manager {
   virtual absl::StatusOr<StepInfo> AwaitContributions() = 0;
 
   // Vetoes the open step: it commits nowhere. The step's other operations may then be skipped.
+  // With a Sampler, a second failure of the step starts a search for the sample or the replica that
+  // is to blame. If the step turns out to fail on any sample, the job stops; unless the code says
+  // that this may pass, as kAborted, kPeerLost and kDeadline do.
   virtual void ReportError(const absl::Status& error) = 0;
 
   // For a program that reduces its gradients with Submit, and searches them itself: the average has
@@ -241,9 +273,19 @@ class Manager {
 
   // Asks to leave the job at no cost to the others. They learn of it in the next vote, so carry on
   // with the loop until StartStep returns kLeft; if it is waiting for a quorum, it does so at once.
-  // The last replica to leave takes the state with it, unless there are checkpoints. Not for signal
-  // handlers: it takes a lock.
+  // The last replica to leave saves the state. Not for signal handlers: it takes a lock.
   virtual void Leave() = 0;
+
+  // For a program that cannot go on: leaves at once, and gives up any open step. If no other
+  // replica carries the state on, this one first saves it, provided that it is `whole`: as the
+  // start of a training step has found it or would. By default it counts as whole from StartStep
+  // until a step commits or a read-only one starts. Returns the failure of that save.
+  virtual absl::Status Abandon(const absl::Status& reason, std::optional<bool> whole = {}) = 0;
+
+  // Stops the job for a fault that no restart would cure. Carry on to the next StartStep or Finish,
+  // where the state is whole: that saves it, and returns `reason`. `stayline run` then drains the
+  // other replicas.
+  virtual void StopJob(const absl::Status& reason) = 0;
 
   // While any member has this set, joiners wait, unless they are needed to reach min_replicas.
   virtual void SetShrinkOnly(bool shrink_only) = 0;
@@ -255,7 +297,8 @@ class Manager {
 
   // Ends the job. On success this replica holds the job's last state, as do all that finished with
   // it, and a replica that is restarted too late will be told kJobFinished. If others turn out to
-  // train on, the job is left to them, and the result is kLeft.
+  // train on, the job is left to them, and the result is kLeft. All wait until one has saved that
+  // state, and fail if the job has a checkpoint folder to which none of them can write.
   //
   // That state is audited first, unless a member says not to: its program has changed the state
   // since the last step, on purpose and perhaps on that replica alone.
@@ -264,6 +307,15 @@ class Manager {
  protected:
   Manager() = default;
 };
+
+// Does something once for the job, such as saving the best model. Call it between steps on all
+// replicas: the leader runs `action` in a read-only step, while the rest wait. If the leader dies
+// before that step has committed, its successor runs `action` again, so it has to bear repeating.
+//
+// The leader gets the error of `action`, and is expected to end. One with no peer left gets OK, and
+// the error from the next StartStep or Finish, as after StopJob.
+absl::Status RunOnce(Manager& manager, const std::string& label,
+                     const std::function<absl::Status()>& action);
 
 }  // namespace stayline
 

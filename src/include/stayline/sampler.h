@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,9 @@ struct SamplerOptions {
   // one after another; only an epoch's last may be short. Then what is computed from a batch as a
   // whole, as by BatchNorm, does not depend on who is up either. It must divide `global_batch`.
   int64_t fixed_batch = 0;
+
+  // In place of ManagerOptions::max_skipped_samples.
+  std::optional<int64_t> max_skipped_samples = {};
 };
 
 // One replica's part of a step's batch.
@@ -50,6 +54,9 @@ struct SampleShare {
   // a sample's index are the same whoever draws them.
   uint64_t seed = 0;
   int64_t epoch = 0;
+  // Where bad samples have been left out: their positions among `indices` and themselves, in rising
+  // order. Fixed batches are cut as if they were there.
+  std::vector<int64_t> gaps = {};
 };
 
 // The position in the data is replicated state: it heals, and every training step that commits
@@ -76,6 +83,9 @@ class Sampler {
 
   // Whole epochs done. Healing changes it, so read it after StartStep.
   virtual int64_t epoch() const = 0;
+
+  // The indices of the bad samples that the job leaves out, in rising order. They heal too.
+  virtual std::vector<int64_t> skipped() const = 0;
 
   // The position as bytes, for a checkpoint; and back, before the first step.
   virtual std::string Save() const = 0;

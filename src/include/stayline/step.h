@@ -4,6 +4,7 @@
 #define STAYLINE_STEP_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,6 +12,21 @@
 #include "stayline/ids.h"
 
 namespace stayline {
+
+// Some of a step's samples, named in a way that does not depend on who is up: those from `begin` to
+// `end` in the share that contributor number `share` gets when there are `shares` of them. `end`
+// may lie beyond the share.
+struct SampleRange {
+  int shares = 0;
+  int share = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+  // If positive, it stands instead for one sample from elsewhere in the data: another for each
+  // value.
+  int control = 0;
+
+  friend bool operator==(const SampleRange&, const SampleRange&) = default;
+};
 
 struct StepInfo {
   // Training steps committed so far. It jumps when the replica heals, so schedules and the end of
@@ -31,7 +47,7 @@ struct StepInfo {
   bool membership_changed = false;
   // This replica's state was replaced by its peers', or by a checkpoint, just now.
   bool healed = false;
-  // True on one up-to-date member, which may log and save for all.
+  // True on one up-to-date member, which may log and save for all. It stays so while it is there.
   bool is_leader = false;
   bool read_only = false;
   // Which process of its replica this is. All else here is the same on every shard of a replica.
@@ -41,6 +57,11 @@ struct StepInfo {
   bool resumed = false;
   // ManagerOptions::keep_steps is on, and this is no read-only step.
   bool keepable = false;
+  // Set if the step keeps failing, and this is a trial to find out why: its one contributor takes
+  // these samples, and it will not commit. The Sampler sees to this and to the next.
+  std::optional<SampleRange> trial = {};
+  // Single samples that have been found to be bad, and are to be left out from this step on.
+  std::vector<SampleRange> skipped = {};
 };
 
 struct Contribution {

@@ -1,0 +1,51 @@
+#include "cli/detach.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/status.h"
+
+namespace stayline::cli {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    // One that nohup has turned off stays off.
+    struct sigaction action = {};
+    sigaction(signal, nullptr, &action);
+    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
+  }
+  return signals;
+}
+
+absl::StatusOr<std::optional<int>> Detach() {
+  sigset_t signals = StopSignals();
+  sigaddset(&signals, SIGCHLD);
+  std::signal(SIGCHLD, SIG_DFL);
+  std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the output must not orphan the job.
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child < 0) return ErrnoError("cannot start a process", errno);
+  if (child == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (getppid() != parent) _exit(1);
+    return std::nullopt;
+  }
+  for (;;) {
+    const int signal = sigwaitinfo(&signals, nullptr);
+    if (signal > 0 && signal != SIGCHLD) kill(child, signal);
+    // The first process of a container has orphans to reap too.
+    int status = 0;
+    for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == child) return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    }
+  }
+}
+
+}  // namespace stayline::cli

@@ -1,0 +1,27 @@
+// A run's own folder, which takes the checkpoints that nobody has asked for and the launcher's log.
+
+#ifndef STAYLINE_CHECKPOINT_RUN_FOLDER_H_
+#define STAYLINE_CHECKPOINT_RUN_FOLDER_H_
+
+#include <filesystem>
+#include <string>
+
+namespace stayline::checkpoint {
+
+// $XDG_STATE_HOME, else ~/.local/state.
+std::filesystem::path StateHome();
+
+// HOME/stayline/runs/JOB-RUN, with names that are safe in a path.
+std::filesystem::path RunFolder(const std::filesystem::path& home, const std::string& job,
+                                const std::string& run_id);
+// Whether `path` is of that form, and so is Stayline's to remove.
+bool IsRunFolder(const std::filesystem::path& path);
+
+// Removes the checkpoints in it, and the folders that this leaves empty.
+void RemoveRunFolder(const std::filesystem::path& path);
+// The same when this process exits, if it does so with status 0.
+void RemoveRunFolderOnSuccess(const std::filesystem::path& path);
+
+}  // namespace stayline::checkpoint
+
+#endif  // STAYLINE_CHECKPOINT_RUN_FOLDER_H_

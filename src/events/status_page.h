@@ -1,0 +1,73 @@
+// Where a replica stands, in memory that it shares with its launcher. Events may be dropped or come
+// late. This is exact at the moment of any death, and outlives the process.
+
+#ifndef STAYLINE_EVENTS_STATUS_PAGE_H_
+#define STAYLINE_EVENTS_STATUS_PAGE_H_
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <climits>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+#include "base/fd.h"
+#include "base/shared_memory.h"
+
+namespace stayline {
+
+class StatusPage {
+ public:
+  enum class Stage : uint8_t {
+    kNoManager,
+    kJoined,     // It has made a Manager.
+    kFinishing,  // It has called Finish.
+    kDrained,
+    kFinished,  // It holds the job's last state.
+    kTooLate,   // The job has finished without it.
+  };
+
+  // Shard 0 writes these. They begin as zeros, and last from one process to the next.
+  struct Facts {
+    std::atomic<Stage> stage;
+    std::atomic<uint64_t> job;     // A hash of the name of the job that the next few are about.
+    std::atomic<int64_t> held;     // The steps that its state has behind it.
+    std::atomic<int64_t> begun;    // The last training step that it began,
+    std::atomic<bool> open;        // which has not committed,
+    std::atomic<bool> searchable;  // has a sampler,
+    std::atomic<bool> trial;       // and is a trial.
+    std::atomic<int64_t> commits;  // In all of its lives.
+    // The last checkpoint that it wrote or loaded.
+    std::atomic<int64_t> saved_step;
+    std::array<char, PATH_MAX> saved_in;
+  };
+
+  // For the launcher, and for a replica that has none.
+  static absl::StatusOr<StatusPage> Create();
+  // For a shard, with the launcher's `path`. From now on this process is among the `Processes`.
+  static absl::StatusOr<StatusPage> Attach(const std::string& path, int shard);
+
+  Facts* operator->() const { return reinterpret_cast<Facts*>(memory_.bytes().data()); }
+  void SetSaved(int64_t step, const std::string& folder) const;
+  std::string saved_in() const;
+
+  // For the launcher.
+  std::string path() const;
+  // The live processes that have attached, also behind a wrapper script.
+  std::vector<pid_t> Processes() const;
+
+ private:
+  StatusPage(Fd file, SharedMemory memory) : file_(std::move(file)), memory_(std::move(memory)) {}
+
+  Fd file_;
+  SharedMemory memory_;
+};
+
+}  // namespace stayline
+
+#endif  // STAYLINE_EVENTS_STATUS_PAGE_H_

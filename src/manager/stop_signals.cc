@@ -1,0 +1,168 @@
+#include "manager/stop_signals.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include "base/ctrl_c.h"
+#include "base/mutex.h"
+#include "base/status.h"
+#include "net/waiter.h"
+
+namespace stayline {
+namespace {
+
+constexpr std::array kSignals = {SIGHUP, SIGINT, SIGTERM};
+
+// What the handler uses. The events are never closed, for it may outlast the last watch.
+std::atomic<int> first_event = -1;
+std::atomic<int> second_event = -1;
+std::atomic<pid_t> owner = 0;
+std::atomic<pid_t> owner_of_helper = 0;
+std::atomic<int> received = 0;
+std::atomic<bool> insisted = false;
+CtrlC ctrl_c;
+std::array<struct sigaction, SIGTERM + 1> previous;  // Written only while another is installed.
+std::array<std::atomic<bool>, SIGTERM + 1> passing_on;
+
+Mutex mutex;
+int watches ABSL_GUARDED_BY(mutex) = 0;
+
+// Once the terminal or the launcher is gone, printing would end the program before it has saved.
+void DiscardUnreadOutput() {
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    pollfd output = {stream, POLLOUT};
+    if (poll(&output, 1, 0) != 1 || (output.revents & (POLLERR | POLLHUP)) == 0) continue;
+    const int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    dup2(null, stream);
+    close(null);
+  }
+}
+
+void PassOn(int signal, siginfo_t* info, void* context, bool may_end) {
+  const struct sigaction& next = previous.at(signal);
+  if (next.sa_handler == SIG_DFL && may_end) {
+    std::signal(signal, SIG_DFL);
+    raise(signal);
+  }
+  if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) return;
+  // That handler may pass the signal on to this one in turn.
+  if (passing_on.at(signal).exchange(true)) return;
+  if ((next.sa_flags & SA_SIGINFO) != 0) {
+    next.sa_sigaction(signal, info, context);
+  } else {
+    next.sa_handler(signal);
+  }
+  passing_on.at(signal) = false;
+}
+
+void OnSignal(int signal, siginfo_t* info, void* context) {
+  const int saved = errno;
+  const bool ours = getpid() == owner;
+  const bool second = ours && signal == SIGINT && ctrl_c.OnSigint();
+  if (ours) {
+    DiscardUnreadOutput();
+    received = signal;
+    if (second) insisted = true;
+    eventfd_write(second ? second_event : first_event, 1);
+  }
+  PassOn(signal, info, context, !ours || second);
+  errno = saved;
+}
+
+void Install() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  for (const int signal : kSignals) {
+    struct sigaction action = {};
+    sigaction(signal, nullptr, &action);
+    // One that nohup or a shell has turned off stays off.
+    if (action.sa_sigaction == OnSignal || (action.sa_handler == SIG_IGN && signal != SIGTERM)) {
+      continue;
+    }
+    previous.at(signal) = action;
+    action.sa_sigaction = OnSignal;
+    action.sa_flags = SA_SIGINFO | SA_RESTART | (action.sa_flags & SA_ONSTACK);
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+void Uninstall() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  for (const int signal : kSignals) {
+    struct sigaction action = {};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_sigaction == OnSignal) sigaction(signal, &previous.at(signal), nullptr);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StopSignalWatch>> StopSignalWatch::Start(Callbacks callbacks) {
+  std::stop_source stop;
+  ASSIGN_OR_RETURN(net::Waiter waiter,
+                   net::Waiter::Create(absl::InfiniteDuration(), stop.get_token()));
+  const MutexLock lock(mutex);
+  if (owner != getpid()) {
+    first_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    second_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (first_event < 0 || second_event < 0) return ErrnoError("eventfd", errno);
+    owner = getpid();
+  }
+  if (watches++ == 0) {
+    eventfd_t earlier = 0;
+    eventfd_read(first_event, &earlier);
+    eventfd_read(second_event, &earlier);
+    received = 0;
+    insisted = false;
+    ctrl_c.Reset();
+  }
+  Install();
+  std::unique_ptr<StopSignalWatch> watch(new StopSignalWatch());
+  watch->stop_ = stop;
+  watch->thread_ = std::thread([waiter = std::move(waiter), callbacks = std::move(callbacks)] {
+    if (!waiter.Wait(first_event, POLLIN).ok()) return;
+    callbacks.on_first(received);
+    if (waiter.Wait(second_event, POLLIN).ok()) callbacks.on_second_ctrl_c();
+  });
+  return watch;
+}
+
+StopSignalWatch::~StopSignalWatch() {
+  stop_.request_stop();
+  thread_.join();
+  const MutexLock lock(mutex);
+  // A signal that has come once may well come again, while the program ends.
+  if (--watches == 0 && received == 0) Uninstall();
+}
+
+void StopSignalWatch::Renew() {
+  const absl::Time now = SteadyNow();
+  if (now < renew_at_) return;
+  renew_at_ = now + absl::Milliseconds(1);
+  RenewStopSignalWatch();
+}
+
+bool RenewStopSignalWatch() {
+  const MutexLock lock(mutex);
+  if (watches > 0) Install();
+  return watches > 0;
+}
+
+bool IsDrainingForSignal() { return owner == getpid() && received != 0 && !insisted; }
+
+void LeaveStopSignalsTo(pid_t replica) {
+  owner_of_helper = replica;
+  struct sigaction action = {};
+  action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
+    if (signal == SIGTERM && info->si_pid == owner_of_helper) _exit(0);
+  };
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int signal : kSignals) sigaction(signal, &action, nullptr);
+}
+
+}  // namespace stayline
