@@ -2,8 +2,12 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <optional>
+#include <string>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "cli/dismiss.h"
 #include "cli/run.h"
 #include "cli/status.h"
@@ -14,6 +18,15 @@
 
 namespace stayline::cli {
 namespace {
+
+// --NAME and --no_NAME. With neither, `value` stays empty.
+void AddSwitch(CLI::App& run, const std::string& name, std::optional<bool>& value,
+               const char* help) {
+  const std::string dashed = absl::StrReplaceAll(name, {{"_", "-"}});
+  run.add_flag_function(
+      absl::StrCat("--", name, ",--", dashed, ",!--no_", name, ",!--no-", dashed),
+      [&value](int64_t count) { value = count > 0; }, help);
+}
 
 void AddStateFlags(CLI::App& run, RunFlags& flags) {
   const CLI::Validator positive = CLI::Range(int64_t{1}, int64_t{1} << 48).description("");
@@ -32,9 +45,8 @@ void AddStateFlags(CLI::App& run, RunFlags& flags) {
                  "Go on from what an earlier run has saved in its own folder")
       ->type_name("FOLDER")
       ->check(CLI::ExistingDirectory.description(""));
-  run.add_flag(
-      "--auto_save,--auto-save,!--no_auto_save,!--no-auto-save", flags.auto_save,
-      "With no --checkpoint_dir, or if that fails, save under XDG_STATE_HOME; on by default");
+  AddSwitch(run, "auto_save", flags.auto_save,
+            "With no --checkpoint_dir, or if that fails, save under XDG_STATE_HOME; on by default");
   run.add_option("--max_skipped_samples,--max-skipped-samples", flags.max_skipped_samples,
                  "Leave out this many samples that fail on every replica; by default none")
       ->check(CLI::Range(int64_t{0}, int64_t{1} << 48).description(""))
@@ -44,10 +56,8 @@ void AddStateFlags(CLI::App& run, RunFlags& flags) {
   run.add_option("--audit_steps,--audit-steps", flags.audit_steps,
                  "Compare the replicas' whole state every so many steps, besides a part in each")
       ->check(positive);
-  run.add_flag(
-      "--drain_on_sigterm,--drain-on-sigterm,!--no_drain_on_sigterm,!--no-drain-on-sigterm",
-      flags.drain_on_sigterm,
-      "On SIGTERM or Ctrl-C, replicas save and leave at a step boundary; on by default");
+  AddSwitch(run, "drain_on_sigterm", flags.drain_on_sigterm,
+            "On SIGTERM or Ctrl-C, replicas save and leave at a step boundary; on by default");
   run.add_option("--grace_period,--grace-period", flags.grace_period,
                  "From SIGTERM to SIGKILL; by default 10m for a replica that drains, else 5s")
       ->type_name("DURATION");

@@ -30,8 +30,6 @@ class RunRecord {
   void OnDeath(const ReplicaName& replica, absl::Time time, bool injected);
   void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
 
-  // Steps committed, as far as the events say.
-  int64_t steps() const { return latest_commit_.has_value() ? latest_commit_->step + 1 : 0; }
   // Whether a replica has been in a quorum.
   bool began() const { return began_; }
   // The event with which the members stopped the job, for a fault that a restart would not cure.

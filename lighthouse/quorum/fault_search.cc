@@ -83,6 +83,8 @@ std::vector<FaultSearch::Failure> FaultSearch::FailuresBefore(const Quorum& next
 }
 
 std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next, bool deals_samples) {
+  // Whoever starts the job again may have mended what stopped it.
+  if (stopped_ && next.version.committed_by.counter == 0) *this = {};
   if (next.lost_step > next.version.step && !save_step_.has_value()) {
     save_step_ = Step(next.lost_step - 1);
   }

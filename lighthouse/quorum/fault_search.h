@@ -49,8 +49,6 @@ class FaultSearch {
 
   // A step that is kept hands the dead member's samples on, so a bad one would kill for ever.
   bool MayKeep(Step step) const;
-  // The members have stopped the job for what the search has found.
-  bool stopped() const { return stopped_; }
 
  private:
   enum class Phase : uint8_t { kIdle, kElsewhere, kSuspect, kControl, kHalves, kAlone, kTogether };
@@ -104,7 +102,7 @@ class FaultSearch {
   std::optional<Step> save_step_;
   Step last_death_;
   int deadly_steps_ = 0;  // In a row, up to that one.
-  bool stopped_ = false;
+  bool stopped_ = false;  // Members have stopped the job for what the search has found.
 };
 
 }  // namespace stayline::lighthouse

@@ -24,11 +24,10 @@ std::string Describe(const protocol::Quorum& quorum) {
   for (const protocol::Member& member : quorum.members) {
     names.push_back(absl::StrCat(member.name.text, member.holds ? "" : " (healing)"));
   }
-  return absl::StrCat("quorum ", ToString(quorum.id), " formed at step ",
-                      quorum.version.step.value(),
-                      quorum.intent.read_only() ? " for a read-only step" : "",
-                      quorum.intent.dealt_by.has_value() ? " to keep that step" : "",
-                      quorum.trial.has_value() ? " for a trial" : "", " with ", JoinNames(names));
+  return absl::StrCat(
+      "quorum ", ToString(quorum.id), " formed at step ", quorum.version.step.value(),
+      quorum.intent.read_only() ? " for a read-only step" : "",
+      quorum.intent.dealt_by.has_value() ? " to keep that step" : "", " with ", JoinNames(names));
 }
 
 }  // namespace
@@ -142,7 +141,7 @@ void Job::OnExit(const Context& context, const Replica& replica, const protocol:
   if (troubled) Bury(context, replica, exit.trouble->dead);
   if (exit.settled != quorum_->id) {
     Revoke(context, absl::StrCat(replica.name(), " gave up the quorum (", exit.reason, ")"));
-  } else if (!quorum_->ending && !exit.reason.empty()) {
+  } else if (!quorum_->ending && !exit.reason.empty() && !quorum_->for_trial) {
     Note(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
   }
   quorum_->ending = true;
@@ -325,7 +324,9 @@ void Job::Install(const Context& context, Decision decision) {
                                                                  : "no member holds"));
   }
   if (causes_.empty()) causes_.emplace_back("its members asked for a new one");
-  Log(context, absl::StrCat(Describe(quorum), ", because ", absl::StrJoin(causes_, "; ")));
+  if (!quorum.trial.has_value()) {
+    Log(context, absl::StrCat(Describe(quorum), ", because ", absl::StrJoin(causes_, "; ")));
+  }
   causes_.clear();
   logged_waiting_.clear();
   departed_ = {};
@@ -333,7 +334,8 @@ void Job::Install(const Context& context, Decision decision) {
 
   quorum_ = {.id = quorum.id,
              .version = quorum.version,
-             .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish};
+             .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish,
+             .for_trial = quorum.trial.has_value()};
   for (auto& [session, replica] : replicas_) {
     replica.member = replica.sits_out = replica.leads = replica.has_tried = false;
     replica.awaited_until = absl::InfiniteFuture();

@@ -62,6 +62,7 @@ class Job {
     Version version;
     std::set<ReplicaName> names;
     bool for_finishing = false;
+    bool for_trial = false;
     bool ending = false;                    // A member has left it.
     std::optional<std::string> revocation;  // Why it was revoked.
     // If it is an earlier lighthouse's: the members that have yet to reconnect.

@@ -40,9 +40,6 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
     context.effects.SendLast(session, protocol::Finished{*last});
     return;
   }
-  // Whoever starts the job again may have mended what stopped it.
-  const auto goes = [](const auto& entry) { return entry.second.leaving; };
-  if (search_.stopped() && std::ranges::all_of(replicas_, goes)) search_ = {};
   Replica* const owner = OwnerOf(hello.replica);
   if (owner == nullptr && std::ssize(replicas_) >= protocol::kMaxReplicas) {
     context.effects.SendLast(

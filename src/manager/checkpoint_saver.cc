@@ -56,14 +56,14 @@ absl::StatusOr<CheckpointSaver::Result> CheckpointSaver::Save() {
     };
     if (council_.Whether("see if it has saved", is_there)) return Result{result.as_asked};
     if (!snapshot.has_value()) {
-      const auto capture = [&, version = version]() -> absl::Status {
-        ASSIGN_OR_RETURN(snapshot, equipment_.registry.Capture(version, equipment_.timeout));
-        return absl::OkStatus();
-      };
-      RETURN_IF_ERROR(council_.Together("describe its state", std::nullopt, capture));
+      ASSIGN_OR_RETURN(snapshot, Capture());
     }
     const absl::Status written = Write(*folder, *snapshot, asked ? keep : 1);
-    if (written.ok()) return Result{result.as_asked};
+    if (written.ok()) {
+      saved_[folder] = version;
+      if (council_.crew().leads()) equipment_.page.SetSaved(version.step, folder->path());
+      return Result{result.as_asked};
+    }
     if (council_.crew().leads()) {
       LogWarning("no checkpoint was saved, and earlier ones stay: ", written.message());
     }
@@ -71,6 +71,24 @@ absl::StatusOr<CheckpointSaver::Result> CheckpointSaver::Save() {
     result.anywhere.Update(written);
   }
   return result;
+}
+
+absl::StatusOr<std::string> CheckpointSaver::SaveAside() {
+  const Folder aside(equipment_.folders().at(0)->path() / "read-only", equipment_.owner);
+  ASSIGN_OR_RETURN(const heal::Snapshot snapshot, Capture());
+  RETURN_IF_ERROR(Write(aside, snapshot, 1));
+  return aside.path().native();
+}
+
+absl::StatusOr<heal::Snapshot> CheckpointSaver::Capture() {
+  const Version version =
+      council_.With([](protocol::MemberRules& rules) { return *rules.version(); });
+  heal::Snapshot snapshot;
+  RETURN_IF_ERROR(council_.Together("describe its state", std::nullopt, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(snapshot, equipment_.registry.Capture(version, equipment_.timeout));
+    return absl::OkStatus();
+  }));
+  return snapshot;
 }
 
 // No shard publishes its file before all have written theirs, and none prunes before all have
@@ -90,8 +108,6 @@ absl::Status CheckpointSaver::Write(const Folder& folder, const heal::Snapshot& 
   crew::Crew& crew = council_.crew();
   RETURN_IF_ERROR(crew.Agree("write a checkpoint", written));
   RETURN_IF_ERROR(crew.Agree("publish it", Annotate(folder.Publish(draft, version), path)));
-  saved_[&folder] = version;
-  if (crew.leads()) equipment_.page.SetSaved(version.step, folder.path());
   Prune(folder, version, keep);
   equipment_.events.Tell(
       {.kind = Event::Kind::kCheckpoint,

@@ -5,6 +5,7 @@
 #define STAYLINE_MANAGER_CHECKPOINT_SAVER_H_
 
 #include <map>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -27,12 +28,15 @@ class CheckpointSaver {
 
   // Saves the present version, unless that has been done. An error is that of a hook.
   absl::StatusOr<Result> Save();
+  // Saves a state that may not be whole, where no run resumes from it unasked. Returns the folder.
+  absl::StatusOr<std::string> SaveAside();
   // The program may change the state, though the version stays.
   void Invalidate() { saved_.clear(); }
   // Whether this shard has a file of that step, or of a later one.
   bool HasFrom(Step step) const;
 
  private:
+  absl::StatusOr<heal::Snapshot> Capture();
   absl::Status Write(const checkpoint::Folder& folder, const heal::Snapshot& snapshot, int keep);
   void Prune(const checkpoint::Folder& folder, const Version& latest, int keep);
 

@@ -101,6 +101,9 @@ class StepLoop final : public Manager {
   // Saves the state if it is whole and nobody else has it, and if that fails tries again until
   // `deadline`. The replica must have no seat.
   absl::Status SecureState(absl::Time deadline = absl::InfinitePast());
+  // For a read-only step that has got no quorum: whether the replica has to take it by itself,
+  // since it cannot save before the program has come to a training step.
+  bool GoesOnAlone();
   // Tells everybody that the job stops, and has the replica leave.
   void AnnounceStop(Step step, const absl::Status& reason);
   absl::Status Stop(const absl::Status& reason);
@@ -157,8 +160,8 @@ class StepLoop final : public Manager {
   QuorumId scheduled_for_;  // The last quorum that `schedule_` was told of.
   bool whole_ = false;      // The state is as the start of a training step has found it.
   bool lost_peer_ = false;  // A quorum of several has failed since the last training step began.
-  bool sat_alone_ = false;  // The last term was for lack of a quorum.
-  absl::Status stop_;       // Of StopJob.
+  std::optional<absl::Time> alone_since_;  // If the last terms were for lack of a quorum.
+  absl::Status stop_;                      // Of StopJob.
   std::vector<std::string> skips_;  // The samples that the open step is the first to leave out.
   // What has replaced the state most recently, since the last step was opened.
   enum class Origin : uint8_t { kNone, kPeers, kCheckpoint } origin_ = Origin::kNone;

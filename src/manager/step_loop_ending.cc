@@ -1,6 +1,7 @@
 // How a replica ends: it leaves, gives up, stops the job or finishes it. In each case it first sees
 // to it that the state lives on, in other replicas or on disk (G9).
 
+#include <algorithm>
 #include <functional>
 #include <thread>
 #include <utility>
@@ -20,6 +21,8 @@ using protocol::Intent;
 using protocol::MemberRules;
 
 constexpr absl::Duration kSaveAgainAfter = absl::Seconds(1);
+// A program that takes nothing but read-only steps for this long may never train again.
+constexpr absl::Duration kLongestAlone = absl::Minutes(1);
 
 // A launcher tells its user how to resume, and removes the run's folder.
 bool HasLauncher() { return !Environment(kRunFolderVariable).empty(); }
@@ -64,6 +67,20 @@ absl::Status StepLoop::SecureState(absl::Time deadline) {
     SleepFor(kSaveAgainAfter, {});
   }
   return absl::OkStatus();
+}
+
+bool StepLoop::GoesOnAlone() {
+  if (!council_->AwaitTurnToSave(false)) return false;
+  const absl::Time since = alone_since_.emplace(alone_since_.value_or(SteadyNow()));
+  const absl::Time until = since + std::min(equipment_.timeout, kLongestAlone);
+  const bool goes_on = council_->Whether("go on", [&](auto&) { return SteadyNow() < until; });
+  const absl::StatusOr<std::string> aside = goes_on ? std::string() : saver_.SaveAside();
+  council_->ReportSave(false);
+  if (goes_on || shard_ != 0) return goes_on;
+  LogWarning(name_.text, " ends among read-only steps, where other weights may be swapped in; ",
+             aside.ok() ? absl::StrCat("if none are, resume with --checkpoint_dir ", *aside)
+                        : absl::StrCat("its state is not saved: ", aside.status().message()));
+  return false;
 }
 
 absl::Status StepLoop::Abandon(const absl::Status& reason, std::optional<bool> whole) {

@@ -72,13 +72,13 @@ absl::Status StepLoop::AwaitNewTerm(const Intent& intent, absl::Status failure,
 absl::StatusOr<protocol::Seat> StepLoop::AwaitSeat(const Intent& intent,
                                                    const absl::Status& failure,
                                                    absl::Time& deadline) {
-  if (sat_alone_) deadline = std::min(deadline, SteadyNow() + council_->heartbeat_timeout());
+  const bool was_alone = alone_since_.has_value();
+  if (was_alone) deadline = std::min(deadline, SteadyNow() + council_->heartbeat_timeout());
   absl::StatusOr<protocol::Seat> seat = council_->AwaitQuorum(intent, failure, deadline);
-  // The state cannot be saved before the program has got past its read-only steps.
-  sat_alone_ = !seat.ok() && intent.read_only() && council_->AwaitTurnToSave(false);
-  if (sat_alone_) {
-    council_->ReportSave(false);
+  if (!seat.ok() && intent.read_only() && GoesOnAlone()) {
     seat = council_->SitAlone(intent);
+  } else {
+    alone_since_.reset();
   }
   const std::string& folder = seat.ok() ? seat->quorum->checkpoints.folder : "";
   if (!equipment_.job_folder.has_value() && !folder.empty()) {

@@ -1,5 +1,6 @@
 add_library(simulation OBJECT
-  checker.cc lighthouse.cc main.cc nemesis.cc replica.cc replica_link.cc world.cc)
+  checker.cc lighthouse.cc main.cc nemesis.cc replica.cc replica_ending.cc replica_link.cc
+  world.cc)
 target_compile_options(simulation PRIVATE -O2)
 target_link_libraries(simulation PUBLIC stayline_quorum stayline_sampler absl::flags_parse)
 
@@ -27,7 +28,7 @@ function(mutant name)
   target_link_libraries(simulate_without_${name} PRIVATE simulation)
   add_test(NAME Simulation.CatchesTheLossOf/${name} COMMAND simulate_without_${name})
   set_tests_properties(Simulation.CatchesTheLossOf/${name}
-    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([1347]|10):")
+    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([13479]|10):")
 endfunction()
 
 mutant(nonce
@@ -41,6 +42,10 @@ mutant(joiner_audit
   src/protocol/member_rules.cc "audit_.is_new()" "false")
 mutant(finite_check
   src/protocol/vote.cc "if (!finite) CountNonFinite" "if (false) CountNonFinite")
+mutant(handover
+  lighthouse/quorum/handover.cc "job.quorum_runs && " "true || ")
+mutant(confirmed_save
+  lighthouse/quorum/handover.cc "if (done && " "if (")
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")

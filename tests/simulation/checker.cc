@@ -51,14 +51,31 @@ void Checker::OnQuorum(const protocol::Quorum& quorum, int64_t heard) {
 }
 
 uint64_t Checker::CountSamples(uint64_t seen, const std::vector<Gradient>& gradients,
-                               bool epoch_ended) {
+                               const Position& position, bool epoch_ended) {
   for (const Gradient& gradient : gradients) {
     if ((seen & gradient.samples) != 0) throw Violation("G7: a sample was used twice");
     seen |= gradient.samples;
   }
   if (!epoch_ended) return seen;
+  for (const int64_t sample : position.skipped()) seen |= uint64_t{1} << sample;
   if (seen != (uint64_t{1} << kSamples) - 1) throw Violation("G7: an epoch missed a sample");
   return 0;
+}
+
+void Checker::OnHeld(const void* life, Step step) { held_[life] = std::max(held_[life], step); }
+
+// One that is left may be a step behind, if the last vote did not reach it. If that one has
+// crashed, the loss is not this replica's doing.
+void Checker::OnDeparture(const void* life, Step step) {
+  held_.erase(life);
+  const auto carries_on = [step](const auto& other) { return other.second >= step - 1; };
+  if (saved_ >= step || std::ranges::any_of(held_, carries_on)) return;
+  throw Violation(
+      absl::StrCat("G9: the last holder of step ", step.value(), " left without saving"));
+}
+
+void Checker::OnFinish(Step step) const {
+  if (saved_ < step) throw Violation("G9: the job finished, and its last state is not on disk");
 }
 
 }  // namespace stayline::simulation

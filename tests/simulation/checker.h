@@ -4,6 +4,7 @@
 #ifndef STAYLINE_TESTS_SIMULATION_CHECKER_H_
 #define STAYLINE_TESTS_SIMULATION_CHECKER_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -23,6 +24,7 @@ struct Violation : std::runtime_error {
 };
 
 inline constexpr int kSamples = 23;
+inline constexpr int kBadSample = 11;
 inline constexpr uint64_t kStateBytes = 8 << 10;
 
 // What a replica trains.
@@ -61,10 +63,18 @@ class Checker {
   static void OnQuorum(const protocol::Quorum& quorum, int64_t heard);
   // Returns `seen` after a step on `gradients`.
   static uint64_t CountSamples(uint64_t seen, const std::vector<Gradient>& gradients,
-                               bool epoch_ended);
+                               const Position& position, bool epoch_ended);
+
+  // The furthest that a life has got; its departure in good order; and a checkpoint.
+  void OnHeld(const void* life, Step step);
+  void OnDeparture(const void* life, Step step);
+  void OnSaved(Step step) { saved_ = std::max(saved_, step); }
+  void OnFinish(Step step) const;
 
  private:
   std::map<Version, std::pair<uint64_t, Position>> states_;
+  std::map<const void*, Step> held_;  // By the lives that have not departed in good order.
+  Step saved_;
   std::map<Round, std::map<ReplicaName, uint64_t>> finished_;  // With the damage that each had.
 };
 

@@ -28,7 +28,14 @@ constexpr Millis kPatience = 60000;
 constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a checkpoint is loaded",
                                   "a copy of an old ready arrives",
-                                  "a drained replica saves first",
+                                  "a bad sample is skipped",
+                                  "a last save fails",
+                                  "a quorum carries a leaver's state on",
+                                  "a read-only step is taken alone",
+                                  "a replica saves before it goes",
+                                  "a replica saves with no word from a lighthouse",
+                                  "another replica has saved for a leaver",
+                                  "some samples are tried by themselves",
                                   "a gradient is reduced again",
                                   "a heal is staged",
                                   "a heal leaves no version",
@@ -80,6 +87,11 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
 
   nemesis.Relent();
   scheduler.Run(world.faults_end_at - scheduler.now(), [&] { return world.finished; });
+  const bool poisoned = world.scenario.poison != Scenario::Poison::kNone;
+  if (poisoned && !scheduler.Run(kPatience, [&] { return world.finished || world.skipped; })) {
+    throw Violation("G8: the job never gets past a bad sample");
+  }
+  world.cured = true;
   if (!scheduler.Run(kPatience, commits_more(1))) throw Violation("G8: no step commits");
   if (!scheduler.Run(kPatience, [&] { return world.finished || IsSteady(world); })) {
     throw Violation("G8: some replica never gets back in");
@@ -138,7 +150,7 @@ int Main() {
       return EXIT_FAILURE;
     }
   }
-  std::cout << "G1 to G8 and G10 held for " << seeds << " seeds from " << first << ".\n";
+  std::cout << "G1 to G10 held for " << seeds << " seeds from " << first << ".\n";
   if (replay >= 0) return EXIT_SUCCESS;
   for (const auto& [branch, count] : tally) {
     std::cout << absl::StrFormat("%10d  %s\n", count, branch);

@@ -19,7 +19,7 @@ Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
   const auto odds = [this](int most) {
     return scheduler_.Chance(30) ? scheduler_.Between(1, most) : 0;
   };
-  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30), odds(5), odds(30)};
+  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30), odds(5), odds(30), odds(60)};
   longest_gap_ = scheduler_.Between(100, 1500);
 
   world.homes.assign(world.scenario.replicas, &world.past_lighthouses.emplace_back(world));
@@ -58,7 +58,7 @@ void Nemesis::Strike() {
 void Nemesis::Supervise() {
   for (Replica*& replica : world_.replicas) {
     if (replica->alive() || !scheduler_.Chance(relented_ ? 100 : 30)) continue;
-    replica = &world_.past_replicas.emplace_back(world_, replica->index());
+    replica = &world_.past_replicas.emplace_back(world_, replica->index(), replica->last_step());
   }
   scheduler_.After(kBeat, [this] { Supervise(); });
 }

@@ -19,8 +19,9 @@ using Finding = protocol::Verdict::Finding;
 
 void Replica::Run() {
   static constexpr std::array kPhases = {
-      &Replica::StartStep, &Replica::AwaitQuorum, &Replica::Connect, &Replica::Heal,
-      &Replica::Compute,   &Replica::Reduce,      &Replica::Vote};
+      &Replica::StartStep, &Replica::AwaitQuorum, &Replica::Connect,
+      &Replica::Heal,      &Replica::Compute,     &Replica::Reduce,
+      &Replica::Vote,      &Replica::AwaitTurn,   &Replica::Write};
   for (Phase before = Phase::kEnded; alive() && before != phase_;) {
     // Another thread keeps the step, while the training thread computes or hangs.
     if (keeping_ && phase_ == Phase::kComputing && !rules_.revocation().ok()) {
@@ -63,19 +64,22 @@ void Replica::StartStep() {
     }
     return fit.ok() ? OpenStep() : EndTerm(std::string(fit.message()));
   }
-  if (rules_.leaving() || !rules_.dismissal().ok()) return Depart(false);
+  if (rules_.leaving() || !rules_.dismissal().ok()) return HandOver(Ending::kLeaves);
   Tell(rules_.Ask(intent_));
   Enter(Phase::kAsking);
 }
 
 void Replica::AwaitQuorum() {
   if (!rules_.seat().has_value()) {
-    if (rules_.leaving() || !rules_.dismissal().ok()) return Depart(false);
+    if (rules_.leaving() || !rules_.dismissal().ok()) {
+      Tell(rules_.StopAsking());
+      return keeping_ ? GiveUpKeeping() : HandOver(Ending::kLeaves);
+    }
     if (!rules_.declined().ok()) return GiveUpKeeping();
     if (rules_.waiting().standby) deadline_ = scheduler_.now() + world_.scenario.timeout;
     if (scheduler_.now() < deadline_) return;
     Tell(rules_.StopAsking());
-    return keeping_ ? GiveUpKeeping() : Enter(Phase::kBetween, 1);
+    return keeping_ ? GiveUpKeeping() : HandOver(Ending::kWaitsOn);
   }
   if (keeping_ && !rules_.CheckCanKeep(step_.quorum).ok()) {
     world_.Reach("too few contributors are left to keep a step");
@@ -140,11 +144,21 @@ void Replica::Heal() {
   if (!rules_.revocation().ok()) world_.Reach("a heal outlasts its quorum");
   Checker::OnHeal(healing_from_, *rules_.version());
   world_.checker.OnVersion(*rules_.version(), model_);
+  world_.checker.OnHeld(this, rules_.version()->step);
   Enter(Phase::kBetween);
 }
 
 void Replica::OpenStep() {
   step_ = rules_.Plan(intent_);
+  if (intent_.kind == StepKind::kTrain) {
+    last_step_ = {step_.number, step_.number, true};
+    if (step_.trial.has_value()) world_.Reach("some samples are tried by themselves");
+    if (!quorum().stop.empty()) {
+      rules_.AcceptStop();
+      rules_.Stop(absl::AbortedError(quorum().stop));
+      return EndTerm(quorum().stop);
+    }
+  }
   keeping_ = step_.keepable;
   gradient_.reset();
   if (keeping_ && rules_.keeping()) world_.Reach("a replica begins a step that others keep");
@@ -152,8 +166,12 @@ void Replica::OpenStep() {
       !world_.first_weights.contains(model_.weights)) {
     throw Violation("G10: the job starts from other weights than those of replica 0");
   }
-  if (world_.scenario.checkpoints && step_.is_leader && step_.number % 8 == 7 && rules_.audited())
-    Save();
+  const bool due = step_.number % 8 == 7 || quorum().save_step == step_.number;
+  if (world_.scenario.checkpoints && step_.is_leader && due && rules_.audited()) Save();
+  if (step_.trial.has_value()) {
+    SampleRange share = {step_.trial->shares, step_.trial->share, 0, kSamples};
+    rules_.SetShareSize(std::ssize(model_.dealer.IndicesOf(share, step_.number)));
+  }
   const int stretch = scheduler_.Chance(world_.odds.long_step) ? 20 : 1;
   const Millis span = stretch * scheduler_.Between(10, world_.scenario.longest_step);
   Enter(Phase::kComputing, stretch > 1 ? world_.Lasting(span) : span);
@@ -165,6 +183,10 @@ void Replica::GiveUpKeeping() {
   serving_.reset();
   rules_.DropStep();
   Enter(Phase::kBetween, std::max<Millis>(computed_at_ - scheduler_.now(), 1));
+}
+
+bool Replica::MeetsBadSample(const Gradient& gradient) const {
+  return !world_.cured && ((gradient.samples >> kBadSample) & 1) != 0;
 }
 
 void Replica::Compute() {
@@ -179,10 +201,14 @@ void Replica::Compute() {
       if (scheduler_.Chance(world_.odds.nan)) gradient_->nan_at = scheduler_.Between(1, 60);
     }
   }
+  using Poison = Scenario::Poison;
+  const Poison poison = MeetsBadSample(*gradient_) ? world_.scenario.poison : Poison::kNone;
+  if (poison == Poison::kCrash) return Crash(false);
+  if (poison == Poison::kNan) gradient_->nan_at = 1;
   const Gradient gradient = *gradient_;
   samples_ = std::popcount(gradient.samples);
   if (intent_.kind == StepKind::kFinish) return CastBallot(Choice::kYes);
-  if (scheduler_.Chance(world_.odds.veto)) {
+  if (poison == Poison::kVeto || scheduler_.Chance(world_.odds.veto)) {
     rules_.CountVeto(intent_, absl::AbortedError("vetoed"));
     if (rules_.leaving()) world_.Reach("a replica gives up after its vetoes");
     return CastBallot(Choice::kVeto);
@@ -203,6 +229,9 @@ void Replica::Reduce() {
 
 // Each member searches its own part of the average.
 protocol::GradientState Replica::SearchGradient() {
+  if (intent_.kind == StepKind::kTrain && gradient_->nan_at != 0) {
+    return protocol::GradientState::kOwnNotFinite;
+  }
   const auto has_nan_here = [this](const Member& member) {
     const uint64_t at = From(member).gradients[round_].nan_at;
     return at != 0 && at % quorum().members.size() == static_cast<size_t>(rules_.seat()->rank);
@@ -265,17 +294,15 @@ void Replica::Vote() {
   ++round_;
   if (intent_.kind == StepKind::kFinish && (verdict.somebody_trains || !verdict.quorum_ends)) {
     ResetConnections();
-    rules_.Vacate("");
-    world_.finished |= !verdict.somebody_trains;
-    if (world_.finished) world_.Reach("the job finishes");
-    return Depart(!verdict.somebody_trains);
+    return verdict.somebody_trains ? Depart(false) : HandOver(Ending::kFinishes);
   }
   if (verdict.quorum_ends) return EndTerm(std::string(verdict.outcome.reason.message()));
   Enter(Phase::kBetween, scheduler_.Between(0, 3));
 }
 
 void Replica::OnFindings(const protocol::Verdict& verdict) {
-  if (verdict.finding == Finding::kNoMajority) world_.Reach("replicas differ with no majority");
+  in_doubt_ = verdict.finding == Finding::kNoMajority;
+  if (in_doubt_) world_.Reach("replicas differ with no majority");
   if (verdict.finding == Finding::kDamage) {
     world_.Reach(verdict.job_stops ? "a replica is damaged again" : "damage is found");
   }
@@ -308,8 +335,12 @@ void Replica::Apply(const StepOutcome& outcome) {
   }
   const int64_t epoch = model_.dealer.position().epoch();
   model_.dealer.Advance(step_, outcome);
-  model_.seen =
-      Checker::CountSamples(model_.seen, gradients, model_.dealer.position().epoch() > epoch);
+  model_.seen = Checker::CountSamples(model_.seen, gradients, model_.dealer.position(),
+                                      model_.dealer.position().epoch() > epoch);
+  if (!step_.skipped.empty()) world_.Reach("a bad sample is skipped");
+  world_.skipped |= model_.dealer.position().skipped().contains(kBadSample);
+  last_step_ = {rules_.version()->step, step_.number, false};
+  world_.checker.OnHeld(this, rules_.version()->step);
   model_.weights = Hash(std::as_bytes(std::span(gradients)), model_.weights);
   world_.checker.OnVersion(*rules_.version(), model_);
   scheduler_.Trace(name_.text, " commits step ", step_.number.value());
@@ -353,25 +384,6 @@ void Replica::EndTerm(const std::string& reason, std::optional<protocol::Trouble
   const int back_off = ++failures_in_a_row_ > 3 ? 1 << std::min(failures_in_a_row_ - 3, 7) : 0;
   Enter(Phase::kBetween, 1 + back_off);
   if (rules_.leaving() && !rules_.must_save()) Depart(false);
-}
-
-void Replica::Save() {
-  const Step step = rules_.version()->step;
-  if (!world_.checkpoint || world_.checkpoint->first < step) world_.checkpoint = {step, model_};
-}
-
-void Replica::Depart(bool finished) {
-  if (rules_.must_save()) {
-    world_.Reach("a drained replica saves first");
-    Save();
-  }
-  scheduler_.Trace(name_.text, " departs");
-  if (rules_.dismissal().ok()) {
-    Tell(rules_.MakeHeartbeat());
-    Tell(rules_.Depart(finished));
-  }
-  world_.finished |= rules_.dismissal().code() == kJobFinished;
-  phase_ = Phase::kEnded;
 }
 
 }  // namespace stayline::simulation

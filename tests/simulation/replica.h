@@ -19,7 +19,7 @@ namespace stayline::simulation {
 
 class Replica {
  public:
-  Replica(World& world, int index);
+  Replica(World& world, int index, std::optional<protocol::LastStep> predecessor = {});
 
   int index() const { return index_; }
   const ReplicaName& name() const { return name_; }
@@ -27,6 +27,7 @@ class Replica {
   Stream* stream() const { return stream_; }
   protocol::MemberRules& rules() { return rules_; }
   int64_t commits() const { return commits_; }
+  const std::optional<protocol::LastStep>& last_step() const { return last_step_; }
   uint64_t damage() const { return model_.damage; }
 
   // The process and its link, in replica_link.cc.
@@ -49,6 +50,8 @@ class Replica {
     kComputing,
     kReducing,
     kVoting,
+    kHandingOver,
+    kSaving,
     kEnded
   };
 
@@ -85,6 +88,7 @@ class Replica {
   void Reduce();
   void Vote();
   void GiveUpKeeping();
+  bool MeetsBadSample(const Gradient& gradient) const;
   void CastBallot(protocol::Choice choice, protocol::AuditScope scope = {});
   protocol::GradientState SearchGradient();
   void OnFindings(const protocol::Verdict& verdict);
@@ -95,6 +99,13 @@ class Replica {
   // Whether all members have done `what`. If not, this gives the quorum up once there is no hope.
   bool Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed);
   void EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble = {});
+
+  // Ending, in replica_ending.cc.
+  enum class Ending : uint8_t { kLeaves, kWaitsOn, kFinishes };
+  void HandOver(Ending ending);
+  void AwaitTurn();
+  void Write();
+  void End();
   void Save();
   void Depart(bool finished);
 
@@ -109,6 +120,10 @@ class Replica {
   Model model_;
   int64_t commits_ = 0;
   std::optional<Step> validated_;
+  std::optional<protocol::LastStep> last_step_;
+  Ending ending_ = Ending::kLeaves;
+  Millis heard_at_ = 0;
+  bool in_doubt_ = false;  // An audit has found no majority.
 
   Stream* stream_ = nullptr;
   Millis frozen_until_ = 0;

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kMaxVetoes = 3;
 
-protocol::Hello IdentityOf(World& world, const ReplicaName& name) {
+protocol::Hello IdentityOf(World& world, const ReplicaName& name,
+                           std::optional<protocol::LastStep> predecessor) {
   const Scenario& scenario = world.scenario;
   const uint64_t nonce = scenario.init_sync ? world.scheduler.Nonce() : 0;
   return {.job = "job",
@@ -19,25 +20,28 @@ protocol::Hello IdentityOf(World& world, const ReplicaName& name) {
           .min_replicas = scenario.min_replicas,
           .standing = {.version = Version{.committed_by = {.nonce = nonce}}},
           .max_replicas = scenario.max_replicas,
-          .keeps_checkpoints = scenario.checkpoints};
+          .keeps_checkpoints = scenario.checkpoints,
+          .auto_saves = scenario.checkpoints,
+          .predecessor = predecessor};
 }
 
 int IndexOf(const protocol::Member& member) { return member.name.text[0] - 'a'; }
 
 }  // namespace
 
-Replica::Replica(World& world, int index)
+Replica::Replica(World& world, int index, std::optional<protocol::LastStep> predecessor)
     : world_(world),
       scheduler_(world.scheduler),
       index_(index),
       name_{{static_cast<char>('a' + index)}},
-      rules_(IdentityOf(world, name_), kMaxVetoes),
+      rules_(IdentityOf(world, name_, predecessor), kMaxVetoes),
       model_{rules_.version()->committed_by.nonce, Dealer(world.scenario.sampler)} {
   scheduler_.Trace(name_.text, " starts");
   world.checker.OnVersion(*rules_.version(), model_);
   if (index == 0) world.first_weights.insert(model_.weights);
   if (index > 0 && world.scenario.await_first) rules_.AwaitFirstReplica();
   rules_.SetKeepSteps(world.scenario.keep_steps);
+  rules_.SetDealsSamples();
   rules_.Describe({}, {protocol::Handles()});
   Enter(Phase::kBetween, scheduler_.Between(0, 200));
   Beat();
@@ -82,6 +86,7 @@ void Replica::Tell(const protocol::Upward& message) {
 void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
   Do([this, &stream, message] {
     if (stream_ != &stream) return;
+    heard_at_ = scheduler_.now();
     for (const protocol::Upward& reply : rules_.OnMessage(message)) {
       if (std::holds_alternative<protocol::Ready>(reply)) world_.Reach("an offer is turned down");
       Tell(reply);

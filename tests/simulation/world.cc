@@ -13,7 +13,8 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   }
   scenario.init_sync = scheduler.Chance(80);
   scenario.await_first = scenario.init_sync && scheduler.Chance(50);
-  scenario.checkpoints = scheduler.Chance(30);
+  scenario.checkpoints = scheduler.Chance(60);
+  if (scheduler.Chance(25)) scenario.poison = static_cast<Poison>(scheduler.Between(1, 3));
   scenario.keep_steps = scheduler.Chance(50);
   if (scheduler.Chance(30)) scenario.validate_every = scheduler.Between(2, 6);
   if (scheduler.Chance(20)) scenario.last_step = scheduler.Between(5, 40);

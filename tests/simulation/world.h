@@ -41,8 +41,10 @@ struct Scenario {
   bool checkpoints = false;
   bool keep_steps = false;
   bool await_first = false;  // The replicas know which of them is replica 0.
-  int validate_every = 0;    // 0 for never.
-  int last_step = 0;         // 0 for a job without end.
+  // What the sample kBadSample does to whoever takes it.
+  enum class Poison : uint8_t { kNone, kVeto, kNan, kCrash } poison = Poison::kNone;
+  int validate_every = 0;  // 0 for never.
+  int last_step = 0;       // 0 for a job without end.
   SamplerOptions sampler;
   Millis timeout = 0;
   lighthouse::Settings settings;
@@ -61,6 +63,7 @@ struct Odds {
   int wrong_offer = 0;
   int long_step = 0;
   int nan = 0;
+  int full_disk = 0;
 };
 
 struct World {
@@ -101,6 +104,8 @@ struct World {
   Millis faults_end_at = 0;
   int64_t commits = 0;
   bool finished = false;
+  bool cured = false;    // The bad sample does no more harm.
+  bool skipped = false;  // A step that leaves it out has committed.
 };
 
 }  // namespace stayline::simulation

@@ -151,13 +151,18 @@ TEST_F(Checkpoints, AreSavedAgainIfAValidationHasChangedTheStateSince) {
 }
 
 TEST_F(Checkpoints, OfADrainDoNotWaitForAProgramThatOnlyValidates) {
-  Job job(1, options_);
-  Pass(job[0]);
-  job[0].Leave();
-  int steps = 0;
-  for (; job[0].StartReadOnlyStep().ok(); ++steps) ASSERT_OK(job[0].Commit());
-  EXPECT_EQ(steps, 32);
-  EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000001-")));
+  options_.timeout = absl::Milliseconds(200);
+  {
+    Job job(1, options_);
+    Pass(job[0]);
+    ++job.state[0];
+    job[0].Leave();
+    while (job[0].StartReadOnlyStep().ok()) ASSERT_OK(job[0].Commit());
+  }
+  options_.timeout = kPatience;
+  EXPECT_EQ(Must(Resume()), 0) << "nothing says that the state was whole";
+  options_.checkpoints.folder += "/read-only";
+  EXPECT_EQ(Must(Resume()), 1);
 }
 
 TEST_F(Checkpoints, WithOtherSettingsAreResumedOnlyOnPurpose) {
@@ -330,18 +335,20 @@ TEST_F(Checkpoints, AFullDiskHarmsNeitherTrainingNorTheLastGoodOne) {
   const std::vector<std::string> before = Files();
   const auto full_disk = LowerLimit(RLIMIT_FSIZE, 20);
   Train(20);
+  options_.timeout = absl::Milliseconds(200);  // For which a drain keeps trying.
   Job job(1, options_);
   Pass(job[0]);
   job[0].Leave();
   Pass(job[0]);
   EXPECT_THAT(job[0].StartStep(), Fails(kExhausted, "could not save the job's state"));
   EXPECT_EQ(Files(), before);
+  options_.timeout = kPatience;
   EXPECT_EQ(Must(Resume()), 3);
 }
 
 TEST_F(Checkpoints, AFolderThatCannotBeMadeIsNamedAtOnce) {
   std::ofstream(parent_ / "file") << "in the way";
-  EXPECT_THAT(checkpoint::Folder::Open(parent_ / "file/saved", {}),
+  EXPECT_THAT(checkpoint::Folder(parent_ / "file/saved", {}).Prepare(),
               Fails(kBadArgument, "file/saved: Not a directory"));
 }
 

@@ -2,10 +2,18 @@
 
 #include <unistd.h>
 
+#include <future>
+
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "cli/console.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
 #include "cli/run_record.h"
+#include "cli/summary.h"
+#include "cli/tracebacks.h"
 
 #include "base/clock.h"
 #include "events/event_log.h"
@@ -58,7 +66,7 @@ TEST(RunRecord, GoesOnFromAFewOfTheCommits) {
   Tell(record, Kind::kCommit, "ab", 0, 0, 1);
   Tell(record, Kind::kCommit, "a", 2, 10, 1);
   EXPECT_TRUE(record.CanSpare({"a"}));
-  EXPECT_THAT(record.Summary({}), HasSubstr("step time      median 0.2 ms"));
+  EXPECT_THAT(record.Figures(), HasSubstr("step time      median 0.2 ms"));
   Tell(record, Kind::kAbort, "b", 2, 10, 1);
   EXPECT_FALSE(record.CanSpare({"a"})) << "the last vote reached only a";
 }
@@ -99,8 +107,7 @@ TEST(RunRecord, TimesRecoveryToTheFirstCommitOfALaterQuorum) {
   Tell(record, Kind::kCommit, "ab", 44, 2, 2);
   record.OnDeath({"c"}, At(19), true);  // Its process is seen to end only now.
   Tell(record, Kind::kCommit, "abc", 119, 3, 3);
-  const std::string summary = record.Summary(absl::Seconds(1));
-  EXPECT_THAT(summary, HasSubstr("steps          4\n"));
+  const std::string summary = record.Figures();
   EXPECT_THAT(summary, HasSubstr("faults         1 (1 injected)"));
   EXPECT_THAT(summary, HasSubstr("steps retried  1\n"));
   EXPECT_THAT(summary, HasSubstr("step time      median 10.0 ms"));
@@ -108,16 +115,98 @@ TEST(RunRecord, TimesRecoveryToTheFirstCommitOfALaterQuorum) {
   EXPECT_THAT(summary, HasSubstr("rejoin         median 100.0 ms"));
 }
 
-TEST(RestartPolicy, BacksOffAndGivesUpUnlessTheReplicaGetsFurther) {
+TEST(RestartPolicy, BacksOffAndGivesUpUnlessTheJobGetsFurther) {
   RestartPolicy policy;
-  const absl::Duration brief = absl::Seconds(1);
-  EXPECT_EQ(policy.OnDeath({}, brief), Milliseconds(200));
-  EXPECT_EQ(policy.OnDeath(Step(9), brief), absl::ZeroDuration());
-  EXPECT_EQ(policy.OnDeath(Step(3), absl::Hours(1)), absl::ZeroDuration());
+  EXPECT_EQ(policy.OnDeath({}).delay, Milliseconds(200));
+  const Death at_nine = {.commits = 9, .step = 9, .job_step = 9};
+  EXPECT_EQ(policy.OnDeath(at_nine).delay, absl::ZeroDuration());
+  // However long it took to get there again.
   for (const int delay : {200, 400, 800, 1600}) {
-    EXPECT_EQ(policy.OnDeath(Step(9), brief), Milliseconds(delay));
+    const RestartPolicy::Decision decision = policy.OnDeath(at_nine);
+    EXPECT_EQ(decision.delay, Milliseconds(delay));
+    EXPECT_FALSE(decision.hopeless);
   }
-  EXPECT_EQ(policy.OnDeath({}, absl::Hours(1)), std::nullopt);
+  EXPECT_TRUE(policy.OnDeath(at_nine).hopeless);
+  EXPECT_FALSE(policy.OnDeath({.commits = 1, .step = 10, .job_step = 10}).hopeless);
+}
+
+int LivesUntilHopeless(Death death, int steps_a_life) {
+  RestartPolicy policy;
+  for (int lives = 1; lives < 100; ++lives) {
+    death.commits = steps_a_life;
+    death.job_step = death.step += steps_a_life;
+    if (policy.OnDeath(death).hopeless) return lives;
+  }
+  return -1;
+}
+
+TEST(RestartPolicy, GivesUpSoonerOnABug) {
+  const Death bug = {.cause = "NameError", .is_bug = true};
+  EXPECT_EQ(LivesUntilHopeless(bug, 0), 2);
+  EXPECT_EQ(LivesUntilHopeless(bug, 1), 4);
+  EXPECT_EQ(LivesUntilHopeless(bug, 100), -1);
+  EXPECT_EQ(LivesUntilHopeless({.cause = "NameError", .is_bug = true, .among_samples = true}, 0),
+            5);
+  EXPECT_EQ(LivesUntilHopeless({.cause = "OSError"}, 0), 5);
+  EXPECT_EQ(LivesUntilHopeless({}, 1), -1) << "kills say nothing of the program";
+}
+
+std::string Filtered(TracebackFilter& filter, const std::string& text) {
+  std::string shown;
+  for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    shown += absl::StrJoin(filter.OnLine(absl::StrCat(line, "\n")), "");
+  }
+  return shown;
+}
+
+TEST(TracebackFilter, ShowsEachOnceAndKeepsItsError) {
+  const std::string traceback =
+      "Traceback (most recent call last):\n  File \"a.py\", line 1\n    x\nNameError: no x\n";
+  ShownTracebacks shown;
+  TracebackFilter first(shown);
+  TracebackFilter second(shown);
+  EXPECT_EQ(Filtered(first, "before\n" + traceback + "after\n"),
+            "before\n" + traceback + "after\n");
+  const std::string of_a_rank = absl::StrReplaceAll("\n" + traceback, {{"\n", "\n[rank1]: "}});
+  EXPECT_EQ(Filtered(second, of_a_rank.substr(0, of_a_rank.rfind('['))),
+            "NameError: no x (as shown above)\n");
+  EXPECT_EQ(second.error(), "NameError: no x");
+  const std::string elsewhere = absl::StrReplaceAll(traceback, {{"line 1", "line 2"}});
+  EXPECT_EQ(Filtered(second, elsewhere), elsewhere);
+  EXPECT_FALSE(MayPass(second.error()));
+  EXPECT_TRUE(MayPass("OSError: [Errno 116] Stale file handle"));
+  EXPECT_FALSE(MayPass("FileNotFoundError: [Errno 2] No such file or directory"));
+}
+
+TEST(LineQueue, NeverWaitsAndKeepsTheNewestLines) {
+  std::promise<void> entered;
+  std::promise<void> release;
+  std::string seen;
+  LineQueue queue(1000, "", [&](int, absl::string_view text) {
+    if (seen.empty()) {
+      entered.set_value();
+      release.get_future().wait();
+    }
+    absl::StrAppend(&seen, text);
+  });
+  queue.Push(1, "first\n");
+  entered.get_future().wait();
+  for (int i = 0; i < 10000; ++i) queue.Push(1, absl::StrCat(i, "\n"));
+  EXPECT_FALSE(queue.Flush(Milliseconds(1)));
+  release.set_value();
+  EXPECT_FALSE(queue.Flush(test::kPatience)) << "some lines are missing";
+  EXPECT_THAT(seen, testing::MatchesRegex("first\nstayline: 99[0-9]+ lines were not .*\n9999\n"));
+}
+
+TEST(Summary, GivesACommandThatAShellReadsBackAsItWas) {
+  const Outcome drained = {.exit_code = 75, .steps = 9, .saved_step = 7, .saved_in = "/saved"};
+  const RunFacts run = {.arguments = {"stayline", "run", "--resume", "old", "--", "my train",
+                                      "it's", "$HOME", "--resume", "mine"},
+                        .resumed = true};
+  EXPECT_THAT(Summary(drained, run), HasSubstr("steps 7 to 9 are lost"));
+  EXPECT_THAT(Summary(drained, run),
+              testing::EndsWith(R"(stayline run -- 'my train' 'it'\''s' '$HOME' --resume mine)"
+                                "\n"));
 }
 
 TEST(LineReader, KeepsLinesWholeAcrossReads) {

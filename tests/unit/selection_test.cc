@@ -181,32 +181,6 @@ TEST_F(Selection, ADrainThatWouldLoseTheStateNeedsForce) {
   EXPECT_TRUE(Rules('b').leaving());
 }
 
-TEST_F(Selection, OfThoseThatLeaveTogetherOneSavesAndOnlyIfTooFewStay) {
-  Train("abcd", 3, {.job = "job", .min_replicas = 2, .keeps_checkpoints = true});
-  ASSERT_OK(Dismiss("a"));
-  Commit("abcd");
-  EXPECT_FALSE(Rules('a').must_save());
-  Depart('a', false);
-  Ask("bcd");
-  ASSERT_OK(Dismiss("cd"));
-  Commit("bcd");
-  Commit("bcd", {}, {.kind = protocol::StepKind::kAudit});
-  EXPECT_FALSE(Rules('b').must_save());
-  EXPECT_TRUE(Rules('c').must_save());
-  EXPECT_FALSE(Rules('d').must_save());
-}
-
-TEST_F(Selection, ALeaverWithoutAFolderLeavesTheSavingToOneWithIt) {
-  Train("a", 3);
-  Join("b", {.job = "job", .keeps_checkpoints = true});
-  Commit("a");
-  Ask("a");
-  Commit("ab");
-  for (const char replica : {'a', 'b'}) Rules(replica).RequestLeave();
-  Commit("ab");
-  EXPECT_TRUE(Rules('b').must_save());
-}
-
 TEST(Choose, DoesNotWalkBackOneStepAtATime) {
   std::array<lighthouse::Replica, 3> replicas;
   lighthouse::Policy policy;
