@@ -25,6 +25,7 @@ sigset_t StopSignals() {
 absl::StatusOr<std::optional<int>> Detach() {
   sigset_t signals = StopSignals();
   sigaddset(&signals, SIGCHLD);
+  sigaddset(&signals, SIGXFSZ);  // A log that cannot grow is no reason to end.
   std::signal(SIGCHLD, SIG_DFL);
   std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the output must not orphan the job.
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);

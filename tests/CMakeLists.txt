@@ -24,9 +24,10 @@ function(stayline_suite name)
 endfunction()
 
 stayline_suite(unit
-  SOURCES admission_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc heal_test.cc
-          keeping_test.cc launcher_test.cc manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc
-          reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc
+  SOURCES admission_test.cc bad_samples_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc
+          handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc launcher_test.cc
+          manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc reduce_test.cc
+          safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc
           sequencer_test.cc shards_test.cc stories_test.cc
   USES hwy::hwy)
 set_source_files_properties(unit/checkpoint_test.cc
@@ -52,8 +53,8 @@ add_executable(recovery_worker recovery/worker.cc)
 target_link_libraries(recovery_worker PRIVATE stayline::stayline stayline_heal)
 
 stayline_suite(recovery
-  SOURCES cli_test.cc elastic_service_test.cc fashion_mnist_test.cc operator_test.cc
-          recovery_test.cc shards_test.cc
+  SOURCES cli_test.cc elastic_service_test.cc endings_test.cc fashion_mnist_test.cc
+          operator_test.cc recovery_test.cc shards_test.cc
   USES fashion_mnist_training nlohmann_json::nlohmann_json)
 add_dependencies(recovery_tests
   elastic_service fashion_mnist recovery_worker stayline-cli stayline-lighthouse)

@@ -112,7 +112,8 @@ std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure
   if (failure.died) {
     if (!MayKeep(failure.step)) search_.suspicion = kSuspicionToSearch;
     const int64_t gap = failure.step - std::exchange(last_death_, failure.step);
-    deadly_steps_ = gap == 0 || gap == 1 ? deadly_steps_ + 1 : 1;
+    // The job may have gone back to where the deaths began.
+    deadly_steps_ = gap <= 1 && -gap <= deadly_steps_ ? deadly_steps_ + 1 : 1;
   }
   if (search_.phase != Phase::kIdle) return std::nullopt;
   const bool again = search_.suspect.has_value() && search_.suspect->member == failure.member;

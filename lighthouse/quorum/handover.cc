@@ -8,6 +8,8 @@
 namespace stayline::lighthouse {
 namespace {
 
+using Reason = protocol::Handover::Reason;
+
 auto Precedence(const Replica* r) { return std::pair(!r->has_tried, r->leads); }
 
 // Whether another replica is saving the same state, or is likely to take it on in a moment.
@@ -19,8 +21,11 @@ bool ShouldWait(const Handovers::Job& job, const Replica& replica, const Setting
            now < other->handover->progress_at + settings.join_timeout;
   };
   if (std::ranges::any_of(job.replicas, saves)) return true;
-  if (now >= replica.handover->since + settings.heartbeat_timeout) return false;
-  if (replica.handover->finishing) {
+  const Reason reason = replica.handover->reason;
+  if (reason == Reason::kNoQuorum || now >= replica.handover->since + settings.heartbeat_timeout) {
+    return false;
+  }
+  if (reason == Reason::kFinishing) {
     // Whoever saves is the leader from then on.
     return std::ranges::any_of(job.replicas, [&](const Replica* r) {
       return r->member && Precedence(r) > Precedence(&replica);
@@ -47,8 +52,11 @@ void Handovers::OnSaved(Replica& replica, bool done) {
 
 std::optional<ReplicaName> Handovers::Successor(const Job& job, const Replica& replica) const {
   if (saved_.has_value() && saved_->step >= replica.step()) return saved_->saver;
-  const auto holds = [&](const Replica* r) { return r->member && r->step() >= replica.step(); };
-  if (job.quorum_runs && !replica.handover->finishing && std::ranges::any_of(job.replicas, holds)) {
+  const auto holds = [&](const Replica* r) {
+    return r != &replica && r->member && r->step() >= replica.step();
+  };
+  if (job.quorum_runs && replica.handover->reason != Reason::kFinishing &&
+      std::ranges::any_of(job.replicas, holds)) {
     return ReplicaName();
   }
   return std::nullopt;

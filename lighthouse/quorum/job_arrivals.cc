@@ -97,9 +97,9 @@ void Job::OnPredecessor(const Replica& replica, const protocol::LastStep& last) 
 
 void Job::OnHandover(const Context& context, Replica& replica, const protocol::Handover& handover) {
   OnStanding(context, replica, {.version = handover.version});
-  replica.handover = {
-      .since = context.now, .progress_at = context.now, .finishing = handover.finishing};
-  if (handover.finishing) return;
+  replica.handover = {.since = context.now, .progress_at = context.now, .reason = handover.reason};
+  if (handover.reason != protocol::Handover::Reason::kLeaving) return;
+  replica.leaving = true;
   if (!std::exchange(replica.ready, std::nullopt)) OnExit(context, replica, handover.exit);
   replica.member = replica.sits_out = false;
 }

@@ -22,7 +22,7 @@ struct Replica {
   struct Handover {
     absl::Time since;
     absl::Time progress_at;  // When it was last told to wait; or once `saving`, last wrote.
-    bool finishing = false;
+    protocol::Handover::Reason reason = {};
     bool saving = false;
   };
 

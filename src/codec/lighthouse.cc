@@ -203,10 +203,11 @@ protocol::Ready Get(const wire::Ready& in) {
 void Put(const protocol::Handover& in, wire::Handover* out) {
   Encode(in.version, out->mutable_version());
   Put(in.exit, out->mutable_exit());
-  out->set_finishing(in.finishing);
+  out->set_reason(static_cast<wire::Handover::Reason>(in.reason));
 }
 protocol::Handover Get(const wire::Handover& in) {
-  return {*VersionIf(true, in.version()), Get(in.exit()), in.finishing()};
+  return {*VersionIf(true, in.version()), Get(in.exit()),
+          static_cast<protocol::Handover::Reason>(in.reason())};
 }
 
 void Put(const protocol::Leave& in, wire::Leave* out) {

@@ -27,6 +27,11 @@ void FindHolders(int fd, off_t begin, off_t end, std::vector<pid_t>& holders) {
 
 }  // namespace
 
+StatusPage::StatusPage(Fd file, SharedMemory memory) : file_(std::move(file)) {
+  auto* facts = reinterpret_cast<Facts*>(memory.bytes().data());
+  facts_ = {std::make_shared<SharedMemory>(std::move(memory)), facts};
+}
+
 absl::StatusOr<StatusPage> StatusPage::Create() {
   ASSIGN_OR_RETURN(Fd file, SharedMemory::Allocate(sizeof(Facts), "stayline-status"));
   ASSIGN_OR_RETURN(SharedMemory memory, SharedMemory::Map(file, sizeof(Facts)));

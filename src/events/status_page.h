@@ -10,8 +10,8 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -47,12 +47,14 @@ class StatusPage {
     std::array<char, PATH_MAX> saved_in;
   };
 
-  // For the launcher, and for a replica that has none.
+  // One that nobody else sees, for a replica with no launcher.
+  StatusPage() : facts_(std::make_shared<Facts>()) {}
+  // For the launcher.
   static absl::StatusOr<StatusPage> Create();
   // For a shard, with the launcher's `path`. From now on this process is among the `Processes`.
   static absl::StatusOr<StatusPage> Attach(const std::string& path, int shard);
 
-  Facts* operator->() const { return reinterpret_cast<Facts*>(memory_.bytes().data()); }
+  Facts* operator->() const { return facts_.get(); }
   void SetSaved(int64_t step, const std::string& folder) const;
   std::string saved_in() const;
 
@@ -62,10 +64,10 @@ class StatusPage {
   std::vector<pid_t> Processes() const;
 
  private:
-  StatusPage(Fd file, SharedMemory memory) : file_(std::move(file)), memory_(std::move(memory)) {}
+  StatusPage(Fd file, SharedMemory memory);
 
   Fd file_;
-  SharedMemory memory_;
+  std::shared_ptr<Facts> facts_;
 };
 
 }  // namespace stayline

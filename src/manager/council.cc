@@ -86,7 +86,7 @@ Council::~Council() {
 }
 
 absl::Status Council::Convene(const ManagerOptions& options) {
-  const absl::Status ready = options.drain_on_sigterm == true ? WatchSignals() : absl::OkStatus();
+  if (options.drain_on_sigterm == true) WatchSignals();
   const auto decide = [&](Notes notes) -> absl::Status {
     RETURN_IF_ERROR(crew::MostTelling(notes));
     for (size_t shard = 1; shard < notes.size(); ++shard) {
@@ -99,7 +99,7 @@ absl::Status Council::Convene(const ManagerOptions& options) {
     return absl::OkStatus();
   };
   return crew_
-      .Settle("start", {ready, SharedSettings(options)},
+      .Settle("start", {.data = SharedSettings(options)},
               [&](Notes notes) {
                 absl::Status status = decide(notes);
                 return Note{.status = status, .last = !status.ok()};
@@ -295,17 +295,16 @@ bool Council::AwaitTurnToSave(bool finishing) {
   return !crew_.Settle("hand its state over", {}, decide).data.empty();
 }
 
-absl::Status Council::WatchSignals() {
-  if (signals_ != nullptr) signals_->Renew();
-  if (signals_ != nullptr || !drains_on_signals_) return absl::OkStatus();
+void Council::WatchSignals() {
+  if (signals_.has_value()) signals_->Renew();
+  if (signals_.has_value() || !drains_on_signals_) return;
   const auto on_first = [this](int signal) {
     LogInfo(name_, " has got SIG", sigabbrev_np(signal), ", and leaves at the next step boundary",
             signal == SIGINT ? "; press Ctrl-C again to end it at once" : "");
     Request(crew::Request::kLeave);
   };
   const auto on_second = [this] { crew_.Lose(Error(kAborted, "it was interrupted")); };
-  ASSIGN_OR_RETURN(signals_, StopSignalWatch::Start({on_first, on_second}));
-  return absl::OkStatus();
+  signals_.emplace(StopSignalWatch::Callbacks{on_first, on_second});
 }
 
 void Council::Stop(const absl::Status& error) {

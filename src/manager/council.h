@@ -77,7 +77,7 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   void ReportSave(bool done) { membership_.ReportSave(done); }
 
   // From the first call on the stop signals drain the replica, unless the options forbid it.
-  absl::Status WatchSignals();
+  void WatchSignals();
   void StopWatchingSignals() { signals_.reset(); }
 
   // Has the replica leave, and Depart return `error`.
@@ -117,7 +117,7 @@ class Council final : crew::Crew::Observer, Membership::Observer {
 
   crew::Crew crew_;
   Membership membership_;
-  std::unique_ptr<StopSignalWatch> signals_;
+  std::optional<StopSignalWatch> signals_;
   std::jthread watchdog_;
   std::optional<std::stop_callback<std::function<void()>>> on_cancel_;
 };

@@ -22,12 +22,10 @@
 namespace stayline {
 namespace {
 
-absl::StatusOr<StatusPage> OpenPage(int shard) {
+// A replica in a container cannot get at its launcher's. The event log warns of that.
+StatusPage OpenPage(int shard) {
   const std::string path = Environment(kStatusPageVariable);
-  // A replica in a container cannot get at it. The event log warns of that.
-  absl::StatusOr<StatusPage> page =
-      path.empty() ? StatusPage::Create() : StatusPage::Attach(path, shard);
-  return page.ok() || path.empty() ? std::move(page) : StatusPage::Create();
+  return path.empty() ? StatusPage() : StatusPage::Attach(path, shard).value_or(StatusPage());
 }
 
 // Marks the page as this Manager's, and returns what it says of the one before.
@@ -66,7 +64,6 @@ absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
     ASSIGN_OR_RETURN(events, EventLog::Open({options.replica}, options.events_path,
                                             Environment(kLauncherPipeVariable)));
   }
-  ASSIGN_OR_RETURN(StatusPage page, OpenPage(options.shard));
   const checkpoint::Owner owner = {options.job, options.shard, options.shard_count};
   std::optional<checkpoint::Folder> folder;
   if (!options.checkpoints.folder.empty()) {
@@ -77,7 +74,7 @@ absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
                    .heal_listener = std::move(heal_listener),
                    .life = Life::Create(),
                    .events = std::move(events),
-                   .page = std::move(page),
+                   .page = OpenPage(options.shard),
                    .owner = owner,
                    .job_folder = std::move(folder),
                    .timeout = options.timeout};

@@ -116,7 +116,7 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   if (whole_ && !stop_.ok()) return Stop(stop_);
   absl::Time deadline = SteadyNow() + equipment_.patience();
   RETURN_IF_ERROR(AwaitTerm(intent, deadline));
-  RETURN_IF_ERROR(council_->WatchSignals());
+  council_->WatchSignals();
   intent_ = intent;
   auto [step, kept] = council_->With(
       [&](MemberRules& rules) { return std::pair(rules.Plan(intent), rules.keeping()); });

@@ -1,29 +1,29 @@
 #include "manager/stop_signals.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <poll.h>
-#include <sys/eventfd.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <csignal>
+#include <stop_token>
 #include <utility>
 
 #include "base/ctrl_c.h"
 #include "base/mutex.h"
-#include "base/status.h"
-#include "net/waiter.h"
 
 namespace stayline {
 namespace {
 
 constexpr std::array kSignals = {SIGHUP, SIGINT, SIGTERM};
 
-// What the handler uses. The events are never closed, for it may outlast the last watch.
-std::atomic<int> first_event = -1;
-std::atomic<int> second_event = -1;
+// What the handler uses, which may outlast the last watch.
+std::atomic<uint32_t> changes = 0;  // A futex.
 std::atomic<pid_t> owner = 0;
 std::atomic<pid_t> owner_of_helper = 0;
 std::atomic<int> received = 0;
@@ -34,6 +34,21 @@ std::array<std::atomic<bool>, SIGTERM + 1> passing_on;
 
 Mutex mutex;
 int watches ABSL_GUARDED_BY(mutex) = 0;
+
+void Wake() {
+  ++changes;
+  syscall(SYS_futex, &changes, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+// Returns false if `stop` comes first.
+bool Await(bool (*condition)(), const std::stop_token& stop) {
+  const std::stop_callback wake(stop, Wake);
+  for (;;) {
+    const uint32_t seen = changes;
+    if (stop.stop_requested() || condition()) return !stop.stop_requested();
+    syscall(SYS_futex, &changes, FUTEX_WAIT_PRIVATE, seen, nullptr);
+  }
+}
 
 // Once the terminal or the launcher is gone, printing would end the program before it has saved.
 void DiscardUnreadOutput() {
@@ -71,7 +86,7 @@ void OnSignal(int signal, siginfo_t* info, void* context) {
     DiscardUnreadOutput();
     received = signal;
     if (second) insisted = true;
-    eventfd_write(second ? second_event : first_event, 1);
+    Wake();
   }
   PassOn(signal, info, context, !ours || second);
   errno = saved;
@@ -102,39 +117,24 @@ void Uninstall() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<StopSignalWatch>> StopSignalWatch::Start(Callbacks callbacks) {
-  std::stop_source stop;
-  ASSIGN_OR_RETURN(net::Waiter waiter,
-                   net::Waiter::Create(absl::InfiniteDuration(), stop.get_token()));
+StopSignalWatch::StopSignalWatch(Callbacks callbacks) {
   const MutexLock lock(mutex);
-  if (owner != getpid()) {
-    first_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    second_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (first_event < 0 || second_event < 0) return ErrnoError("eventfd", errno);
-    owner = getpid();
-  }
+  if (owner.exchange(getpid()) != getpid()) watches = 0;
   if (watches++ == 0) {
-    eventfd_t earlier = 0;
-    eventfd_read(first_event, &earlier);
-    eventfd_read(second_event, &earlier);
     received = 0;
     insisted = false;
     ctrl_c.Reset();
   }
   Install();
-  std::unique_ptr<StopSignalWatch> watch(new StopSignalWatch());
-  watch->stop_ = stop;
-  watch->thread_ = std::thread([waiter = std::move(waiter), callbacks = std::move(callbacks)] {
-    if (!waiter.Wait(first_event, POLLIN).ok()) return;
+  thread_ = std::jthread([callbacks = std::move(callbacks)](const std::stop_token& stop) {
+    if (!Await([] { return received != 0; }, stop)) return;
     callbacks.on_first(received);
-    if (waiter.Wait(second_event, POLLIN).ok()) callbacks.on_second_ctrl_c();
+    if (Await([] { return insisted.load(); }, stop)) callbacks.on_second_ctrl_c();
   });
-  return watch;
 }
 
 StopSignalWatch::~StopSignalWatch() {
-  stop_.request_stop();
-  thread_.join();
+  thread_ = {};
   const MutexLock lock(mutex);
   // A signal that has come once may well come again, while the program ends.
   if (--watches == 0 && received == 0) Uninstall();

@@ -6,11 +6,8 @@
 #include <sys/types.h>
 
 #include <functional>
-#include <memory>
-#include <stop_token>
 #include <thread>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 namespace stayline {
@@ -25,18 +22,15 @@ class StopSignalWatch {
     std::function<void()> on_second_ctrl_c;
   };
 
-  static absl::StatusOr<std::unique_ptr<StopSignalWatch>> Start(Callbacks callbacks);
+  explicit StopSignalWatch(Callbacks callbacks);
   ~StopSignalWatch();
 
   // As RenewStopSignalWatch, but cheap to call at each step.
   void Renew();
 
  private:
-  StopSignalWatch() = default;
-
   absl::Time renew_at_ = absl::InfinitePast();
-  std::stop_source stop_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 // Gets in front of handlers that the program has installed since. Returns whether there is a watch.

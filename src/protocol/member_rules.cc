@@ -416,7 +416,9 @@ Handover MemberRules::HandOver(bool finishing) {
   awaits_handover_ = true;
   chosen_ = false;
   released_by_.reset();
-  return {.version = *version_, .exit = exit_, .finishing = finishing};
+  using enum Handover::Reason;
+  const Handover::Reason unfinished = leaving_ ? kLeaving : kNoQuorum;
+  return {.version = *version_, .exit = exit_, .reason = finishing ? kFinishing : unfinished};
 }
 
 Saved MemberRules::OnSave(bool done) {

@@ -186,9 +186,11 @@ struct Withdraw {
 struct Leaving {};
 
 struct Handover {
+  enum class Reason : uint8_t { kLeaving, kNoQuorum, kFinishing };
+
   Version version;
   Exit exit;
-  bool finishing = false;
+  Reason reason = Reason::kLeaving;
 };
 
 struct Saved {

@@ -37,7 +37,7 @@ class Operator : public Cluster {
 };
 
 TEST_F(Operator, ADrainAndASigtermCostNoStep) {
-  variables_ = {{"STAYLINE_DRAIN_ON_SIGTERM", "true"}, {"WORKER_GROUP", "Baby"}};
+  variables_ = {{"STAYLINE_AUTO_SAVE", "false"}, {"WORKER_GROUP", "Baby"}};
   Begin("abc");
   EXPECT_EQ(Command({"drain", "a"}), "a leaves at its next step boundary\n");
   EXPECT_EQ(Replica('a').Wait().code, kExitDrained);
@@ -50,7 +50,8 @@ TEST_F(Operator, ADrainAndASigtermCostNoStep) {
   ExpectNoStepLost();
 }
 
-TEST_F(Operator, SigtermEndsAReplicaThatHasNotOptedIn) {
+TEST_F(Operator, SigtermEndsAReplicaThatHasOptedOut) {
+  variables_ = {{"STAYLINE_DRAIN_ON_SIGTERM", "0"}};
   Begin("a");
   Replica('a').Signal(SIGTERM);
   EXPECT_EQ(Replica('a').Wait().signal, SIGTERM);

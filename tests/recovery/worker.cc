@@ -5,10 +5,12 @@
 //
 // With WORKER_GROUP=Baby it uses a Baby group. With WORKER_GPU=nccl or =host its state and its
 // gradient are on a GPU, and that is the backend. WORKER_TIMEOUT is the Manager's timeout, and
-// WORKER_STEP the time that a step takes. At the step WORKER_NAN_AT its gradient is always NaN. To
-// the file WORKER_LEDGER it appends a line "share QUORUM STEP EPOCH SAMPLE..." before each vote,
-// and after each commit "state QUORUM STEP WORD PARENT CUBES": the state's first word after and
-// before it, and the reduced sum of (sample + 1)^3.
+// WORKER_STEP the time that a step takes. At the step WORKER_NAN_AT its gradient is always NaN.
+// WORKER_BAD_SAMPLE is a sample on which it reports an error, and WORKER_DEADLY_SAMPLE one on which
+// it crashes. WORKER_EXIT is "WHERE STEP STATUS": it exits "in" that step, "after" it, after it if
+// it is the "leader", or past the "finish". To the file WORKER_LEDGER it appends a line "share
+// QUORUM STEP EPOCH SAMPLE..." before each vote, and after each commit "state QUORUM STEP WORD
+// PARENT CUBES": the state's first word after and before it, and the reduced sum of (sample + 1)^3.
 
 #include "tests/recovery/worker.h"
 
@@ -16,6 +18,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cmath>
@@ -26,7 +29,9 @@
 #include <string>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 
 #include "base/environment.h"
 #include "base/status.h"
@@ -179,6 +184,25 @@ void ObeyCorruption(Model& model, const Shown& state) {
   state.Put();
 }
 
+// Returns whether the sample in `variable` is in the share.
+bool Has(const std::vector<int64_t>& share, const char* variable) {
+  int64_t sample = 0;
+  return absl::SimpleAtoi(Environment(variable), &sample) && std::ranges::count(share, sample) > 0;
+}
+
+void ObeySamples(Manager& manager, const std::vector<int64_t>& share) {
+  if (Has(share, "WORKER_DEADLY_SAMPLE")) raise(SIGBUS);
+  if (Has(share, "WORKER_BAD_SAMPLE")) manager.ReportError(absl::DataLossError("it is cut short"));
+}
+
+void ObeyExit(Manager& manager, absl::string_view where, int64_t step) {
+  static const std::vector<std::string> order = absl::StrSplit(Environment("WORKER_EXIT"), ' ');
+  if (where.empty() || order[0] != where || step < std::stol(order.at(1))) return;
+  std::cerr << "told to exit\n";
+  manager.Abandon(absl::AbortedError("told to exit")).IgnoreError();
+  _exit(std::stoi(order.at(2)));
+}
+
 absl::Status Train(size_t words, int64_t steps) {
   Model model(words);
   uint64_t stopping = 0;
@@ -224,6 +248,8 @@ absl::Status Train(size_t words, int64_t steps) {
     real.Compute(done, !share.empty());
     absl::SleepFor(step_time);
     ObeyInStep(*manager, *group);
+    ObeySamples(*manager, share);
+    ObeyExit(*manager, "in", done);
     manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
     real.Contribute(*manager);
     const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
@@ -238,10 +264,12 @@ absl::Status Train(size_t words, int64_t steps) {
       ObeyCorruption(model, state);
       note("state", voted, model.state[0], " ", parent, " ", sums[2]);
       stopping = sums[1];
-      ++done;
+      ObeyExit(*manager, step.is_leader ? "leader" : "", done);
+      ObeyExit(*manager, "after", done++);
     }
   }
   RETURN_IF_ERROR(manager->Finish());
+  ObeyExit(*manager, "finish", steps);
   state.Get();
   Say(absl::StrCat("result ", manager->step().number.value(), " ", model.Digest(), "\n"));
   return absl::OkStatus();

@@ -66,18 +66,22 @@ std::unique_ptr<Manager> LocalLighthouse::Join(const std::string& name, ManagerO
   }));
 }
 
+std::string LocalLighthouse::StateOf(const std::string& name) {
+  std::string state;
+  PostAndWait([&] {
+    for (const protocol::JobStatus& job : rules_.Status(SteadyNow())) {
+      for (const protocol::ReplicaStatus& replica : job.replicas) {
+        if (replica.name.text == name) state = replica.state;
+      }
+    }
+  });
+  return state;
+}
+
 void LocalLighthouse::AwaitWaiting(const std::string& name) {
   Eventually(name + " to ask for a quorum", [&] {
-    bool waiting = false;
-    PostAndWait([&] {
-      for (const protocol::JobStatus& job : rules_.Status(SteadyNow())) {
-        for (const protocol::ReplicaStatus& replica : job.replicas) {
-          waiting |= replica.name.text == name &&
-                     (replica.state == "waiting" || replica.state == "standby");
-        }
-      }
-    });
-    return waiting;
+    const std::string state = StateOf(name);
+    return state == "waiting" || state == "standby";
   });
 }
 

@@ -30,6 +30,8 @@ class LocalLighthouse {
 
   // Returns once the replica has a request for a quorum outstanding.
   void AwaitWaiting(const std::string& name);
+  // As the status has it.
+  std::string StateOf(const std::string& name);
 
   // How many messages it has got, heartbeats aside.
   int messages();

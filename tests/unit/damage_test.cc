@@ -148,12 +148,24 @@ TEST_F(Damage, ANanThatPersistsSavesAndStopsTheJobAndNamesItsSource) {
   EXPECT_THAT(
       Train(10,
             [](int i, const StepInfo& step, std::vector<float>& gradient) {
-              if (i == 2 && step.number == 4) gradient[0] = kNan;
+              if (i > 0 && step.number == 4) gradient[0] = kNan;
             }),
-      Each(Fails(kNotFinite, "at step 4: the gradient of 2 has a NaN or an infinity, in 5")));
+      Each(Fails(kNotFinite, "at step 4: the gradient of 1 and 2 has a NaN or an infinity, in 5")));
   EXPECT_EQ(events_.All(Event::Kind::kCheckpoint).size(), 1);
   EXPECT_EQ(Resume(), 4);
   ExpectWeightsAfter(4);
+}
+
+TEST_F(Damage, ANanThatStaysWithOneReplicaHasItBenched) {
+  Begin();
+  job_->Run([&](Manager& manager, int i) {
+    absl::Status status = TrainOne(i, 10, [](int index, const StepInfo& step, auto& gradient) {
+      if (index == 2 && step.number >= 4) gradient[0] = kNan;
+    });
+    if (status.ok()) status = manager.Finish();
+    EXPECT_EQ(status.code(), i == 2 ? kJobFinished : absl::StatusCode::kOk);
+  });
+  EXPECT_THAT(weights_[0], Each(10));
 }
 
 TEST_F(Damage, FinitePartsThatOverflowAreNotApplied) {

@@ -286,13 +286,12 @@ TEST(Manager, ADummyGroupServesOneReplicaOnly) {
 TEST(Manager, ReportsTheLossOfAllState) {
   EventFile events;
   Job job(1, {.events_path = events.path()});
-  for (int i = 0; i < 3; ++i) Pass(job[0]);
-  job[0].Leave();
-  Pass(job[0]);
+  for (int i = 0; i < 4; ++i) Pass(job[0]);
+  job.Kill(0);
   Pass(job.Add({.events_path = events.path()}));
   const std::vector<Event> rollbacks = events.All(Event::Kind::kRollback);
   ASSERT_EQ(rollbacks.size(), 1);
-  EXPECT_THAT(rollbacks[0].reason, testing::HasSubstr("had reached step 4"));
+  EXPECT_THAT(rollbacks[0].reason, testing::HasSubstr("goes back from step 4 to step 0"));
   EXPECT_EQ(events.All(Event::Kind::kCommit).size(), 5);
 }
 

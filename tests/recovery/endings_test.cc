@@ -1,0 +1,332 @@
+// Each way in which a run can end, in the order of the table in docs/endings.md.
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <set>
+
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+
+#include "checkpoint/folder.h"
+#include "tests/recovery/cluster.h"
+#include "tests/recovery/worker.h"
+#include "tests/support/census.h"
+
+namespace stayline::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = Event::Kind;
+using Words = std::vector<std::string>;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+constexpr int kJobSteps = 200;
+
+class Endings : public Cluster {
+ protected:
+  Endings() {
+    variables_ = {{"STAYLINE_EVENTS", events_.path()},
+                  {"XDG_STATE_HOME", state_},
+                  {"WORKER", Program("recovery_worker")},
+                  {"GATE", folder_ / "gate"}};
+  }
+
+  // Three replicas of the worker, which go on for ever if `steps` is -1.
+  Process& Launch(const Words& flags = {}, int steps = kJobSteps) {
+    return Launch(flags, {Program("recovery_worker"), "10", absl::StrCat(steps)});
+  }
+  Process& Launch(const Words& flags, const Words& program) {
+    Words command = {"stayline", "run"};
+    if (std::ranges::count(flags, "--replicas") == 0)
+      command.insert(command.end(), {"--replicas", "3"});
+    command.insert(command.end(), flags.begin(), flags.end());
+    command.emplace_back("--");
+    command.insert(command.end(), program.begin(), program.end());
+    return run_.emplace(command, variables_);
+  }
+  Process& LaunchScript(const std::string& script, const Words& flags = {}) {
+    return Launch(flags, {"sh", "-c", script});
+  }
+
+  int64_t Committed() {
+    const std::vector<Event> commits = events_.All(Kind::kCommit);
+    return commits.empty() ? 0 : std::ranges::max(commits, {}, &Event::step).step + 1;
+  }
+  void AwaitAll() { AwaitTraining(3); }
+  void AwaitTraining(int count) {
+    std::set<ReplicaName> seen;
+    events_.AwaitNext("all to train", [&](const Event& event) {
+      if (event.kind == Kind::kCommit && event.participants == count) seen.insert(event.replica);
+      return std::ssize(seen) == count;
+    });
+  }
+
+  // Runs the command that the summary ends with, with no fault, and checks where that begins.
+  void ExpectResumeAt(int64_t step) {
+    const std::string output = run_->output();
+    const std::string line = output.substr(output.rfind("\n  ") + 3);
+    ASSERT_THAT(output, testing::EndsWith("to resume:\n  " + line));
+    for (const char* fault : {"WORKER_EXIT", "WORKER_BAD_SAMPLE", "WORKER_NAN_AT"})
+      variables_.erase(fault);
+    Process again({"/bin/sh", "-c", "exec " + line}, variables_);
+    again.AwaitOutput(absl::StrCat("resumed at step ", step, " from"));
+    if (absl::StrContains(line, " -1")) {
+      again.Signal(SIGTERM);
+      again.Wait();
+      return;
+    }
+    ASSERT_TRUE(again.Wait().ok());
+    EXPECT_EQ(again.AwaitOutput("] result "), ReferenceResult(10, kJobSteps));
+  }
+
+  const TempFolder folder_;
+  const std::string state_ = folder_ / "state";
+  const std::string saved_ = folder_ / "saved";
+  std::optional<Process> run_;
+};
+
+TEST_F(Endings, AJobThatFinishesLeavesNothingBehind) {
+  ASSERT_TRUE(Launch().Wait().ok());
+  EXPECT_EQ(events_.All(Kind::kCheckpoint).size(), 1);
+  EXPECT_TRUE(fs::is_empty(state_));
+}
+
+TEST_F(Endings, AJobThatFinishesWithNoLauncherLeavesNothingUnlessItsProgramThenFails) {
+  StartLighthouse();
+  variables_["STAYLINE_LIGHTHOUSE"] = address_;
+  ASSERT_TRUE(Process({"recovery_worker", "10", "20"}, variables_).Wait().ok());
+  EXPECT_TRUE(fs::is_empty(state_));
+  variables_.insert({{"STAYLINE_JOB", "second"}, {"WORKER_EXIT", "finish 0 1"}});
+  ASSERT_EQ(Process({"recovery_worker", "10", "20"}, variables_).Wait().code, 1);
+  EXPECT_FALSE(fs::is_empty(state_));
+}
+
+TEST_F(Endings, AFailureAfterTheFinishKeepsTheLastState) {
+  variables_["WORKER_EXIT"] = "finish 0 1";
+  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_THAT(run_->output(),
+              testing::ContainsRegex("cause +after the job had finished, .*told to exit"));
+  ExpectResumeAt(kJobSteps);
+  EXPECT_TRUE(fs::is_empty(state_));
+}
+
+TEST_F(Endings, ALastSaveThatFailsIsAFailure) {
+  LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)", {"--checkpoint_dir", saved_});
+  AwaitAll();
+  fs::remove(saved_);
+  std::ofstream(saved_) << "in the way";
+  kill(std::stoi(run_->AwaitOutput("[replica-0] pid ")), kStopSignal);
+  EXPECT_EQ(run_->Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("its last state was not saved as asked"));
+  EXPECT_THAT(run_->output(), HasSubstr(absl::StrCat("step ", Committed(), ", in ", state_)));
+  EXPECT_THAT(run_->output(), HasSubstr(" run --resume " + state_));
+}
+
+TEST_F(Endings, ASignalDrainsAndSavesThoughItComesTwice) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+    Launch({}, -1);
+    AwaitAll();
+    run_->Signal(signal);
+    run_->Signal(signal);
+    ASSERT_EQ(run_->Wait().code, kExitDrained) << signal;
+    ExpectResumeAt(events_.All(Kind::kCommit).back().step + 1);
+  }
+  EXPECT_THAT(events_.All(Kind::kRollback), IsEmpty());
+}
+
+TEST_F(Endings, ASignalThatAlsoEndsTheScriptsAroundTheTrainersStillSaves) {
+  LaunchScript(R"(echo "group $$"; "$WORKER" 10 -1; echo done)");
+  AwaitAll();
+  for (const char* replica : {"0", "1", "2"}) {
+    kill(-std::stoi(run_->AwaitOutput(absl::StrCat("[replica-", replica, "] group "))), SIGTERM);
+  }
+  ASSERT_EQ(run_->Wait().code, kExitDrained);
+  EXPECT_THAT(run_->output(), Not(HasSubstr("restarting")));
+  EXPECT_THAT(run_->output(), HasSubstr(absl::StrCat("saved          step ", Committed(), ",")));
+}
+
+TEST_F(Endings, ALauncherThatIsKilledStillHasItsTrainersSaveBeforeTheNextRunBegins) {
+  const Words flags = {"--checkpoint_dir", saved_};
+  LaunchScript(R"("$WORKER" 10 -1 & echo "pid $!"; wait)", flags);
+  AwaitAll();
+  const pid_t trainer = std::stoi(run_->AwaitOutput("[replica-1] pid "));
+  run_->Signal(SIGKILL);
+  run_->Wait();
+  const int64_t reached = Committed();
+  Launch(flags, -1);
+  EXPECT_GE(std::stol(run_->AwaitOutput("resumed at step ")), reached);
+  EXPECT_TRUE(HasEnded(trainer));
+  run_->Signal(SIGTERM);
+  run_->Wait();
+}
+
+TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
+  LaunchScript(R"("$WORKER" 10 -1 & echo "pids $! $PPID"; wait)", {"--checkpoint_dir", saved_});
+  AwaitAll();
+  Words pids;
+  std::vector<pid_t> trainers;
+  for (const char* replica : {"0", "1", "2"}) {
+    pids = absl::StrSplit(run_->AwaitOutput(absl::StrCat("[replica-", replica, "] pids ")), ' ');
+    trainers.push_back(std::stoi(pids[0]));
+  }
+  kill(std::stoi(pids[1]), SIGKILL);
+  Eventually("the trainers to end", [&] { return std::ranges::all_of(trainers, HasEnded); });
+  EXPECT_EQ(Must(checkpoint::Folder(saved_, {}).List()).at(0).step, Committed());
+}
+
+TEST_F(Endings, ASecondCtrlCKillsAndTheLossIsReported) {
+  LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)", {"--replicas", "1"});
+  AwaitTraining(1);
+  kill(std::stoi(run_->AwaitOutput("pid ")), kHangSignal);
+  run_->AwaitOutput("hanging");
+  // As a person would, until it has an effect.
+  Eventually("the kill", [&] {
+    run_->Signal(SIGINT);
+    return absl::StrContains(run_->output(), "killing the replicas");
+  });
+  EXPECT_EQ(run_->Wait().code, 128 + SIGINT);
+  EXPECT_THAT(run_->output(), HasSubstr(absl::StrCat("steps 0 to ", Committed(), " are lost")));
+}
+
+TEST_F(Endings, TheGracePeriodEndsADrainThatHangs) {
+  LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)",
+               {"--replicas", "1", "--grace_period", "0.1"});
+  AwaitTraining(1);
+  kill(std::stoi(run_->AwaitOutput("pid ")), kHangSignal);
+  run_->AwaitOutput("hanging");
+  run_->Signal(SIGTERM);
+  EXPECT_EQ(run_->Wait().code, 128 + SIGTERM);
+  EXPECT_THAT(run_->output(), HasSubstr("are lost"));
+}
+
+TEST_F(Endings, ABadSampleStopsTheJobWithItsStateSaved) {
+  variables_["WORKER_BAD_SAMPLE"] = "37";
+  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_THAT(run_->output(),
+              testing::ContainsRegex("cause .* sample 37 fails .* it is cut short"));
+  EXPECT_THAT(run_->output(), Not(HasSubstr("restarting")));
+  ExpectResumeAt(Committed());
+}
+
+TEST_F(Endings, ASampleThatCrashesItsProcessIsFoundAndSkipped) {
+  variables_["WORKER_DEADLY_SAMPLE"] = "37";
+  for (const Words& flags :
+       {Words{"--replicas", "1"}, Words{"--replicas", "2", "--shards", "2"}, Words()}) {
+    for (const char* keep : {"0", "1"}) {
+      variables_.insert_or_assign("STAYLINE_KEEP_STEPS", keep);
+      variables_.insert_or_assign("STAYLINE_MAX_SKIPPED_SAMPLES", "1");
+      ASSERT_TRUE(Launch(flags, 40).Wait().ok());
+      EXPECT_THAT(run_->output(), HasSubstr("skipped        sample 37: the process died"));
+    }
+  }
+}
+
+TEST_F(Endings, AnErrorInAStepOnAllIsGivenUpOnWithNoStepLost) {
+  variables_["WORKER_EXIT"] = "in 50 3";
+  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_THAT(run_->output(), testing::ContainsRegex("cause .* exited with status 3"));
+  EXPECT_THAT(events_.All(Kind::kRollback), IsEmpty());
+  ExpectResumeAt(50);
+}
+
+TEST_F(Endings, AnErrorBetweenStepsOnAllGoesBackAndSaysSoAndThenSavesBeforeThatStep) {
+  variables_["WORKER_EXIT"] = "after 50 3";
+  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("goes back from step 51 to step 0"));
+  EXPECT_THAT(run_->output(), HasSubstr("  rollbacks  "));
+  EXPECT_THAT(run_->output(), HasSubstr("steps 50 to 51 are lost"));
+  ExpectResumeAt(50);
+}
+
+TEST_F(Endings, AnErrorThatEndsEachLeaderInTurnLeavesTheStateSaved) {
+  variables_["WORKER_EXIT"] = "leader 50 3";
+  // A replica that is slow to come back, as one in Python is.
+  LaunchScript(R"(mkdir "$GATE-$STAYLINE_REPLICA" 2>/dev/null && exec "$WORKER" 10 200; exit 3)");
+  EXPECT_EQ(run_->Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("saved          step 52,"));
+}
+
+TEST_F(Endings, SurvivorsThatAreTooFewSave) {
+  LaunchScript(R"([ $REPLICA_GROUP_ID = 1 ] || exec "$WORKER" 10 200
+                  mkdir "$GATE" 2>/dev/null && WORKER_EXIT="after 50 3" exec "$WORKER" 10 200; exit 3)",
+               {"--min_replicas", "3"});
+  EXPECT_EQ(run_->Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("saved          step 51,"));
+}
+
+TEST_F(Endings, AProgramThatExitsWithoutFinishingHasNotSucceeded) {
+  variables_["WORKER_EXIT"] = "in 50 0";
+  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("exited at step 50 without finishing the job"));
+  ExpectResumeAt(50);
+}
+
+TEST_F(Endings, NeitherHasOneThatMadeNoManager) {
+  EXPECT_EQ(LaunchScript("true").Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("no replica made a Manager"));
+  EXPECT_TRUE(fs::is_empty(state_));
+}
+
+// What does not end a run, or keep it from ending.
+
+TEST_F(Endings, AReplicaThatKeepsFailingWhileTheOthersTrainIsTriedAgainLater) {
+  LaunchScript(R"([ $REPLICA_GROUP_ID = 1 ] && exit 3; echo "pid $$"; exec "$WORKER" 10 -1)");
+  run_->AwaitOutput("restarting it in 3.2s");
+  kill(std::stoi(run_->AwaitOutput("[replica-0] pid ")), kStopSignal);
+  EXPECT_TRUE(run_->Wait().ok());
+}
+
+TEST_F(Endings, AReplicaThatIsStoppedOrStalledIsNotAwaitedAfterTheFinish) {
+  LaunchScript(R"([ $REPLICA_GROUP_ID = 1 ] && exec sleep 600
+                  [ $REPLICA_GROUP_ID = 2 ] && kill -STOP $$; exec "$WORKER" 10 20)",
+               {"--heartbeat_timeout_ms", "500"});
+  EXPECT_TRUE(run_->Wait().ok());
+  EXPECT_THAT(run_->output(), HasSubstr("killing replica-1, as the job has finished without it"));
+}
+
+TEST_F(Endings, ATrainerThatCannotReachItsLauncherStillFinishesTheRun) {
+  EXPECT_TRUE(
+      LaunchScript(R"(unset STAYLINE_STATUS_PAGE STAYLINE_LAUNCHER_PIPE; exec "$WORKER" 10 20)")
+          .Wait()
+          .ok());
+}
+
+TEST_F(Endings, DeathsWhileTheLighthouseIsAwayDoNotCount) {
+  StartLighthouse();
+  LaunchScript(R"(echo up; until [ -e "$GATE" ]; do sleep 0.01; done
+                  echo life >>"$GATE"; [ $(wc -l <"$GATE") -gt 6 ] && exec "$WORKER" 10 20; exit 1)",
+               {"--replicas", "1", "--lighthouse", address_});
+  run_->AwaitOutput("up");
+  lighthouse_.reset();
+  std::ofstream(folder_ / "gate").flush();
+  Eventually("six lives", [&] { return fs::file_size(folder_ / "gate") >= 6 * sizeof("life"); });
+  StartLighthouse();
+  EXPECT_TRUE(run_->Wait().ok());
+}
+
+TEST_F(Endings, OutputThatNobodyReadsHoldsUpNeitherTrainingNorASignal) {
+  const std::string script = R"(mkfifo "$GATE"; exec 9<>"$GATE"
+      exec "$0" run --replicas 3 -- sh -c 'yes 0123456789 | head -n 100000; exec "$WORKER" 10 -1' >&9 2>&9)";
+  Process run({"/bin/sh", "-c", script, Program("stayline")}, variables_);
+  AwaitAll();
+  run.Signal(SIGTERM);
+  EXPECT_EQ(run.Wait().code, kExitDrained);
+  std::ifstream log(fs::directory_iterator(state_ + "/stayline/runs")->path() / "output.log");
+  const std::string text(std::istreambuf_iterator<char>(log), {});
+  EXPECT_GT(text.size(), 3'000'000);
+  EXPECT_THAT(text.substr(text.size() - 500), HasSubstr("to resume:"));
+}
+
+TEST_F(Endings, ARelativeFolderIsFromWhereTheLauncherWasStarted) {
+  const std::string script =
+      R"(cd "$1" && exec "$0" run --replicas 1 --checkpoint_dir saved -- sh -c 'cd / && exec "$WORKER" 10 20')";
+  ASSERT_TRUE(Process({"/bin/sh", "-c", script, Program("stayline"), folder_ / ""}, variables_)
+                  .Wait()
+                  .ok());
+  EXPECT_FALSE(fs::is_empty(saved_));
+}
+
+}  // namespace
+}  // namespace stayline::test
