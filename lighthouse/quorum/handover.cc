@@ -34,7 +34,7 @@ bool ShouldWait(const Handovers::Job& job, const Replica& replica, const Setting
   const auto stays = [](const Replica* r) { return !r->leaving && !r->handover.has_value(); };
   const auto carries_on = [&](const Replica* r) {
     // A member's heartbeats lag behind its steps.
-    return stays(r) && (r->step() >= replica.step() || (r->member && !r->healing));
+    return stays(r) && (r->step() >= replica.step() || r->member);
   };
   return std::ranges::count_if(job.replicas, stays) >= job.min_replicas &&
          std::ranges::any_of(job.replicas, carries_on);

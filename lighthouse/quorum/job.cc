@@ -236,7 +236,10 @@ void Job::Advance(const Context& context) {
                          .just_started = context.now < reconnect_until_,
                          .may_keep = [this](Step step) { return search_.MayKeep(step); },
                          .now = context.now};
-  if (!situation.just_started) RefuseMisfits(context);
+  if (!situation.just_started) {
+    RefuseMisfits(context);
+    RefuseStateless(context);
+  }
   for (const auto& [name, session] : owners_) situation.replicas.push_back(&replicas_.at(session));
   if (quorum_.has_value()) {
     for (const ReplicaName& name : quorum_->absent) situation.absent.push_back(name.text);

@@ -82,6 +82,7 @@ class Job {
   void DropSilent(const Context& context);
   void RefuseDuplicates(const Context& context);
   void RefuseMisfits(const Context& context);
+  void RefuseStateless(const Context& context);
   void Refuse(const Context& context, Replica& replica, const absl::Status& reason);
   // `what` is said of the replica in the log. Its state may come back until `may_return_until`.
   void Remove(const Context& context, Replica& replica, const std::string& what,

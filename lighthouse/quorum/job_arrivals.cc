@@ -233,6 +233,21 @@ void Job::RefuseMisfits(const Context& context) {
   }
 }
 
+// If all that hold a state wait for that of replica 0, that one may have lost its own in a heal
+// that broke off. Only a restart gives it one.
+void Job::RefuseStateless(const Context& context) {
+  const auto holds = [](const auto& entry) { return entry.second.version.has_value(); };
+  const auto waits = [&](const auto& entry) {
+    return !holds(entry) || entry.second.awaits_first();
+  };
+  if (std::ranges::none_of(replicas_, holds) || !std::ranges::all_of(replicas_, waits)) return;
+  const auto stateless = [](const Replica& r) { return r.ready.has_value() && !r.version; };
+  for (const SessionId session : SessionsWhere(replicas_, stateless)) {
+    Refuse(context, replicas_.at(session),
+           Error(kAborted, "its state is half overwritten, and no replica is left to heal from"));
+  }
+}
+
 void Job::Refuse(const Context& context, Replica& replica, const absl::Status& reason) {
   context.effects.deliveries.push_back({replica.session, protocol::Refused{reason}});
   replica.version.reset();  // Whatever it holds is not this job's.

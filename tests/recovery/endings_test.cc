@@ -202,23 +202,23 @@ TEST_F(Endings, TheGracePeriodEndsADrainThatHangs) {
 }
 
 TEST_F(Endings, ABadSampleStopsTheJobWithItsStateSaved) {
-  variables_["WORKER_BAD_SAMPLE"] = "37";
+  variables_["WORKER_BAD_SAMPLE"] = "50";
   EXPECT_EQ(Launch().Wait().code, 1);
   EXPECT_THAT(run_->output(),
-              testing::ContainsRegex("cause .* sample 37 fails .* it is cut short"));
+              testing::ContainsRegex("cause .* sample 50 fails .* it is cut short"));
   EXPECT_THAT(run_->output(), Not(HasSubstr("restarting")));
   ExpectResumeAt(Committed());
 }
 
 TEST_F(Endings, ASampleThatCrashesItsProcessIsFoundAndSkipped) {
-  variables_["WORKER_DEADLY_SAMPLE"] = "37";
+  variables_["WORKER_DEADLY_SAMPLE"] = "50";
+  variables_["STAYLINE_MAX_SKIPPED_SAMPLES"] = "1";
   for (const Words& flags :
        {Words{"--replicas", "1"}, Words{"--replicas", "2", "--shards", "2"}, Words()}) {
     for (const char* keep : {"0", "1"}) {
-      variables_.insert_or_assign("STAYLINE_KEEP_STEPS", keep);
-      variables_.insert_or_assign("STAYLINE_MAX_SKIPPED_SAMPLES", "1");
+      variables_["STAYLINE_KEEP_STEPS"] = keep;
       ASSERT_TRUE(Launch(flags, 40).Wait().ok());
-      EXPECT_THAT(run_->output(), HasSubstr("skipped        sample 37: the process died"));
+      EXPECT_THAT(run_->output(), HasSubstr("skipped        sample 50: the process died"));
     }
   }
 }

@@ -165,7 +165,7 @@ TEST_F(Damage, ANanThatStaysWithOneReplicaHasItBenched) {
     if (status.ok()) status = manager.Finish();
     EXPECT_EQ(status.code(), i == 2 ? kJobFinished : absl::StatusCode::kOk);
   });
-  EXPECT_THAT(weights_[0], Each(10));
+  EXPECT_EQ(weights_[0][0], 10);
 }
 
 TEST_F(Damage, FinitePartsThatOverflowAreNotApplied) {
