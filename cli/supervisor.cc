@@ -358,7 +358,10 @@ class Supervisor {
                        .saved_in = saver.saved_in(),
                        .figures = record_.Figures()};
     const bool all_saved = outcome.saved_step >= outcome.steps;
-    if (finished_ && !failed_after_finish_ && !job_stopped_) {
+    // The shards of a single replica may be an ordinary distributed program, as under torchrun.
+    outcome.finished |= slots_.size() == 1 && options_.life.shards > 1 && !seen_manager() &&
+                        !stopping_ && !failed_ && !drained_;
+    if (outcome.finished && !failed_after_finish_ && !job_stopped_) {
       outcome.exit_code = 0;
       outcome.cause.clear();
     } else if (failed_ || failed_after_finish_) {

@@ -13,12 +13,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import TensorDataset
 
 import stayline
 
 BATCH = 128
 RATE = 0.005
+WARM_UP = 50
 
 
 def load(folder: Path, part: str) -> TensorDataset:
@@ -35,6 +37,12 @@ def network() -> nn.Module:
         *(nn.Conv2d(1, 16, 5, stride=2), nn.GELU(), nn.Conv2d(16, 32, 3, stride=2), nn.GELU()),
         *(nn.Flatten(), nn.Linear(800, 128), nn.GELU(), nn.Linear(128, 10)),
     )
+
+
+def schedule(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
+    """A warm-up, and then down to nothing. Its length is not in its state, as that of OneCycleLR is,
+    so a job that has finished can be run again for more steps."""
+    return LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
 
 
 @dataclass
@@ -75,7 +83,7 @@ def main() -> None:
     manager = stayline.Manager()
     model = stayline.DistributedDataParallel(manager, network().to(args.device, dtype))
     optimizer = torch.optim.AdamW(model.parameters(), RATE)
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, total_steps=args.steps)
+    scheduler = schedule(optimizer, args.steps)
     loader = stayline.DataLoader(load(args.data, "train"), global_batch=BATCH)
     manager.register(model=model, optimizer=optimizer, scheduler=scheduler, loader=loader)
 
@@ -102,9 +110,8 @@ def main() -> None:
             if manager.is_leader:
                 print(f"step {step.number + 1}: test accuracy {accuracy:.2%}", flush=True)
 
+    manager.once(lambda: torch.save(model.module.state_dict(), args.out))
     manager.finish()
-    if manager.is_leader:
-        torch.save(model.module.state_dict(), args.out)
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     print("weights", hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16])
 

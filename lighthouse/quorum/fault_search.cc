@@ -139,7 +139,8 @@ std::optional<FaultSearch::Finding> FaultSearch::OnTrial(const std::vector<Failu
   const auto own = std::ranges::find(failures, search_.tester, &Failure::member);
   const auto report = attempts_.find(search_.tester);
   const bool passed = report != attempts_.end() && report->second.outcome == Outcome::kPassed;
-  if (passed || own != failures.end()) {
+  // A death says nothing of samples that fail in another way.
+  if (passed || (own != failures.end() && (!own->died || search_.suspect->died))) {
     search_.void_trials = 0;
     search_.tester_failed = !passed;
     return passed ? OnPass(report->second.share_size) : OnFailure(*own);
@@ -198,7 +199,10 @@ std::optional<FaultSearch::Finding> FaultSearch::OnFailure(const Failure& failur
       search_.bad_samples.push_back({search_.range, failure.reason});
       return Clear("one sample fails by itself");
     case Phase::kTogether:
-      if (failure.died) return Clear("no sample fails by itself");
+      // Some other fault may have led the first search astray.
+      if (failure.died || !std::exchange(search_.searched_in_vain, true)) {
+        return Clear("no sample fails by itself");
+      }
       return GiveUp(failure, "a batch fails, though no sample in it was found to fail by itself");
     case Phase::kIdle:
       break;
@@ -229,8 +233,10 @@ FaultSearch::Finding FaultSearch::Bench() {
 FaultSearch::Finding FaultSearch::Clear(std::string text) {
   // Where one sample is bad, the next failure needs no confirming.
   const int suspicion = search_.bad_samples.empty() ? 0 : kSuspicionToSearch - kSuspicionOfADeath;
-  search_ = {
-      .step = search_.step, .suspicion = suspicion, .bad_samples = std::move(search_.bad_samples)};
+  search_ = {.step = search_.step,
+             .suspicion = suspicion,
+             .searched_in_vain = search_.searched_in_vain,
+             .bad_samples = std::move(search_.bad_samples)};
   deadly_steps_ = 0;
   return {absl::StrCat("the trials of step ", search_.step.value(), " are over: ", text)};
 }
@@ -284,10 +290,10 @@ void FaultSearch::Plan(Quorum& next) {
   if (deadly && search_.suspicion > kSuspicionOfADeath) next.save_step = search_.step;
   next.bad_samples = search_.bad_samples;
   next.stop = search_.stop;
-  if (!searching || next.intent.kind != protocol::StepKind::kTrain ||
-      next.intent.dealt_by.has_value()) {
-    return;
-  }
+  if (!searching || next.intent.kind == protocol::StepKind::kFinish) return;
+  // A quorum that is formed for a validation would otherwise go on to train.
+  next.one_step = true;
+  if (next.intent.read_only() || next.intent.dealt_by.has_value()) return;
   const ReplicaName tester =
       search_.phase == Phase::kSuspect ? search_.suspect->member : NextTester(next.members);
   if (!protocol::RankIn(next, tester).has_value()) {
@@ -297,7 +303,6 @@ void FaultSearch::Plan(Quorum& next) {
   search_.tester = tester;
   search_.tester_failed = false;
   next.trial = NextTrial();
-  next.one_step = true;
   for (Member& member : next.members) member.contributes = member.name == tester;
 }
 

@@ -76,6 +76,7 @@ class FaultSearch {
     ReplicaName tester;
     bool tester_failed = false;
 
+    bool searched_in_vain = false;
     std::vector<protocol::BadSample> bad_samples;
     std::string stop;
   };

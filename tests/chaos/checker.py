@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 
 SAMPLES = 103
 
@@ -69,14 +70,22 @@ def surviving_history(states, steps):
     return history
 
 
-def check_samples(batches, states, history):
+def skipped(events):
+    reasons = (event["reason"] for event in events if event["event"] == "skip")
+    return {int(re.match(r"skipped sample (\d+)", reason)[1]) for reason in reasons}
+
+
+def check_samples(batches, states, history, bad):
     epochs = collections.defaultdict(list)
     for epoch, samples in map(batches.get, history):
         epochs[epoch] += samples
     epochs.pop(None, None)  # All that were left of a step had no share in it.
     for epoch, samples in epochs.items():
         require(len(samples) == len(set(samples)), f"G7: epoch {epoch} repeats a sample")
-        require(len(samples) == SAMPLES or epoch == max(epochs), f"G7: epoch {epoch} misses one")
+        require(
+            len({*samples, *bad}) == SAMPLES or epoch == max(epochs),
+            f"G7: epoch {epoch} misses one",
+        )
     for key, (_, _, cubes) in states.items():
         require(
             int(cubes) == sum((sample + 1) ** 3 for sample in batches[key][1]),
@@ -105,7 +114,7 @@ def check(events, ledger, births, steps, keep_steps):
     batches = committed_batches(events, ledger)
     # A shard may have noted a commit of which its replica did not live to tell.
     states = {key: state for key, state in states.items() if key in batches}
-    return check_samples(batches, states, surviving_history(states, steps))
+    return check_samples(batches, states, surviving_history(states, steps), skipped(events))
 
 
 def check_the_checker(events, ledger, births, steps, keep_steps):

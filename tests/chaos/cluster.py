@@ -1,5 +1,6 @@
 """A lighthouse and sharded replicas of recovery_worker, as real processes on a Network."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,8 @@ from network import LIGHTHOUSE
 
 HEARTBEAT_TIMEOUT = 0.4
 WORDS = 100_000
+BAD_SAMPLES = {"WORKER_DECAY_EVERY": "150", "STAYLINE_MAX_SKIPPED_SAMPLES": "21"}
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # A wait that lasts this long is a hang.
 PATIENCE = 120
 # By default glibc learns to keep freed buffers, and resident memory creeps up to the heap's peak.
@@ -36,6 +39,7 @@ class Cluster:
     def __init__(self, programs, folder, network, shards, keep_steps):
         self.programs, self.folder, self.network, self.shards = programs, folder, network, shards
         self.keep_steps = keep_steps
+        self.disk = folder / "checkpoints"
         self.names = network.hosts
         self.replicas = {name: [] for name in self.names}
         self.lighthouse = None
@@ -46,6 +50,8 @@ class Cluster:
         self.events = (folder / "events.jsonl").open("rb")
 
     def __enter__(self):
+        self.disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", self.disk], check=True)
         return self
 
     def __exit__(self, *_):
@@ -53,6 +59,7 @@ class Cluster:
             self.end(name)
         self.stop_lighthouse()
         self.events.close()
+        subprocess.run(["umount", self.disk], check=True)
 
     def spawn(self, host, log, command, variables):
         with (self.folder / f"{log}.log").open("a") as output:
@@ -80,9 +87,11 @@ class Cluster:
             "STAYLINE_REPLICA": name,
             "STAYLINE_SHARDS": str(self.shards),
             "STAYLINE_EVENTS": str(self.folder / "events.jsonl"),
-            "STAYLINE_CHECKPOINT_DIR": str(self.folder / "checkpoints"),
+            "STAYLINE_CHECKPOINT_DIR": str(self.disk),
             "STAYLINE_CHECKPOINT_EVERY": "3s",
-            "STAYLINE_DRAIN_ON_SIGTERM": "1",
+            "STAYLINE_RUN_ID": "chaos",
+            "XDG_STATE_HOME": str(self.folder / "state"),
+            **BAD_SAMPLES,
             "STAYLINE_KEEP_STEPS": str(self.keep_steps),
             "WORKER_LEDGER": str(self.folder / "ledger"),
             "WORKER_STEP": "5ms",
@@ -103,11 +112,20 @@ class Cluster:
         for process in self.replicas[name]:
             process.wait()
 
+    def fill_disk(self):
+        """Returns the function that makes room again."""
+        filler = self.disk / "filler"
+        with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
+            while True:
+                file.write(bytes(1 << 20))
+        return filler.unlink
+
     def restart_the_dead(self):
         """As a launcher would. A process may have been killed or have given up, but not crashed."""
         for name, processes in self.replicas.items():
             codes = {process.poll() for process in processes} - {None}
-            assert codes <= {1, 75, -signal.SIGKILL, -signal.SIGTERM}, f"{name} ended with {codes}"
+            signalled = {-number for number in (signal.SIGKILL, *STOP_SIGNALS)}
+            assert codes <= {1, 75, *signalled}, f"{name} ended with {codes}"
             if codes:
                 self.end(name)
                 self.start(name)

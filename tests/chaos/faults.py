@@ -2,6 +2,8 @@
 
 import signal
 
+from cluster import STOP_SIGNALS
+
 # This replica is never killed, so that a leak has all of the run to show in it.
 ELDER = "a"
 
@@ -18,7 +20,13 @@ class Faults:
         self.cluster.end(self._mortal())
 
     def drain(self):
-        self.cluster.signal(self._mortal(), signal.SIGTERM)
+        name, number = self._mortal(), self.random.choice(STOP_SIGNALS)
+        self.cluster.signal(name, number)
+        if number != signal.SIGINT:
+            self.cluster.signal(name, number)
+
+    def full_disk(self):
+        return self.cluster.fill_disk()
 
     def veto(self):
         self.random.choice(self.cluster.replicas[self._any()]).send_signal(signal.SIGURG)
@@ -97,6 +105,7 @@ KINDS = {
     "kill_shard": (12, "process"),
     "kill_replica": (12, "process"),
     "drain": (6, "process"),
+    "full_disk": (6, "disk"),
     "veto": (4, "step"),
     "non_finite_gradient": (4, "gradient"),
     "flip_bit": (4, "all"),

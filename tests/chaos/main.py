@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import checker
-from cluster import HEARTBEAT_TIMEOUT, WORDS, Cluster, footprint
+from cluster import BAD_SAMPLES, HEARTBEAT_TIMEOUT, WORDS, Cluster, footprint
 from faults import ELDER, KINDS, Faults
 from network import Network
 
@@ -60,30 +60,36 @@ def inject(cluster, rng, total):
 
 
 def finish(cluster):
-    """Drains all, resumes from their checkpoint and finishes. Returns the number of steps."""
+    """Drains all onto a full disk, resumes from what they saved elsewhere, and finishes. Returns the
+    number of steps."""
 
     def await_exits(code):
         processes = [process for replica in cluster.replicas.values() for process in replica]
         cluster.wait("all to exit", lambda: all(p.poll() is not None for p in processes))
         assert {process.returncode for process in processes} == {code}, "a wrong exit status"
 
+    make_room = cluster.fill_disk()
     for name in cluster.names:
         cluster.signal(name, signal.SIGTERM)
     await_exits(75)
+    make_room()
     events, _ = checker.read(cluster.folder)
     saved = max(event["step"] for event in events if event["event"] == "checkpoint")
     reached = max(event["step"] for event in events if event["event"] == "commit") + 1
-    checker.require(saved == reached, f"the drain saved step {saved}, and not {reached}")
+    checker.require(saved == reached, f"G9: the drain saved step {saved}, and not {reached}")
     for name in cluster.names:
         cluster.start(name, saved + 200)
     await_exits(0)
+    last = list(cluster.disk.glob(f"step-{saved + 200:010}-*.ckpt"))
+    checker.require(len(last) == cluster.shards, "G9: the last state is not in the job's folder")
     return saved + 200
 
 
 def undisturbed_result(cluster, steps):
     command = [cluster.programs / "stayline", "run", "--replicas", "1", "--"]
     command += [cluster.programs / "recovery_worker", str(WORDS), str(steps)]
-    variables = {"WORKER_STEP": "1ns", "STAYLINE_INTERFACE": "lo"}
+    variables = {"WORKER_STEP": "1ns", "STAYLINE_INTERFACE": "lo", **BAD_SAMPLES}
+    variables["XDG_STATE_HOME"] = str(cluster.folder / "state")
     undisturbed = subprocess.run(
         command, env=variables, capture_output=True, text=True, timeout=600
     )
@@ -109,6 +115,9 @@ def check_findings(events, tally):
 
     checker.require(count("stop") == 0, "G10: the job stopped")
     checker.require(0 < count("non_finite") <= tally["non_finite_gradient"], "G10: no NaN is seen")
+    skipped = checker.skipped(events)
+    checker.require(skipped and all(i % 5 == 0 for i in skipped), f"samples {skipped} were skipped")
+    print(f"{len(skipped)} bad samples were found and skipped.")
     checker.require(count("damage") == tally["flip_bit"], f"G10: {count('damage')} audits failed")
 
 

@@ -115,13 +115,13 @@ def test_a_nan_is_found_in_any_element_and_whenever_it_comes(job):
     assert job.run(script) == [[False, True] * len(places)] * 3
 
 
-def test_a_nan_that_persists_saves_and_stops_the_job(job, tmp_path):
+def test_a_nan_that_persists_on_every_sample_saves_and_stops_the_job(job, tmp_path):
     def script(replica):
-        train(replica, factor=lambda s: math.nan if (replica.index, s.number) == (2, 3) else 1)
+        train(replica, factor=lambda s: math.nan if s.number == 3 else 1)
 
     for error in job.run(ending_of(script), checkpoint_dir=tmp_path):
         assert isinstance(error, stayline.NonFiniteError)
-        assert "stops at step 3: the gradient of replica-2 has a NaN" in str(error)
+        assert "stops at step 3: the gradient of replica-0, replica-1 and" in str(error)
     assert [path.name[:15] for path in tmp_path.iterdir()] == ["step-0000000003"]
     [(found, _)] = job.run(train, count=1, checkpoint_dir=tmp_path)
     assert_near(found, oracle(8))

@@ -80,7 +80,7 @@ def test_the_example_under_faults_matches_plain_pytorch(manager, tmp_path, least
     data = example["load"](Path("/usr/share/datasets/fashion-mnist"), "train")
     model = example["network"]().double()
     optimizer = torch.optim.AdamW(model.parameters(), example["RATE"])
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, example["RATE"], total_steps=STEPS)
+    scheduler = example["schedule"](optimizer, STEPS)
     for indices in batches(manager, len(data), example["BATCH"]):
         images, labels = data[indices]
         optimizer.zero_grad()
@@ -89,6 +89,14 @@ def test_the_example_under_faults_matches_plain_pytorch(manager, tmp_path, least
         optimizer.step()
         scheduler.step()
     assert_near(torch.load(tmp_path / "fashion_mnist.pt"), model.state_dict(), within=1e-9)
+
+
+def test_the_example_can_be_run_for_longer_after_it_has_finished(tmp_path):
+    for steps in (5, 12):
+        _, events = launch(
+            tmp_path, ["--replicas=1", "--checkpoint_dir=saved"], "train.py", f"--steps={steps}"
+        )
+    assert [event["step"] for event in events if event["event"] == "commit"] == list(range(12))
 
 
 def test_the_sharded_transformer_under_kills_matches_plain_pytorch(manager, tmp_path, monkeypatch):

@@ -125,7 +125,7 @@ TEST(RunWithShards, SetsTorchrunsVariablesAndRestartsAReplicaWhole) {
   Process run({"stayline", "run", "--replicas", "1", "--shards", "2", "--", "sh", "-c", R"(
       case $TORCHELASTIC_RESTART_COUNT$RANK in 00) exec sleep 600;; 01) exit 3;; esac
       echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR ${MASTER_PORT:+port} ${OMP_NUM_THREADS:+threads})"});
-  run.Wait();
+  ASSERT_TRUE(run.Wait().ok());
   EXPECT_THAT(run.output(), HasSubstr("replica-0/1 exited with status 3; restarting it"));
   EXPECT_THAT(run.output(), HasSubstr("[replica-0/0] 0 0 2 127.0.0.1 port threads\n"));
   EXPECT_THAT(run.output(), HasSubstr("[replica-0/1] 1 1 2 127.0.0.1 port threads\n"));

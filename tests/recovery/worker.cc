@@ -3,14 +3,20 @@
 // or, if it leaves the job, "left with STEPS DIGEST".
 // Signals make things happen: see worker.h.
 //
-// With WORKER_GROUP=Baby it uses a Baby group. With WORKER_GPU=nccl or =host its state and its
-// gradient are on a GPU, and that is the backend. WORKER_TIMEOUT is the Manager's timeout, and
-// WORKER_STEP the time that a step takes. At the step WORKER_NAN_AT its gradient is always NaN.
-// WORKER_BAD_SAMPLE is a sample on which it reports an error, and WORKER_DEADLY_SAMPLE one on which
-// it crashes. WORKER_EXIT is "WHERE STEP STATUS": it exits "in" that step, "after" it, after it if
-// it is the "leader", or past the "finish". To the file WORKER_LEDGER it appends a line "share
-// QUORUM STEP EPOCH SAMPLE..." before each vote, and after each commit "state QUORUM STEP WORD
-// PARENT CUBES": the state's first word after and before it, and the reduced sum of (sample + 1)^3.
+// WORKER_GROUP=Baby         Uses a Baby group.
+// WORKER_GPU=nccl|host      Its state and its gradient are on a GPU, and that is the backend.
+// WORKER_TIMEOUT            The Manager's timeout.
+// WORKER_STEP               The time that a step takes.
+// WORKER_NAN_AT             A step at which its gradient is always NaN.
+// WORKER_BAD_SAMPLE         A sample on which it reports an error.
+// WORKER_DECAY_EVERY        One more of the samples 0, 5, 10 ... is bad after each so many steps.
+// WORKER_DEADLY_SAMPLE      A sample on which it crashes.
+// WORKER_EXIT="WHERE STEP STATUS"  From that step on it exits "in" a step, "after" one, after one
+//                           as the "leader", or past the "finish".
+// WORKER_LEDGER             A file to which it appends "share QUORUM STEP EPOCH SAMPLE..." before
+//                           each vote, and after each commit "state QUORUM STEP WORD PARENT CUBES":
+//                           the state's first word after and before it, and the reduced sum of
+//                           (sample + 1)^3.
 
 #include "tests/recovery/worker.h"
 
@@ -190,9 +196,18 @@ bool Has(const std::vector<int64_t>& share, const char* variable) {
   return absl::SimpleAtoi(Environment(variable), &sample) && std::ranges::count(share, sample) > 0;
 }
 
-void ObeySamples(Manager& manager, const std::vector<int64_t>& share) {
+bool HasDecayed(int64_t sample, int64_t step) {
+  int64_t every = 0;
+  return absl::SimpleAtoi(Environment("WORKER_DECAY_EVERY"), &every) && sample % 5 == 0 &&
+         step >= every * (1 + (sample / 5));
+}
+
+void ObeySamples(Manager& manager, const std::vector<int64_t>& share, int64_t step) {
   if (Has(share, "WORKER_DEADLY_SAMPLE")) raise(SIGBUS);
-  if (Has(share, "WORKER_BAD_SAMPLE")) manager.ReportError(absl::DataLossError("it is cut short"));
+  if (Has(share, "WORKER_BAD_SAMPLE") ||
+      std::ranges::any_of(share, [step](int64_t sample) { return HasDecayed(sample, step); })) {
+    manager.ReportError(absl::DataLossError("it is cut short"));
+  }
 }
 
 void ObeyExit(Manager& manager, absl::string_view where, int64_t step) {
@@ -248,7 +263,7 @@ absl::Status Train(size_t words, int64_t steps) {
     real.Compute(done, !share.empty());
     absl::SleepFor(step_time);
     ObeyInStep(*manager, *group);
-    ObeySamples(*manager, share);
+    ObeySamples(*manager, share, done);
     ObeyExit(*manager, "in", done);
     manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
     real.Contribute(*manager);

@@ -97,6 +97,7 @@ void Replica::AwaitQuorum() {
     if (!alive()) return;
     model_ = world_.checkpoint->second;
     rules_.LoadedCheckpoint(world_.checkpoint->first, scheduler_.Nonce());
+    world_.checker.OnHeld(this, world_.checkpoint->first);
     return world_.checker.OnVersion(*rules_.version(), model_);
   }
   round_ = ballots_ = 0;

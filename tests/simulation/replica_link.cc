@@ -38,6 +38,7 @@ Replica::Replica(World& world, int index, std::optional<protocol::LastStep> pred
       model_{rules_.version()->committed_by.nonce, Dealer(world.scenario.sampler)} {
   scheduler_.Trace(name_.text, " starts");
   world.checker.OnVersion(*rules_.version(), model_);
+  world.checker.OnHeld(this, Step());
   if (index == 0) world.first_weights.insert(model_.weights);
   if (index > 0 && world.scenario.await_first) rules_.AwaitFirstReplica();
   rules_.SetKeepSteps(world.scenario.keep_steps);
