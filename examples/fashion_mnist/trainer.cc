@@ -42,6 +42,14 @@ class Trainer {
         gradient_(network_.weights().size()) {}
 
   absl::StatusOr<Report> Run() {
+    absl::StatusOr<Report> report = TakeAllSteps();
+    // While the registered memory is still there. After a drain or a stop this does nothing.
+    if (!report.ok()) manager_.Abandon(report.status()).IgnoreError();
+    return report;
+  }
+
+ private:
+  absl::StatusOr<Report> TakeAllSteps() {
     if (absl::Status status = RegisterState(); !status.ok()) return status;
     for (;;) {
       const absl::StatusOr<StepInfo> step = manager_.StartStep();
@@ -57,7 +65,6 @@ class Trainer {
     return report;
   }
 
- private:
   // All that a step changes: the weights, their momentum, and the position in the data.
   absl::Status RegisterState() {
     auto sampler = stayline::Sampler::Create(
