@@ -22,6 +22,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/run_folder.h"
 #include "lighthouse/lighthouse.h"
 #include "net/interface.h"
 
@@ -197,16 +198,16 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
                   .shares_job = !address.empty()};
   ASSIGN_OR_RETURN(run.folder, OpenRunFolder(flags.resume, variables[kJobVariable],
                                              NameOfRun(options, run.shares_job)));
+  const auto named = variables.find(kCheckpointDirVariable);
+  const std::string job_folder = named == variables.end() ? "" : named->second;
+  const bool is_asked_for = checkpoint::IsSameFolder(job_folder, run.folder);
   // The launchers of a job on several machines share its folder.
   std::vector<Fd> claims;
-  if (!run.shares_job) {
-    ASSIGN_OR_RETURN(claims.emplace_back(), Claim(run.folder));
-    const auto named = variables.find(kCheckpointDirVariable);
-    if (named != variables.end()) {
-      ASSIGN_OR_RETURN(claims.emplace_back(), Claim(named->second));
-    }
+  for (const std::string& folder : {job_folder, is_asked_for ? "" : run.folder.native()}) {
+    if (run.shares_job || folder.empty()) continue;
+    ASSIGN_OR_RETURN(claims.emplace_back(), Claim(folder));
   }
-  if (run.resumed && !HasCheckpoints(run.folder)) {
+  if (run.resumed && !checkpoint::HasCheckpoints(run.folder)) {
     return Error(kBadArgument, "cannot resume, as there is no checkpoint in ", flags.resume);
   }
   variables[kRunFolderVariable] = run.folder;
@@ -221,9 +222,11 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));
   const bool all_shown =
       console.Flush(outcome.ok() && outcome->signalled ? kOutputPatience / 5 : kOutputPatience);
-  const bool nothing_done = (!outcome.ok() || outcome->steps == 0) && !HasCheckpoints(run.folder);
-  if (nothing_done || (outcome.ok() && outcome->exit_code == 0))
+  const bool nothing_done =
+      (!outcome.ok() || outcome->steps == 0) && !checkpoint::HasCheckpoints(run.folder);
+  if (!is_asked_for && (nothing_done || (outcome.ok() && outcome->exit_code == 0))) {
     ClearRunFolder(run.folder, !all_shown);
+  }
   RETURN_IF_ERROR(outcome.status());
   return outcome->exit_code;
 }

@@ -59,10 +59,6 @@ absl::StatusOr<fs::path> OpenRunFolder(const std::string& resume, const std::str
 
 fs::path LogIn(const fs::path& run_folder) { return run_folder / "output.log"; }
 
-bool HasCheckpoints(const fs::path& folder) {
-  return !checkpoint::Folder(folder, {}).List().value_or(std::vector<Version>()).empty();
-}
-
 void ClearRunFolder(const fs::path& run_folder, bool keep_log) {
   if (!keep_log) {
     unlink(LogIn(run_folder).c_str());

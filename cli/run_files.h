@@ -18,7 +18,6 @@ absl::StatusOr<std::filesystem::path> OpenRunFolder(const std::string& resume,
                                                     const std::string& job,
                                                     const std::string& run_id);
 std::filesystem::path LogIn(const std::filesystem::path& run_folder);
-bool HasCheckpoints(const std::filesystem::path& folder);
 // Removes the checkpoints, and unless `keep_log` also the log and the folder.
 void ClearRunFolder(const std::filesystem::path& run_folder, bool keep_log);
 

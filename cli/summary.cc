@@ -10,6 +10,8 @@
 #include "cli/run_files.h"
 #include "cli/run_record.h"
 
+#include "checkpoint/run_folder.h"
+
 namespace stayline::cli {
 namespace {
 
@@ -62,7 +64,7 @@ std::string Summary(const Outcome& outcome, const RunFacts& run) {
   if (outcome.saved_step == 0) return text;
   text +=
       SummaryLine("saved", absl::StrCat("step ", outcome.saved_step, ", in ", outcome.saved_in));
-  const bool needs_folder = HasCheckpoints(run.folder);
+  const bool needs_folder = checkpoint::HasCheckpoints(run.folder);
   return absl::StrCat(text, "to resume:\n  ",
                       CommandToResume(run.arguments, run.resumed, needs_folder ? run.folder : ""),
                       "\n");

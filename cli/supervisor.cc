@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstring>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -131,9 +132,21 @@ class Supervisor {
     for (const Slot& slot : slots_) {
       if (slot.life != nullptr) slot.life->OnPolled(polled);
     }
-    if (std::ranges::any_of(slots_, &Slot::past_finish)) OnFinished();
+    ReadPages();
     for (Slot& slot : slots_) {
       if (slot.life != nullptr && slot.life->over()) OnExit(slot);
+    }
+  }
+
+  // A program may go on to another job, and then it is that one which has to finish.
+  void ReadPages() {
+    for (const Slot& slot : slots_) {
+      const uint64_t job = slot.page->job;
+      if (job != 0 && jobs_.insert(job).second) {
+        job_ = job;
+        finished_ &= jobs_.size() == 1;
+      }
+      if (job == job_ && slot.past_finish()) OnFinished();
     }
   }
 
@@ -191,6 +204,7 @@ class Supervisor {
     if (now >= must_begin_by_ && !record_.began() && !stopping_) {
       GiveUpJob("it was to start from the state of " + slots_[0].name.text);
     }
+    ReadPages();
     if (!finished_) return;
     for (const Slot& slot : slots_) {
       if (slot.life == nullptr) continue;
@@ -208,7 +222,7 @@ class Supervisor {
   bool AskLighthouse() {
     const absl::StatusOr<bool> finished = options_.ask_lighthouse();
     heard_at_ = SteadyNow();
-    if (finished.value_or(false)) OnFinished();
+    if (finished.value_or(false) && jobs_.size() <= 1) OnFinished();
     return finished.ok();
   }
 
@@ -336,9 +350,7 @@ class Supervisor {
     kill_at_ = SteadyNow() + options_.kill_every;
   }
 
-  bool seen_manager() const {
-    return std::ranges::any_of(slots_, [](const Slot& slot) { return slot.page->job != 0; });
-  }
+  bool seen_manager() const { return !jobs_.empty(); }
 
   int64_t furthest() const {
     int64_t step = 0;
@@ -403,6 +415,8 @@ class Supervisor {
   bool job_stopped_ = false;  // By its members.
   bool failed_ = false;       // So, or the launcher has given up on a replica.
   bool drained_ = false;
+  std::set<uint64_t> jobs_;  // As the pages have them.
+  uint64_t job_ = 0;         // The latest of those.
   bool finished_ = false;
   absl::Time finished_at_;
   bool failed_after_finish_ = false;

@@ -63,6 +63,10 @@ void FaultSearch::OnLastStep(const ReplicaName& member, const protocol::LastStep
   save_step_ = std::max(save_step_.value_or(Step()), last.begun);
 }
 
+void FaultSearch::OnProgress(Step step) {
+  if (step > search_.step) search_ = {.step = step};
+}
+
 bool FaultSearch::MayKeep(Step step) const {
   return deadly_steps_ < kMostDeadlyStepsKept || step > last_death_ + 1;
 }

@@ -42,6 +42,9 @@ class FaultSearch {
   void OnDeath(const ReplicaName& member);
   void OnLastStep(const ReplicaName& member, const protocol::LastStep& last);
 
+  // Once a member is past the step, what was found there is part of the job's state.
+  void OnProgress(Step step);
+
   // Call these in turn when `next` is about to form: all that can report have done so by then.
   // Only the first Conclude after a quorum has an effect.
   std::optional<Finding> Conclude(const protocol::Quorum& next, bool deals_samples);

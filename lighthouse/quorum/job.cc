@@ -87,6 +87,7 @@ void Job::OnStanding(const Context& context, Replica& replica,
   if (standing.version.has_value()) {
     highest_counter_ = std::max(highest_counter_, standing.version->committed_by.counter);
     known_step_ = std::max(known_step_, standing.version->step);
+    if (replica.member) search_.OnProgress(standing.version->step);
   }
   if (!standing.quorum.has_value()) return;
   highest_counter_ = std::max(highest_counter_, standing.quorum->counter);

@@ -82,7 +82,9 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
 void Job::GiveName(const Context& context, Replica& replica) {
   replica.has_name = true;
   owners_[replica.hello.replica] = replica.session;
-  runs_.insert(Run::Of(replica.hello));
+  const bool new_run = runs_.insert(Run::Of(replica.hello)).second && !replica.hello.run_id.empty();
+  // Its samples may be others.
+  if (new_run && replicas_.size() == 1) search_ = {};
   if (replica.hello.predecessor.has_value()) OnPredecessor(replica, *replica.hello.predecessor);
   Resume(context, replica);
   if (replica.ready.has_value()) Note(context, replica.name() + " asked to join");

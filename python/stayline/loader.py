@@ -166,10 +166,13 @@ class Loader(Participant):
 
     def _to_load(self, whole: list[_T]) -> list[_T]:
         """A shard with no part in a batch still has to take part in its passes, so it gets a sample
-        without weight. BatchNorm refuses a batch of one; the mean over two copies is the same."""
+        without weight. BatchNorm refuses a batch of one, and a trial must not fail for being one;
+        the mean over two copies is the same."""
         batch = [whole[i] for i in self._part(len(whole))] or whole[:1]
         if len(batch) > 1:
             return batch
+        if self._loop.info.trial is not None:
+            return batch * 2
         layers = (layer for module in self._modules for layer in module.modules())
         return batch * (1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers))
 

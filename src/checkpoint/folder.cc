@@ -103,6 +103,11 @@ void Folder::RemoveBefore(const Version& oldest) const {
   }
 }
 
+bool IsSameFolder(const fs::path& one, const fs::path& other) {
+  std::error_code error;
+  return fs::equivalent(one, other, error);
+}
+
 void RemoveFolder(const fs::path& path) {
   std::error_code error;
   for (fs::directory_iterator file(path, error), end; file != end; file.increment(error)) {

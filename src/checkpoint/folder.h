@@ -54,6 +54,8 @@ class Folder {
   Owner owner_;
 };
 
+bool IsSameFolder(const std::filesystem::path& one, const std::filesystem::path& other);
+
 // Removes the checkpoints and drafts of all shards, and then the folder if that leaves it empty.
 void RemoveFolder(const std::filesystem::path& path);
 

@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <system_error>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #include "base/environment.h"
@@ -14,8 +17,32 @@
 #include "checkpoint/folder.h"
 
 namespace stayline::checkpoint {
+namespace {
 
 namespace fs = std::filesystem;
+
+// "FIRST-SECOND", and no other two names give the same.
+std::string SafeName(const std::string& first, const std::string& second) {
+  constexpr size_t kLongestName = 100;
+  const std::string name = absl::StrCat(first, "-", second);
+  std::string safe = name.substr(0, kLongestName);
+  std::ranges::replace_if(safe, [](char c) { return !absl::ascii_isalnum(c) && c != '-'; }, '_');
+  if (safe != name || absl::StrContains(second, '-')) {
+    absl::StrAppend(&safe, ".", absl::Hex(Hash(BytesOf(first), Hash(BytesOf(second)))));
+  }
+  return safe;
+}
+
+std::vector<fs::path> Subfolders(const fs::path& path) {
+  std::vector<fs::path> folders;
+  std::error_code error;
+  for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {
+    if (fs::is_directory(entry->symlink_status(error))) folders.push_back(*entry);
+  }
+  return folders;
+}
+
+}  // namespace
 
 fs::path StateHome() {
   // The XDG specification has a relative path ignored.
@@ -25,15 +52,20 @@ fs::path StateHome() {
 }
 
 fs::path RunFolder(const fs::path& home, const std::string& job, const std::string& run_id) {
-  constexpr size_t kLongestName = 100;
-  const std::string name = absl::StrCat(job, "-", run_id);
-  std::string safe = name.substr(0, kLongestName);
-  std::ranges::replace_if(safe, [](char c) { return !absl::ascii_isalnum(c) && c != '-'; }, '_');
-  // No two runs may come to the same name.
-  if (safe != name || run_id.find('-') != std::string::npos) {
-    absl::StrAppend(&safe, ".", absl::Hex(Hash(BytesOf(job), Hash(BytesOf(run_id)))));
-  }
-  return home / "stayline/runs" / safe;
+  return home / "stayline/runs" / SafeName(job, run_id);
+}
+
+fs::path FolderOfJob(const fs::path& run_folder, const std::string& job) {
+  return run_folder / SafeName("job", job);
+}
+
+bool HasCheckpoints(const fs::path& run_folder) {
+  std::vector<fs::path> folders = Subfolders(run_folder);
+  folders.push_back(run_folder);
+  return std::ranges::any_of(folders, [](const fs::path& folder) {
+    return folder.filename() != kUnverified &&
+           !Folder(folder, {}).List().value_or(std::vector<Version>()).empty();
+  });
 }
 
 bool IsRunFolder(const fs::path& path) {
@@ -42,6 +74,7 @@ bool IsRunFolder(const fs::path& path) {
 }
 
 void RemoveRunFolder(const fs::path& path) {
+  for (const fs::path& folder : Subfolders(path)) RemoveFolder(folder);
   RemoveFolder(path);
   rmdir(path.parent_path().c_str());
   rmdir(path.parent_path().parent_path().c_str());

@@ -8,13 +8,20 @@
 
 namespace stayline::checkpoint {
 
+// The subfolder for a state that may not be whole.
+inline constexpr const char* kUnverified = "unverified";
+
 // $XDG_STATE_HOME, else ~/.local/state.
 std::filesystem::path StateHome();
 
 // HOME/stayline/runs/JOB-RUN, with names that are safe in a path.
 std::filesystem::path RunFolder(const std::filesystem::path& home, const std::string& job,
                                 const std::string& run_id);
-// Whether `path` is of that form, and so is Stayline's to remove.
+// For a job that the program has named itself, of which a run may have several.
+std::filesystem::path FolderOfJob(const std::filesystem::path& run_folder, const std::string& job);
+// Whether there is one to resume from, of any job.
+bool HasCheckpoints(const std::filesystem::path& run_folder);
+// Whether `path` is of RunFolder's form, and so is Stayline's to remove.
 bool IsRunFolder(const std::filesystem::path& path);
 
 // Removes the checkpoints in it, and the folders that this leaves empty.

@@ -12,6 +12,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
+#include "checkpoint/run_folder.h"
 
 namespace stayline {
 namespace {
@@ -74,7 +75,8 @@ absl::StatusOr<CheckpointSaver::Result> CheckpointSaver::Save() {
 }
 
 absl::StatusOr<std::string> CheckpointSaver::SaveAside() {
-  const Folder aside(equipment_.folders().at(0)->path() / "read-only", equipment_.owner);
+  const Folder aside(equipment_.folders().at(0)->path() / checkpoint::kUnverified,
+                     equipment_.owner);
   ASSIGN_OR_RETURN(const heal::Snapshot snapshot, Capture());
   RETURN_IF_ERROR(Write(aside, snapshot, 1));
   return aside.path().native();

@@ -157,7 +157,7 @@ absl::StatusOr<protocol::Seat> Council::AwaitQuorum(const Intent& intent,
 absl::StatusOr<protocol::Seat> Council::SitAlone(const Intent& intent) {
   return ShareSeat("go on alone", [&] {
     return With([&](MemberRules& rules) -> absl::StatusOr<protocol::Seat> {
-      RETURN_IF_ERROR(rules.dismissal());
+      if (!rules.must_save()) RETURN_IF_ERROR(rules.dismissal());
       rules.SitAlone(intent, RandomNonce());
       return *rules.seat();
     });

@@ -3,6 +3,7 @@
 #include "manager/create.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -33,7 +34,7 @@ std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::st
   const StatusPage::Stage stage = page->stage.exchange(StatusPage::Stage::kJoined);
   const uint64_t hash = Hash(BytesOf(job));
   if (page->job.exchange(hash) != hash || stage > StatusPage::Stage::kFinishing) {
-    page->held = page->begun = 0;
+    page->held = page->begun = page->saved_step = 0;
     page->open = false;
   }
   if (page->held == 0 && !page->open) return std::nullopt;
@@ -41,16 +42,17 @@ std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::st
 }
 
 // A run with no id gets one that nobody can ask for by accident.
-absl::StatusOr<checkpoint::Folder> FindRunFolder(const ManagerOptions& options,
-                                                 const checkpoint::Owner& owner, crew::Crew& crew) {
+absl::StatusOr<std::filesystem::path> FindRunFolder(const ManagerOptions& options,
+                                                    crew::Crew& crew) {
   const crew::Note id = crew.Settle("name its run", {}, [&](auto) {
     return crew::Note{.data = options.run_id.empty() ? RandomHex(8) : options.run_id};
   });
   RETURN_IF_ERROR(id.status);
-  return checkpoint::Folder(
-      Setting("", kRunFolderVariable,
-              checkpoint::RunFolder(checkpoint::StateHome(), options.job, id.data)),
-      owner);
+  const std::filesystem::path launchers = Environment(kRunFolderVariable);
+  if (launchers.empty())
+    return checkpoint::RunFolder(checkpoint::StateHome(), options.job, id.data);
+  return options.job == Environment(kJobVariable) ? launchers
+                                                  : checkpoint::FolderOfJob(launchers, options.job);
 }
 
 absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
@@ -104,8 +106,10 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
                                            options.shard == 0 ? make_link(lighthouse) : nullptr);
   RETURN_IF_ERROR(council->Convene(options));
   if (*options.checkpoints.auto_save) {
-    ASSIGN_OR_RETURN(equipment.run_folder,
-                     FindRunFolder(options, equipment.owner, council->crew()));
+    ASSIGN_OR_RETURN(const std::filesystem::path own, FindRunFolder(options, council->crew()));
+    // It is removed in the end, which a folder that was asked for must not be.
+    if (!checkpoint::IsSameFolder(own, options.checkpoints.folder))
+      equipment.run_folder.emplace(own, equipment.owner);
   }
   // A job that resumes does not need replica 0, whose machine may be why it has to.
   const bool resumes = std::ranges::any_of(equipment.folders(), [](const auto* folder) {

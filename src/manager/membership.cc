@@ -130,7 +130,8 @@ void Membership::SetShrinkOnly(bool shrink_only) {
 
 bool Membership::AwaitTurnToSave(bool finishing) {
   const MutexLock lock(mutex_);
-  if (!rules_.dismissal().ok() || !(finishing || rules_.must_save())) return false;
+  if (!rules_.dismissal().ok()) return rules_.must_save();
+  if (!finishing && !rules_.must_save()) return false;
   Send(rules_.HandOver(finishing));
   // A lighthouse that keeps this replica waiting says so with each heartbeat.
   const absl::Time begun = SteadyNow();
@@ -138,7 +139,7 @@ bool Membership::AwaitTurnToSave(bool finishing) {
   while (streaming_ && rules_.awaits_handover() &&
          changed_.Wait(mutex_, std::max(begun, progress_heard_at_) + silence)) {
   }
-  return rules_.dismissal().ok() && !rules_.released_by().has_value();
+  return rules_.dismissal().ok() ? !rules_.released_by().has_value() : rules_.must_save();
 }
 
 void Membership::ReportSave(bool done) {

@@ -257,6 +257,11 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
     council_->Depart(false).IgnoreError();
     return outcome.reason;
   }
+  // What is done once for the job may have failed on a single shard.
+  if (dealt_.read_only) {
+    const absl::Status stop = council_->crew().Agree("see if the job stops", stop_);
+    if (council_->crew().loss().ok()) stop_ = stop;
+  }
   if (!outcome.committed) {
     council_->With(std::mem_fn(&MemberRules::DropStep));
     RETURN_IF_ERROR(council_->crew().loss());

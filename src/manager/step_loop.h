@@ -109,6 +109,8 @@ class StepLoop final : public Manager {
   absl::Status Stop(const absl::Status& reason);
   absl::Status VoteToFinish(bool audit);
   absl::Status SaveLastState(StepInfo& last);
+  absl::Status TakeTurnAtFinish(bool first);
+  absl::Status SaveAside(absl::string_view why);
   void SetStage(const absl::Status& ending) const;
 
   // In step_loop_keeping.cc.

@@ -73,14 +73,22 @@ bool StepLoop::GoesOnAlone() {
   if (!council_->AwaitTurnToSave(false)) return false;
   const absl::Time since = alone_since_.emplace(alone_since_.value_or(SteadyNow()));
   const absl::Time until = since + std::min(equipment_.timeout, kLongestAlone);
-  const bool goes_on = council_->Whether("go on", [&](auto&) { return SteadyNow() < until; });
-  const absl::StatusOr<std::string> aside = goes_on ? std::string() : saver_.SaveAside();
+  // It keeps its turn meanwhile, so that other holders do not take the same step beside it.
+  if (council_->Whether("go on", [&](auto&) { return SteadyNow() < until; })) return true;
+  if (const absl::Status saved = SaveAside("it ends among read-only steps"); !saved.ok()) {
+    LogWarning(name_.text, " could not save the job's state: ", saved.message());
+  }
   council_->ReportSave(false);
-  if (goes_on || shard_ != 0) return goes_on;
-  LogWarning(name_.text, " ends among read-only steps, where other weights may be swapped in; ",
-             aside.ok() ? absl::StrCat("if none are, resume with --checkpoint_dir ", *aside)
-                        : absl::StrCat("its state is not saved: ", aside.status().message()));
   return false;
+}
+
+absl::Status StepLoop::SaveAside(absl::string_view why) {
+  ASSIGN_OR_RETURN(const std::string folder, saver_.SaveAside());
+  if (shard_ == 0) {
+    LogWarning(name_.text, " may have other weights swapped in, as ", why,
+               "; if it has not, resume with --checkpoint_dir ", folder);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StepLoop::Abandon(const absl::Status& reason, std::optional<bool> whole) {
@@ -195,8 +203,7 @@ absl::Status StepLoop::SaveLastState(StepInfo& last) {
                  : Error(kAborted, "the replica was ended before the job's last state was saved");
     }
     last.is_leader |= council_->Whether("see if it leads", std::mem_fn(&MemberRules::chosen));
-    const absl::StatusOr<CheckpointSaver::Result> result = saver_.Save();
-    failure = result.ok() ? result->as_asked : result.status();
+    failure = TakeTurnAtFinish(turn == 0);
     council_->ReportSave(failure.ok());
     if (!failure.ok()) continue;
     if (shard_ == 0 && !HasLauncher() && equipment_.run_folder.has_value()) {
@@ -205,6 +212,18 @@ absl::Status StepLoop::SaveLastState(StepInfo& last) {
     return failure;
   }
   return Annotate(failure, "the job has done its steps, but its last state was not saved as asked");
+}
+
+absl::Status StepLoop::TakeTurnAtFinish(bool first) {
+  if (council_->crew()
+          .Agree("see if it is whole", whole_ ? absl::OkStatus() : absl::AbortedError(""))
+          .ok()) {
+    ASSIGN_OR_RETURN(const CheckpointSaver::Result result, saver_.Save());
+    return result.as_asked;
+  }
+  if (first) return Error(kAborted, "another member may not have changed its state");
+  return equipment_.job_folder.has_value() ? SaveAside("its state has changed since the last step")
+                                           : absl::OkStatus();
 }
 
 void StepLoop::SetStage(const absl::Status& ending) const {

@@ -71,7 +71,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Welcome& welcome) {
                    const absl::Status fit =
                        CheckProtocol("the lighthouse", welcome.protocol_version);
-                   if (!fit.ok()) Dismiss(fit);
+                   if (!fit.ok()) Refuse(fit);
                  },
                  [&](const Offer& offer) { replies = OnOffer(offer); },
                  [&](const Waiting& waiting) { waiting_ = waiting; },
@@ -90,7 +90,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                                  " (to start it anew, set STAYLINE_RUN_ID to something new)"));
                  },
                  [&](const Refused& refused) {
-                   Dismiss(Annotate(refused.reason, "refused by the lighthouse"));
+                   Refuse(Annotate(refused.reason, "refused by the lighthouse"));
                  },
                  [](const Progress&) {},
                  [&](const Drain&) { replies.emplace_back(RequestLeave()); },
@@ -408,7 +408,7 @@ Leaving MemberRules::RequestLeave() {
 
 bool MemberRules::must_save() const {
   // A version that no quorum has committed is a first state, or has just come from a checkpoint.
-  return (identity_.auto_saves || !checkpoints_.folder.empty()) && dismissal_.ok() &&
+  return (identity_.auto_saves || !checkpoints_.folder.empty()) && (dismissal_.ok() || refused_) &&
          !needs_no_save_ && version_.has_value() && version_->committed_by.counter > 0;
 }
 
@@ -441,6 +441,11 @@ Leave MemberRules::Depart(bool finished) {
   return {.exit = exit_,
           .finished = finished ? version_ : std::nullopt,
           .reason = std::string(resignation_.message())};
+}
+
+void MemberRules::Refuse(const absl::Status& reason) {
+  refused_ |= dismissal_.ok();
+  Dismiss(reason);
 }
 
 void MemberRules::Dismiss(const absl::Status& reason) {

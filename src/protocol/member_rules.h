@@ -177,6 +177,7 @@ class MemberRules {
   bool in_trial(StepKind kind) const {
     return kind == StepKind::kTrain && seat_->quorum->trial.has_value();
   }
+  void Refuse(const absl::Status& reason);
   void Dismiss(const absl::Status& reason);
 
   const Hello identity_;
@@ -218,6 +219,7 @@ class MemberRules {
   size_t bad_samples_known_ = 0;  // Of the present step.
   absl::Status resignation_;
   absl::Status dismissal_;
+  bool refused_ = false;  // That is the lighthouse's, and says nothing of where the state is.
   std::optional<Version> final_version_;
 };
 

@@ -117,6 +117,24 @@ def test_the_last_state_outlasts_a_typo_and_goes_once_the_program_ends_well(
     assert list(state_home.iterdir()) == []
 
 
+def test_a_finish_at_exit_does_not_put_other_weights_in_a_checkpoints_place(start, tmp_path):
+    variables = {"STAYLINE_CHECKPOINT_DIR": str(tmp_path)}
+    assert end(start(variables=variables, after="steps.neg_()"))[1] == 0
+    assert [path.parent.name for path in tmp_path.rglob("*.ckpt")] == ["unverified"]
+
+
+def test_a_run_has_not_succeeded_if_its_second_job_fails(start, state_home):
+    second = """
+        manager.finish()
+        for step in stayline.Manager(job="tuning").steps(5):
+            with step:
+                step.number < 3 or sys.exit(0)
+    """
+    output, status = end(start(launcher=["--replicas=1"], after=second))
+    assert status == 1, output
+    assert sorted(saved_steps(state_home)) == [3, 10]
+
+
 def test_a_last_save_that_fails_at_exit_gives_a_status(start, tmp_path):
     folder = tmp_path / "saved"
     spoil = f"os.rmdir('{folder}'); open('{folder}', 'w').close()"

@@ -359,7 +359,7 @@ def test_a_joiner_copies_one_that_has_just_resumed(job, tmp_path, monkeypatch, b
 
     run_and_stop(job, tmp_path, body, last_sync + 1, monkeypatch)
     monkeypatch.setenv("STAYLINE_RUN_ID", "together")
-    folders = [tmp_path, ""]
+    folders = [tmp_path, None]
     manager = job.manager
     monkeypatch.setattr(
         job, "manager", lambda *a, **k: manager(*a, **k, checkpoint_dir=folders.pop())

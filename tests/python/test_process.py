@@ -99,8 +99,9 @@ def test_a_loop_that_has_ended_finishes_the_job_at_exit(start):
 
 def test_a_replica_that_leaves_exits_with_75(start):
     process = start(LOOP.replace("print(step.number)", "manager.leave()"))
-    assert process.communicate(timeout=PATIENCE) == ("", "")
-    assert process.returncode == 75
+    output, errors = process.communicate(timeout=PATIENCE)
+    assert (output, process.returncode) == ("", 75)
+    assert re.fullmatch(r"the job's state is saved; to resume it, set .*\n", errors)
 
 
 def test_a_forked_child_does_not_keep_its_dead_parent_in_the_job(job, start):

@@ -226,8 +226,9 @@ def test_a_sample_that_raises_leaves_the_generators_as_they_were(manager):
     expected = draw()
     seed_all(3)
     manager.register(loader=(loader := stayline.DataLoader(Broken(), global_batch=2)))
-    with pytest.raises(OSError, match=r"0\."), next(manager.steps()):
+    with next(manager.steps()) as step:
         list(loader)
+    assert "OSError: 0." in str(step.reason) or "OSError: (0." in str(step.reason)
     assert draw() == expected
 
 

@@ -210,6 +210,18 @@ TEST_F(Endings, ABadSampleStopsTheJobWithItsStateSaved) {
   ExpectResumeAt(Committed());
 }
 
+TEST_F(Endings, ALaterRunDoesNotInheritWhatWasFoundOfAnEarliersSamples) {
+  StartLighthouse();
+  variables_["WORKER_BAD_SAMPLE"] = "50";
+  Launch({"--lighthouse", address_, "--max_skipped_samples", "1"}, -1)
+      .AwaitOutput("skipped sample");
+  run_->Signal(SIGTERM);
+  ASSERT_EQ(run_->Wait().code, kExitDrained);
+  variables_.erase("WORKER_BAD_SAMPLE");
+  ASSERT_TRUE(Launch({"--lighthouse", address_}).Wait().ok());
+  EXPECT_EQ(run_->AwaitOutput("] result "), ReferenceResult(10, kJobSteps));
+}
+
 TEST_F(Endings, ASampleThatCrashesItsProcessIsFoundAndSkipped) {
   variables_["WORKER_DEADLY_SAMPLE"] = "50";
   variables_["STAYLINE_MAX_SKIPPED_SAMPLES"] = "1";

@@ -161,7 +161,7 @@ TEST_F(Checkpoints, OfADrainDoNotWaitForAProgramThatOnlyValidates) {
   }
   options_.timeout = kPatience;
   EXPECT_EQ(Must(Resume()), 0) << "nothing says that the state was whole";
-  options_.checkpoints.folder += "/read-only";
+  options_.checkpoints.folder += "/unverified";
   EXPECT_EQ(Must(Resume()), 1);
 }
 

@@ -100,6 +100,13 @@ TEST_F(Handover, DoesNotCountOnAnEarlierRunsSave) {
   EXPECT_EQ(Answers("b"), "S");
 }
 
+TEST_F(Handover, IsLeftToEachHolderByALighthouseThatRefusesThem) {
+  Train("a", 3, kSaves);
+  Rules('a').OnMessage(protocol::Welcome{.protocol_version = 1});
+  EXPECT_FALSE(Rules('a').dismissal().ok());
+  EXPECT_TRUE(Rules('a').must_save());
+}
+
 TEST_F(Handover, AtTheFinishGoesToTheLeaderFirstWhoeverAsksFirst) {
   Train("abc", 3, kSaves);
   for (const char letter : {'c', 'b', 'a'}) Send(letter, Rules(letter).HandOver(true));

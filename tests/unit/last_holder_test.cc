@@ -226,6 +226,17 @@ TEST_F(LastHolder, SavesAndLeadsIfTheLeaderDiesInTheLastSave) {
   EXPECT_THAT(StepsIn(folder_), ElementsAre(3));
 }
 
+TEST_F(LastHolder, LeavesTheLastSaveToOneThatHasNotChangedItsState) {
+  options_.checkpoints.folder = folder_;
+  {
+    Job job(2, options_);
+    AdvanceAll(job, 3);
+    job.state[0] = -1;
+    job.Run([](Manager& manager, int i) { EXPECT_OK(manager.Finish(i != 0)); });
+  }
+  EXPECT_EQ(Restart(), 3);
+}
+
 TEST_F(LastHolder, SavesAsTheJobDoesThoughItWasGivenNoSettingsAndTheFolderWasDeleted) {
   ManagerOptions asked = options_;
   asked.checkpoints = {.folder = folder_, .steps = 5};
