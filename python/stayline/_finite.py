@@ -80,7 +80,8 @@ class FiniteCheck(Participant):
     def end(self, committed: bool) -> None:
         # A retry also looks at what this replica sends, so that the error can say whose it was.
         retry = isinstance(self._loop.reason, NonFiniteError)
-        self._gradients.on_send(self._search_own if retry else None)
+        if self._loop.info.trial is None:
+            self._gradients.on_send(self._search_own if retry else None)
         self._own_is_finite = True
 
     def _search_own(self, sums: Tensor) -> None:

@@ -113,7 +113,7 @@ def test_the_last_state_outlasts_a_typo_and_goes_once_the_program_ends_well(
     assert end(start(after=f"{finish}; torch.svae"))[1] == 1
     assert saved_steps(state_home) == [10]
     output, status = end(start(variables={"STAYLINE_LIGHTHOUSE": ""}, launcher=["--replicas=1"]))
-    assert (status, "step " in output.replace("at step", "")) == (0, False), output
+    assert (status, "] step " in output) == (0, False), output
     assert list(state_home.iterdir()) == []
 
 
@@ -191,8 +191,8 @@ def test_a_closed_terminal_drains_though_the_program_prints(start, state_home):
     block = "got = []; signal.signal(signal.SIGHUP, lambda *_: got.append(1))"
     process = start(10**9, output=theirs, before=block, between=wait)
     os.close(theirs)
-    assert os.read(ours, 4) == b"step"
-    os.close(ours)
+    with open(ours) as terminal:
+        assert terminal.readline() == "step 1\n"
     process.send_signal(signal.SIGHUP)
     assert process.wait(PATIENCE) == 75
     assert len(saved_steps(state_home)) == 1
@@ -202,7 +202,7 @@ def test_the_programs_own_loader_lasts_through_a_signal_to_all_processes(start):
     loader = "batches = iter(torch.utils.data.DataLoader(torch.ones(10**6), num_workers=2))"
     fetch = """
         if step.number == 5:
-            os.killpg(0, signal.SIGTERM)
+            os.system("kill -TERM 0")
         [next(batches) for _ in range(10)]
     """
     output, status = end(start(10**9, before=loader, updating=fetch))
