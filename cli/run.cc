@@ -221,14 +221,14 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   run.elapsed = SteadyNow() - begun;
   if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));
   const bool all_shown =
-      console.Flush(outcome.ok() && outcome->signalled ? kOutputPatience / 5 : kOutputPatience);
+      console.Flush(outcome.ok() && outcome->signal != 0 ? kOutputPatience / 5 : kOutputPatience);
   const bool nothing_done =
       (!outcome.ok() || outcome->steps == 0) && !checkpoint::HasCheckpoints(run.folder);
-  if (!is_asked_for && (nothing_done || (outcome.ok() && outcome->exit_code == 0))) {
+  if (!is_asked_for && (nothing_done || (outcome.ok() && outcome->Judge().exit_code == 0))) {
     ClearRunFolder(run.folder, !all_shown);
   }
   RETURN_IF_ERROR(outcome.status());
-  return outcome->exit_code;
+  return outcome->Judge().exit_code;
 }
 
 }  // namespace stayline::cli

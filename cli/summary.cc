@@ -49,10 +49,11 @@ std::string Summary(const Outcome& outcome, const RunFacts& run) {
   std::string text = absl::StrFormat("stayline: the job %s after %.1f s\n",
                                      outcome.finished ? "finished" : "stopped before its end",
                                      absl::ToDoubleSeconds(run.elapsed));
-  if (!outcome.cause.empty()) text += SummaryLine("cause", outcome.cause);
+  const auto [exit_code, cause] = outcome.Judge();
+  if (!cause.empty()) text += SummaryLine("cause", cause);
   text += SummaryLine("steps", absl::StrCat(outcome.steps));
   text += outcome.figures;
-  if (outcome.exit_code == 0 || outcome.steps == 0) return text;
+  if (exit_code == 0 || outcome.steps == 0) return text;
 
   text += SummaryLine("log", LogIn(run.folder).native());
   if (outcome.saved_step < outcome.steps) {

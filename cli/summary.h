@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "cli/supervisor.h"
+#include "cli/outcome.h"
 
 namespace stayline::cli {
 

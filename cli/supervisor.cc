@@ -51,7 +51,9 @@ struct Slot {
   absl::Time start_at = absl::InfiniteFuture();  // Of the next life, if one is due.
   RestartPolicy policy = {};
   absl::Time failing_since = {};  // When the first of its fruitless lives began.
-  std::string bug = {};           // That ended its last life, if one did.
+  std::pair<std::string, int64_t> bug =
+      {};  // The exception that ended its last life, and the step.
+  int deaths_by_bug = 0;
 
   bool active() const { return life != nullptr || start_at != absl::InfiniteFuture(); }
   bool past_finish() const { return page->stage >= Stage::kFinished; }
@@ -81,7 +83,7 @@ class Supervisor {
       InjectFault();
       for (Slot& slot : slots_) Restart(slot);
     }
-    if (!finished_ && signalled_ == 0) AskLighthouse();
+    if (!run_.finished && run_.signal == 0) AskLighthouse();
     return Conclude();
   }
 
@@ -108,7 +110,7 @@ class Supervisor {
 
   // A restart that fails, as when memory is short, is one more death; the others go on.
   void Restart(Slot& slot) {
-    if (finished_) slot.start_at = absl::InfiniteFuture();
+    if (run_.finished) slot.start_at = absl::InfiniteFuture();
     if (SteadyNow() < slot.start_at) return;
     slot.start_at = absl::InfiniteFuture();
     if (const absl::Status status = Start(slot); !status.ok()) {
@@ -144,7 +146,7 @@ class Supervisor {
       const uint64_t job = slot.page->job;
       if (job != 0 && jobs_.insert(job).second) {
         job_ = job;
-        finished_ &= jobs_.size() == 1;
+        run_.finished &= jobs_.size() == 1;
       }
       if (job == job_ && slot.past_finish()) OnFinished();
     }
@@ -155,9 +157,9 @@ class Supervisor {
     while (events_.Read()) {
     }
     heard_at_ = SteadyNow();
-    if (!record_.stop().has_value() || std::exchange(job_stopped_, true)) return;
-    cause_ = record_.stop()->reason;
-    stopping_ = failed_ = true;
+    if (!record_.stop().has_value() || std::exchange(run_.job_stopped, true)) return;
+    run_.failure = record_.stop()->reason;
+    stopping_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
       if (slot.life != nullptr && !record_.KnowsOfStop(slot.name)) slot.life->Stop();
@@ -174,8 +176,8 @@ class Supervisor {
         if (slot.life != nullptr) slot.life->SignalAll(SIGKILL);
       }
     }
-    if (signalled_ != 0) return;
-    signalled_ = signal;
+    if (run_.signal != 0) return;
+    run_.signal = signal;
     LogInfo("stopping the replicas, for SIG", sigabbrev_np(signal),
             signal == SIGINT ? "; press Ctrl-C again to kill them and lose their work" : "");
     StopAll();
@@ -191,21 +193,20 @@ class Supervisor {
 
   void GiveUpJob(const std::string& why) {
     LogWarning("stopping the job: ", why);
-    if (cause_.empty()) cause_ = why;
-    failed_ = true;
+    if (run_.failure.empty()) run_.failure = why;
     StopAll();
   }
 
   void OnTick() {
     const absl::Time now = SteadyNow();
     tick_at_ = now + kTick;
-    if (!finished_ && !stopping_ && now >= heard_at_ + kAskAfter) AskLighthouse();
+    if (!run_.finished && !stopping_ && now >= heard_at_ + kAskAfter) AskLighthouse();
     // The others wait for the state of replica 0, unless they have a checkpoint or do not need it.
     if (now >= must_begin_by_ && !record_.began() && !stopping_) {
       GiveUpJob("it was to start from the state of " + slots_[0].name.text);
     }
     ReadPages();
-    if (!finished_) return;
+    if (!run_.finished) return;
     for (const Slot& slot : slots_) {
       if (slot.life == nullptr) continue;
       slot.life->SignalAll(SIGCONT);
@@ -227,7 +228,7 @@ class Supervisor {
   }
 
   void OnFinished() {
-    if (!std::exchange(finished_, true)) finished_at_ = SteadyNow();
+    if (!std::exchange(run_.finished, true)) finished_at_ = SteadyNow();
   }
 
   void OnExit(Slot& slot) {
@@ -240,31 +241,34 @@ class Supervisor {
                                            Printable(detail, kMaxReasonBytes));
     if (IsFailure(status) && slot.page->stage == Stage::kFinished) {
       LogWarning(life->Obituary(), " after the job had finished");
-      if (!std::exchange(failed_after_finish_, true))
-        cause_ = "after the job had finished, " + death;
+      if (run_.failure_after_finish.empty()) run_.failure_after_finish = death;
     }
-    drained_ |= IsDrained(status);
+    run_.drained |= IsDrained(status);
     // One that SIGTERM itself has ended had not begun to train.
-    if (stopping_ && IsFailure(status) && status.signal != SIGTERM) drain_failure_ = death;
+    if (stopping_ && IsFailure(status) && status.signal != SIGTERM) run_.drain_failure = death;
     if (IsDrained(status)) LogInfo(slot.name.text, " has been drained");
-    if (stopping_ || finished_ || !IsFailure(status)) return OnCleanExit(slot, status);
+    if (stopping_ || run_.finished || !IsFailure(status)) return OnCleanExit(slot, status);
 
     record_.OnDeath(slot.name, killed_at.value_or(absl::Now()), killed_at.has_value());
     if (killed_at.has_value()) {
       slot.start_at = SteadyNow();
     } else if (slot.page->trial.exchange(false) && slot.page->open) {
       LogWarning(life->Obituary(), " in a trial of some samples; restarting it");
+      for (Slot& any : slots_) any.deaths_by_bug = 0;
       slot.start_at = SteadyNow();
     } else if (status.signal != SIGKILL && !AskLighthouse()) {
       LogWarning(life->Obituary(), " while the lighthouse is away; restarting it in 1s");
       slot.start_at = SteadyNow() + kTick;
     } else {
       const bool is_bug = !life->exception().empty() && !MayPass(life->exception());
-      slot.bug = is_bug ? life->exception() : "";
+      // A single shard's exceptions from among the samples do not end it.
+      const bool typo = IsTypo(life->exception()) && options_.life.shards.value_or(1) == 1;
+      const auto bug = std::pair(is_bug ? life->exception() : "", slot.page->held.load());
+      slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
       PlanRestart(slot, death,
                   {.cause = status.signal == SIGKILL ? "" : status.ToString() + life->exception(),
                    .is_bug = is_bug,
-                   .among_samples = slot.page->open && slot.page->searchable,
+                   .among_samples = slot.page->open && slot.page->searchable && !typo,
                    .commits = slot.page->commits - slot.commits_before,
                    .step = slot.page->held},
                   life->begun_at());
@@ -273,10 +277,11 @@ class Supervisor {
 
   void OnCleanExit(const Slot& slot, const ExitStatus& status) {
     record_.OnCleanExit(slot.name);
-    if (stopping_ || finished_) return;
+    if (stopping_ || run_.finished) return;
     if (status.ok() && slot.page->stage != Stage::kNoManager) {
-      early_exit_ = absl::StrCat(slot.name.text, " exited at step ", slot.page->held.load(),
-                                 " without finishing the job; call finish at the end of the loop");
+      run_.early_exit =
+          absl::StrCat(slot.name.text, " exited at step ", slot.page->held.load(),
+                       " without finishing the job; call finish at the end of the loop");
     }
     const int64_t left = std::ranges::count_if(slots_, &Slot::active);
     if (left > 0 && left < options_.min_replicas) {
@@ -290,11 +295,8 @@ class Supervisor {
     death.job_step = furthest();
     const RestartPolicy::Decision decision = slot.policy.OnDeath(death);
     if (slot.policy.fruitless_lives() <= 1) slot.failing_since = begun_at;
-    const auto has_same_bug = [&](const Slot& other) { return other.bug == slot.bug; };
-    const auto has_trained = [](const Slot& other) { return other.page->commits > 0; };
-    if (slots_.size() > 1 && death.is_bug && std::ranges::all_of(slots_, has_same_bug) &&
-        !death.among_samples && std::ranges::none_of(slots_, has_trained)) {
-      return GiveUpJob("every replica has failed with " + slot.bug);
+    if (death.is_bug && EndsEveryReplica(slot)) {
+      return GiveUpJob("every replica has failed with " + slot.bug.first);
     }
     if (!decision.hopeless || OthersGoOnWithout(slot)) {
       LogWarning(obituary, "; restarting it",
@@ -305,8 +307,7 @@ class Supervisor {
       return;
     }
     LogWarning(obituary, "; giving up on it, as it keeps failing without getting any further");
-    if (cause_.empty()) cause_ = obituary;
-    failed_ = true;
+    if (run_.failure.empty()) run_.failure = obituary;
     if (&slot == slots_.data()) must_begin_by_ = SteadyNow() + options_.join_timeout;
     const int64_t left = std::ssize(slots_) - ++given_up_;
     if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
@@ -314,6 +315,16 @@ class Supervisor {
     for (Slot& other : slots_) {
       if (other.life == nullptr && other.active()) other.start_at = SteadyNow();
     }
+  }
+
+  // Whether all have died of this one's bug at one step: twice, or of a typo before any has
+  // trained.
+  bool EndsEveryReplica(const Slot& slot) const {
+    const auto has_trained = [](const Slot& other) { return other.page->commits > 0; };
+    const int enough = IsTypo(slot.bug.first) && std::ranges::none_of(slots_, has_trained) ? 1 : 2;
+    return slots_.size() > 1 && std::ranges::all_of(slots_, [&](const Slot& other) {
+             return other.bug == slot.bug && other.deaths_by_bug >= enough;
+           });
   }
 
   // Whether the fault lies with this replica, or its machine, and not with the program.
@@ -329,7 +340,7 @@ class Supervisor {
     const auto is_ending = [](const Slot& slot) {
       return slot.life != nullptr && slot.page->stage == Stage::kFinishing;
     };
-    if (SteadyNow() < kill_at_ || stopping_ || finished_ || kills_ == options_.max_kills ||
+    if (SteadyNow() < kill_at_ || stopping_ || run_.finished || kills_ == options_.max_kills ||
         std::ranges::any_of(slots_, is_ending)) {
       return;
     }
@@ -358,39 +369,18 @@ class Supervisor {
     return step;
   }
 
-  Outcome Conclude() const {
+  Outcome Conclude() {
     const auto by_save = [](const Slot& slot) { return slot.page->saved_step.load(); };
     const StatusPage& saver = std::ranges::max_element(slots_, {}, by_save)->page;
-    Outcome outcome = {.exit_code = 1,
-                       .finished = finished_,
-                       .signalled = signalled_ != 0,
-                       .cause = cause_,
-                       .steps = furthest(),
-                       .saved_step = saver->saved_step,
-                       .saved_in = saver.saved_in(),
-                       .figures = record_.Figures()};
-    const bool all_saved = outcome.saved_step >= outcome.steps;
+    run_.steps = furthest();
+    run_.saved_step = saver->saved_step;
+    run_.saved_in = saver.saved_in();
+    run_.figures = record_.Figures();
+    run_.had_manager = seen_manager();
     // The shards of a single replica may be an ordinary distributed program, as under torchrun.
-    outcome.finished |= slots_.size() == 1 && options_.life.shards > 1 && !seen_manager() &&
-                        !stopping_ && !failed_ && !drained_;
-    if (outcome.finished && !failed_after_finish_ && !job_stopped_) {
-      outcome.exit_code = 0;
-      outcome.cause.clear();
-    } else if (failed_ || failed_after_finish_) {
-      return outcome;
-    } else if (drained_ && (drain_failure_.empty() || all_saved)) {
-      outcome.exit_code = kExitDrained;
-      outcome.cause = signalled_ != 0 ? absl::StrCat("SIG", sigabbrev_np(signalled_)) : "a drain";
-    } else if (signalled_ != 0) {
-      outcome.exit_code = 128 + signalled_;
-      outcome.cause = absl::StrCat("SIG", sigabbrev_np(signalled_),
-                                   drain_failure_.empty() ? "" : ", and then ", drain_failure_);
-    } else {
-      outcome.cause = seen_manager() ? early_exit_
-                                     : "no replica made a Manager, so the program ran as separate "
-                                       "copies and not as one job";
-    }
-    return outcome;
+    run_.finished |= slots_.size() == 1 && options_.life.shards > 1 && !seen_manager() &&
+                     !stopping_ && run_.failure.empty() && !run_.drained;
+    return run_;
   }
 
   const SupervisorOptions& options_;
@@ -410,19 +400,11 @@ class Supervisor {
   int given_up_ = 0;
 
   CtrlC ctrl_c_;
-  int signalled_ = 0;  // The first stop signal.
   bool stopping_ = false;
-  bool job_stopped_ = false;  // By its members.
-  bool failed_ = false;       // So, or the launcher has given up on a replica.
-  bool drained_ = false;
   std::set<uint64_t> jobs_;  // As the pages have them.
   uint64_t job_ = 0;         // The latest of those.
-  bool finished_ = false;
   absl::Time finished_at_;
-  bool failed_after_finish_ = false;
-  std::string cause_;
-  std::string drain_failure_;
-  std::string early_exit_;
+  Outcome run_;
 };
 
 }  // namespace

@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "cli/console.h"
 #include "cli/life.h"
+#include "cli/outcome.h"
 
 #include "stayline/ids.h"
 
@@ -26,18 +27,6 @@ struct SupervisorOptions {
   absl::Duration join_timeout;
   // Asks the lighthouse whether the job has finished. It waits a moment at most.
   std::function<absl::StatusOr<bool>()> ask_lighthouse;
-};
-
-// How a run has ended.
-struct Outcome {
-  int exit_code = 0;
-  bool finished = false;
-  bool signalled = false;
-  std::string cause;       // Of any other end than a good one.
-  int64_t steps = 0;       // The furthest that a replica of this machine has come.
-  int64_t saved_step = 0;  // Of the newest checkpoint that one has written or loaded.
-  std::string saved_in;
-  std::string figures;  // Lines for the summary.
 };
 
 // Runs the replicas. No process is left behind. The stop signals must be blocked.

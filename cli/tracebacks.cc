@@ -78,4 +78,11 @@ bool MayPass(absl::string_view error) {
                              [&](const char* sign) { return absl::StrContains(error, sign); });
 }
 
+bool IsTypo(absl::string_view error) {
+  constexpr std::array kTypes = {"NameError",   "UnboundLocalError", "AttributeError",
+                                 "TypeError",   "ImportError",       "ModuleNotFoundError",
+                                 "SyntaxError", "IndentationError"};
+  return std::ranges::count(kTypes, error.substr(0, error.find(':'))) > 0;
+}
+
 }  // namespace stayline::cli

@@ -48,6 +48,8 @@ class TracebackFilter {
 
 // Whether `error`, as TracebackFilter gives it, is of a kind that may not come again.
 bool MayPass(absl::string_view error);
+// Whether it is of a kind that comes from the program's text, and not from its data.
+bool IsTypo(absl::string_view error);
 
 }  // namespace stayline::cli
 

@@ -217,6 +217,19 @@ def test_a_name_error_is_shown_once_and_not_tried_again(start):
     assert re.search(r"cause +every replica has failed with NameError: name 'modle'", output)
 
 
+def test_a_run_goes_on_by_itself_from_what_all_saved_as_they_failed(start, tmp_path, state_home):
+    fail_once = f"""
+        mark = "{tmp_path}/" + os.environ["STAYLINE_REPLICA"]
+        if step.number == 5 and not os.path.exists(mark):
+            open(mark, "w").close()
+            raise RuntimeError("for once")
+    """
+    output, status = end(start(launcher=["--replicas=2", "--min_replicas=2"], inside=fail_once))
+    assert (status, output.count("] step 1\n")) == (0, 2), output
+    assert "rollbacks" not in output
+    assert list(state_home.iterdir()) == []
+
+
 def test_once_is_done_again_by_a_successor_and_by_nobody_else(job):
     done = []
 
@@ -244,12 +257,16 @@ def test_once_is_done_again_by_a_successor_and_by_nobody_else(job):
 def test_once_that_fails_on_the_last_replica_raises_only_when_the_state_is_saved(job, tmp_path):
     manager = job.manager(checkpoint_dir=tmp_path)
     manager.register(count=(count := torch.zeros(())))
-    with pytest.raises(ZeroDivisionError):
+
+    def train():
         for step in manager.steps(5):
             with step:
                 pass
             manager.once(lambda step=step: 1 / (2 - step.number))
-            count += 1
+            count.add_(1)
+
+    with pytest.raises(ZeroDivisionError):
+        train()
     again = job.manager(checkpoint_dir=tmp_path)
     again.register(count=(count := torch.zeros(())))
     assert (next(again.steps()).number, count) == (3, 3)

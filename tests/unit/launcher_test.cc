@@ -199,7 +199,7 @@ TEST(LineQueue, NeverWaitsAndKeepsTheNewestLines) {
 }
 
 TEST(Summary, GivesACommandThatAShellReadsBackAsItWas) {
-  const Outcome drained = {.exit_code = 75, .steps = 9, .saved_step = 7, .saved_in = "/saved"};
+  const Outcome drained = {.drained = true, .steps = 9, .saved_step = 7, .saved_in = "/saved"};
   const RunFacts run = {.arguments = {"stayline", "run", "--resume", "old", "--", "my train",
                                       "it's", "$HOME", "--resume", "mine"},
                         .resumed = true};
