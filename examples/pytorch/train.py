@@ -40,7 +40,7 @@ def network() -> nn.Module:
 
 
 def schedule(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
-    """A warm-up, and then down to nothing. Its length is not in its state, as that of OneCycleLR is,
+    """A warm-up, and then down to nothing. Unlike OneCycleLR it keeps its length out of its state,
     so a job that has finished can be run again for more steps."""
     return LambdaLR(optimizer, lambda step: min((step + 1) / WARM_UP, 1 - step / steps))
 

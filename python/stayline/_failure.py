@@ -1,4 +1,4 @@
-"""An exception of the program's, while the job finds out whether a sample or a replica caused it."""
+"""The program's exception, while the job finds out whether a sample or a replica caused it."""
 
 import logging
 import traceback

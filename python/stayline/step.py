@@ -18,8 +18,8 @@ class Step:
     """Compute and communicate inside `with step:`. Change state after it, `if step.committed:`.
 
     The death of a peer raises nothing: the step does not commit, and the loop brings it again. An
-    exception from the block vetoes the step and goes on its way, unless it is from inside a loader's
-    loop: then the job first finds out whether a sample or this replica is to blame.
+    exception from the block vetoes the step and goes on its way, unless it is from inside a
+    loader's loop: then the job first finds out whether a sample or this replica is to blame.
     """
 
     def __init__(self, manager: "Manager", info: _core.StepInfo) -> None:

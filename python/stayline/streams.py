@@ -70,8 +70,8 @@ class StreamLoader(Loader):
     be several for each. When all have run out, the epoch ends and they start over.
 
     What `read` draws while it makes a record follows from `seed`, the epoch, the partition and the
-    record's position, provided that it draws nothing for the records that it leaves out. Nor must it
-    fail on those, if `max_skipped_samples` is to get the job past a record that cannot be read.
+    record's position, provided that it draws nothing for the records that it leaves out. Nor must
+    it fail on those, if `max_skipped_samples` is to get the job past a record that cannot be read.
     """
 
     def __init__(

@@ -60,8 +60,8 @@ def inject(cluster, rng, total):
 
 
 def finish(cluster):
-    """Drains all onto a full disk, resumes from what they saved elsewhere, and finishes. Returns the
-    number of steps."""
+    """Drains all onto a full disk, resumes from what they saved elsewhere, and finishes. Returns
+    the number of steps."""
 
     def await_exits(code):
         processes = [process for replica in cluster.replicas.values() for process in replica]

@@ -158,7 +158,7 @@ def test_a_handler_runs_and_its_exit_waits_for_the_drain(start, place):
 
 
 def test_ctrl_c_in_an_update_drains_and_is_still_a_keyboard_interrupt(start):
-    press = "if step.number == 5: signal.raise_signal(signal.SIGINT); signal.raise_signal(signal.SIGINT)"
+    press = "if step.number == 5: " + "signal.raise_signal(signal.SIGINT); " * 2
     seen = """
         def seen(steps):
             try:
