@@ -37,17 +37,17 @@ absl::StatusOr<fs::path> OpenRunFolder(const std::string& resume, const std::str
                                        const std::string& run_id) {
   std::error_code error;
   if (!resume.empty()) {
-    const fs::path folder = fs::canonical(resume, error);
+    fs::path folder = fs::canonical(resume, error);
     if (error) return ErrnoError("cannot resume from " + resume, error.value());
     if (checkpoint::IsRunFolder(folder)) return folder;
     return Error(kBadArgument, "--resume takes the folder that an earlier run has named; give ",
                  resume, " as --checkpoint_dir instead");
   }
-  const fs::path usual = checkpoint::RunFolder(checkpoint::StateHome(), job, run_id);
+  fs::path usual = checkpoint::RunFolder(checkpoint::StateHome(), job, run_id);
   const absl::Status made = MakePrivate(usual);
   if (made.ok()) return usual;
   // A container's home is often read-only.
-  const fs::path other = checkpoint::RunFolder(
+  fs::path other = checkpoint::RunFolder(
       fs::temp_directory_path(error) / ("stayline-" + RandomHex(8)), job, run_id);
   if (!error && MakePrivate(other).ok()) {
     LogWarning(made.message(), "; using ", other.native(), " instead");

@@ -260,19 +260,23 @@ class Supervisor {
       LogWarning(life->Obituary(), " while the lighthouse is away; restarting it in 1s");
       slot.start_at = SteadyNow() + kTick;
     } else {
-      const bool is_bug = !life->exception().empty() && !MayPass(life->exception());
-      // A single shard's exceptions from among the samples do not end it.
-      const bool typo = IsTypo(life->exception()) && options_.life.shards.value_or(1) == 1;
-      const auto bug = std::pair(is_bug ? life->exception() : "", slot.page->held.load());
-      slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
-      PlanRestart(slot, death,
-                  {.cause = status.signal == SIGKILL ? "" : status.ToString() + life->exception(),
-                   .is_bug = is_bug,
-                   .among_samples = slot.page->open && slot.page->searchable && !typo,
-                   .commits = slot.page->commits - slot.commits_before,
-                   .step = slot.page->held},
-                  life->begun_at());
+      PlanRestart(slot, death, Diagnose(slot, *life), life->begun_at());
     }
+  }
+
+  RestartPolicy::Death Diagnose(Slot& slot, const Life& life) const {
+    const std::string& exception = life.exception();
+    const bool is_bug = !exception.empty() && !MayPass(exception);
+    // A single shard's exceptions from among the samples do not end it.
+    const bool typo = IsTypo(exception) && options_.life.shards.value_or(1) == 1;
+    const auto bug = std::pair(is_bug ? exception : "", slot.page->held.load());
+    slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
+    const ExitStatus& status = life.ending();
+    return {.cause = status.signal == SIGKILL ? "" : status.ToString() + exception,
+            .is_bug = is_bug,
+            .among_samples = slot.page->open && slot.page->searchable && !typo,
+            .commits = slot.page->commits - slot.commits_before,
+            .step = slot.page->held};
   }
 
   void OnCleanExit(const Slot& slot, const ExitStatus& status) {

@@ -234,7 +234,7 @@ FaultSearch::Finding FaultSearch::Bench() {
           suspect.member};
 }
 
-FaultSearch::Finding FaultSearch::Clear(std::string text) {
+FaultSearch::Finding FaultSearch::Clear(const std::string& text) {
   // Where one sample is bad, the next failure needs no confirming.
   const int suspicion = search_.bad_samples.empty() ? 0 : kSuspicionToSearch - kSuspicionOfADeath;
   search_ = {.step = search_.step,

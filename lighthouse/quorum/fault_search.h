@@ -92,7 +92,7 @@ class FaultSearch {
   void Enter(Phase phase);
   void Narrow(int64_t begin, int64_t end);
   Finding Bench();
-  Finding Clear(std::string text);
+  Finding Clear(const std::string& text);
   Finding GiveUp(const Failure& failure, const std::string& how);
 
   SampleRange NextTrial() const;

@@ -96,7 +96,8 @@ void RegisterState(const Replica& self, const std::string& name, std::string sig
 
 void RegisterSamples(const Replica& self, nb::object hooks, std::optional<int64_t> max_skipped) {
   const Held held = Hold(std::move(hooks));
-  const auto call = [held]<typename Result>(Result, const char* name, const auto&... arguments) {
+  const auto call = [held]<typename Result>(const Result&, const char* name,
+                                            const auto&... arguments) {
     const nb::gil_scoped_acquire locked;
     return nb::cast<Result>(nb::handle(held.get()).attr(name)(arguments...));
   };

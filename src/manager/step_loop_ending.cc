@@ -155,7 +155,7 @@ absl::Status StepLoop::VoteToFinish(bool audit) {
   const Intent intent = {.kind = protocol::StepKind::kFinish};
   auditor_.BeginStep();
   for (absl::Time deadline = SteadyNow() + equipment_.patience();;) {
-    if (const absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
+    if (absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
       if (!holds_final_state_) return seated;
       // The vote has reached others and not this replica, so one of those has saved and leads.
       const MutexLock lock(mutex_);

@@ -95,7 +95,9 @@ TEST(Settings, ThatAreOutOfRangeAreNamed) {
               Fails(kBadArgument, "the limit is 1024"));
   EXPECT_THAT(resolve({.shard_count = 2}), Fails(kBadArgument, "find each other by its name"));
   EXPECT_THAT(resolve({.max_vetoes = 0}), Fails(kBadArgument, "max_vetoes is 0"));
-  EXPECT_THAT(resolve({.checkpoints = {.steps = 5}}), Fails(kBadArgument, "need a folder"));
+  EXPECT_OK(resolve({.checkpoints = {.steps = 5}}));
+  EXPECT_THAT(resolve({.checkpoints = {.steps = 5, .auto_save = false}}),
+              Fails(kBadArgument, "need a folder"));
 }
 
 TEST(Limits, ALayoutPastTheMessageLimitIsRefusedAtOnce) {
