@@ -77,6 +77,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   run->add_option("--shards", flags.shards,
                   "Processes in each replica; they get torchrun's variables, and restart together")
       ->check(CLI::Range(1, protocol::kMaxShards).description(""));
+  run->add_flag("--share_gpus,--share-gpus", flags.share_gpus,
+                "Every replica sees all GPUs; by default they are divided among the replicas");
   run->add_option("--max_replicas,--max-replicas", flags.max_replicas,
                   "Train with at most this many, and keep the rest as spares")
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));

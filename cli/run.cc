@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "cli/detach.h"
+#include "cli/gpus.h"
 #include "cli/run_files.h"
 #include "cli/status.h"
 #include "cli/summary.h"
@@ -133,6 +134,9 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
   for (int i = 0; i < flags.replicas; ++i) {
     options.replicas.push_back({absl::StrCat(flags.name.empty() ? stem : flags.name, "-", i)});
     RETURN_IF_ERROR(CheckName("replica's name", options.replicas.back().text));
+  }
+  if (!flags.share_gpus) {
+    ASSIGN_OR_RETURN(options.gpus, DivideGpus(flags.replicas, flags.shards.value_or(1)));
   }
   const std::string job = Setting(flags.job, kJobVariable, "default");
   RETURN_IF_ERROR(CheckName("job's name", job));

@@ -19,6 +19,7 @@ struct RunFlags {
   std::vector<std::string> command;
   int replicas = 1;
   std::optional<int> shards;
+  bool share_gpus = false;
   int max_replicas = 0;
   std::string lighthouse;
   std::string http_bind;

@@ -15,6 +15,7 @@
 
 #include "absl/time/clock.h"
 #include "cli/detach.h"
+#include "cli/gpus.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
 #include "cli/run_record.h"
@@ -98,6 +99,9 @@ class Supervisor {
         Setting("", "REPLICA_GROUP_ID", absl::StrCat(&slot - slots_.data()));
     options.variables["NUM_REPLICA_GROUPS"] =
         Setting("", "NUM_REPLICA_GROUPS", absl::StrCat(slots_.size()));
+    if (!options_.gpus.empty()) {
+      options.variables[kVisibleGpusVariable] = options_.gpus[&slot - slots_.data()];
+    }
     // OpenMP's threads spin, and each process would start one for every core.
     if (slots_.size() * options.shards.value_or(1) > 1) {
       options.variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
@@ -264,7 +268,7 @@ class Supervisor {
     }
   }
 
-  RestartPolicy::Death Diagnose(Slot& slot, const Life& life) const {
+  Death Diagnose(Slot& slot, const Life& life) const {
     const std::string& exception = life.exception();
     const bool is_bug = !exception.empty() && !MayPass(exception);
     // A single shard's exceptions from among the samples do not end it.

@@ -21,6 +21,7 @@ namespace stayline::cli {
 struct SupervisorOptions {
   LifeOptions life;
   std::vector<ReplicaName> replicas;
+  std::vector<std::string> gpus;  // For each of them, or empty.
   int min_replicas = 1;
   absl::Duration kill_every = absl::InfiniteDuration();
   std::optional<int> max_kills;

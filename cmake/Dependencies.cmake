@@ -47,6 +47,7 @@ if(STAYLINE_CUDA)
 endif()
 if(CUDAToolkit_FOUND)
   find_program(BIN2C bin2c HINTS ${CUDAToolkit_BIN_DIR} ${CUDAToolkit_LIBRARY_ROOT}/bin REQUIRED)
+  find_program(PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR} ${CUDAToolkit_LIBRARY_ROOT}/bin REQUIRED)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${CUDAToolkit_INCLUDE_DIRS}
             PATH_SUFFIXES include)
 endif()

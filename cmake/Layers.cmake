@@ -53,12 +53,20 @@ endfunction()
 #
 # Compiles the CUDA file SOURCE for each of STAYLINE_CUDA_ARCH, and gives TARGET the result as the
 # array SYMBOL. The driver loads that, so nothing links the CUDA runtime.
+#
+# A driver that is older than the toolkit loads neither its machine code nor its PTX. So SYMBOL_ptx is
+# the PTX relabelled as that of CUDA 11.0, and ptxas checks that it has no newer instruction.
 function(stayline_kernels target source symbol)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${symbol})
-  add_custom_command(OUTPUT ${stem}.c DEPENDS ${source} DEPFILE ${stem}.d
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -fatbin -arch=${STAYLINE_CUDA_ARCH} -fmad=false
-            -Xfatbin -compress-all -I ${PROJECT_SOURCE_DIR}/src -I ${PROJECT_SOURCE_DIR}/src/include
-            -MD -MF ${stem}.d -MT ${stem}.c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${stem}.fatbin
-    COMMAND ${BIN2C} --const --type longlong --name ${symbol} ${stem}.fatbin > ${stem}.c)
+  set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -fmad=false ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+           -I ${PROJECT_SOURCE_DIR}/src -I ${PROJECT_SOURCE_DIR}/src/include)
+  add_custom_command(OUTPUT ${stem}.c DEPENDS ${source} DEPFILE ${stem}.d VERBATIM
+    COMMAND ${nvcc} -fatbin -arch=${STAYLINE_CUDA_ARCH} -Xfatbin -compress-all
+            -MD -MF ${stem}.d -MT ${stem}.c -o ${stem}.fatbin
+    COMMAND ${nvcc} -ptx -arch=compute_75 -o ${stem}.ptx
+    COMMAND sed -i -e "s/^.version .*/.version 7.0/" -e "s/^.target .*/.target sm_60/" ${stem}.ptx
+    COMMAND ${PTXAS} -arch=sm_75 ${stem}.ptx -o ${stem}.cubin
+    COMMAND ${BIN2C} --const --type longlong --name ${symbol} ${stem}.fatbin > ${stem}.c
+    COMMAND ${BIN2C} --const --type longlong --padd 0 --name ${symbol}_ptx ${stem}.ptx >> ${stem}.c)
   target_sources(${target} PRIVATE ${stem}.c)
 endfunction()

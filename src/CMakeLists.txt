@@ -19,15 +19,17 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/copy.cc device/dock.cc device/finite.cc device/fold.cc
-          device/gpu_reduce.cc device/memory.cc device/quantize.cc device/readiness.cc device/reduce.cc
+  SOURCES device/buffer.cc device/checksum.cc device/copy.cc device/dock.cc device/finite.cc
+          device/fold.cc device/gpu_reduce.cc device/memory.cc device/quantize.cc device/readiness.cc
+          device/reduce.cc
   USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 # A sanitized build is not optimised, but vector code is of no use without.
-set_source_files_properties(device/fold.cc device/quantize.cc
+set_source_files_properties(device/checksum.cc device/fold.cc device/quantize.cc
   PROPERTIES COMPILE_OPTIONS $<$<BOOL:${STAYLINE_SANITIZE}>:-O1>)
 # Highway can multiply only one file of a translation unit.
-set_source_files_properties(device/quantize.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(device/checksum.cc device/quantize.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CUDAToolkit_FOUND)
   target_sources(stayline_device PRIVATE device/cuda/driver.cc device/cuda/gpu.cc)
   target_include_directories(stayline_device SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
@@ -52,8 +54,9 @@ stayline_layer(host
   USES stayline_group stayline_net)
 
 stayline_layer(nccl
-  SOURCES backends/nccl/engine.cc backends/nccl/moves.cc backends/nccl/nccl_communicator.cc
-          backends/nccl/pilot.cc backends/nccl/reductions.cc backends/nccl/signals.cc
+  SOURCES backends/nccl/engine.cc backends/nccl/launch_order.cc backends/nccl/launch_thread.cc
+          backends/nccl/moves.cc backends/nccl/nccl_communicator.cc backends/nccl/predecessors.cc
+          backends/nccl/predictor.cc backends/nccl/reductions.cc backends/nccl/signals.cc
   USES stayline_host)
 if(NCCL_FOUND)
   target_sources(stayline_nccl PRIVATE backends/nccl/library.cc)
@@ -103,12 +106,13 @@ stayline_layer(events
 
 stayline_layer(manager
   SOURCES manager/auditor.cc manager/bad_samples.cc manager/checkpoint_loader.cc
-          manager/checkpoint_saver.cc manager/council.cc manager/create.cc manager/gradient_check.cc
-          manager/life.cc manager/link_watch.cc manager/managed_process_group.cc
+          manager/checkpoint_saver.cc manager/council.cc manager/create.cc manager/gpu_link.cc
+          manager/gpu_watch.cc manager/gradient_check.cc manager/life.cc manager/link_watch.cc
+          manager/managed_process_group.cc
           manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
           manager/run_once.cc manager/save_schedule.cc manager/settings.cc manager/step_loop.cc
           manager/step_loop_ending.cc manager/step_loop_keeping.cc manager/step_loop_terms.cc
-          manager/stop_signals.cc manager/term.cc
+          manager/stop_signals.cc manager/term.cc manager/watchdog.cc
   USES stayline_checkpoint stayline_client stayline_crew stayline_events stayline_host
   PRIVATE stayline_codec)
 

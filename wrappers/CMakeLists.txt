@@ -1,7 +1,6 @@
 stayline_layer(backends
   SOURCES backends.cc
-  USES stayline_host
-  PRIVATE stayline_nccl)
+  USES stayline_nccl)
 
 # What both ends of a Baby group use.
 stayline_layer(baby_cord

@@ -27,13 +27,10 @@ host::Lane LastLaneOf(BackendKind kind) {
   return kind == BackendKind::kNccl ? host::kSignalLane : host::kMessageLane;
 }
 
-absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(const BackendOptions& options,
-                                                               host::Connections connections,
-                                                               Gpu* gpu) {
-  if (options.kind == BackendKind::kHost) {
-    return host::HostCommunicator::Open(std::move(connections));
-  }
-  return nccl::OpenCommunicator(std::move(connections), gpu, options.abort_timeout);
+absl::StatusOr<std::unique_ptr<Communicator>> Backend::Open(host::Connections connections,
+                                                            Gpu* gpu) {
+  if (kind_ == BackendKind::kHost) return host::HostCommunicator::Open(std::move(connections));
+  return nccl::OpenCommunicator(std::move(connections), gpu, ferried_, predecessors_);
 }
 
 }  // namespace stayline

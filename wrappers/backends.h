@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 
 #include "backends/host/switchboard.h"
+#include "backends/nccl/predecessors.h"
 #include "group/communicator.h"
 #include "group/device_claim.h"
 #include "stayline/backend_options.h"
@@ -20,10 +21,21 @@ absl::StatusOr<host::Switchboard> OpenSwitchboard(const BackendOptions& options,
 
 host::Lane LastLaneOf(BackendKind kind);
 
-// `gpu` is the group's, if it has taken one.
-absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(const BackendOptions& options,
-                                                               host::Connections connections,
-                                                               Gpu* gpu);
+// Opens one communicator of a group after another, and outlives them.
+class Backend {
+ public:
+  // `ferried` is for a Baby group's child, whose buffers may come by ferry.
+  Backend(const BackendOptions& options, bool ferried)
+      : kind_(options.kind), ferried_(ferried), predecessors_(options.abort_timeout) {}
+
+  // `gpu` is the group's, if it has taken one.
+  absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Connections connections, Gpu* gpu);
+
+ private:
+  const BackendKind kind_;
+  const bool ferried_;
+  nccl::Predecessors predecessors_;
+};
 
 }  // namespace stayline
 

@@ -2,6 +2,7 @@
 #define STAYLINE_WRAPPERS_FORWARDING_H_
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -19,6 +20,8 @@ class Forwarding : public Interface {
   absl::Status Configure(const ConfigureOptions& options) override {
     return inner_->Configure(options);
   }
+  absl::Status UseGpu(int index) override { return inner_->UseGpu(index); }
+  std::optional<int> nccl_gpu() const override { return inner_->nccl_gpu(); }
   Work Submit(Operation operation) override { return inner_->Submit(std::move(operation)); }
   void Abort(const std::string& reason) override { inner_->Abort(reason); }
   absl::Status status() const override { return inner_->status(); }

@@ -48,6 +48,11 @@ absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
   return error_;
 }
 
+std::optional<int> Rebuilder::nccl_gpu() const {
+  const Gpu* gpu = switchboard_.backend() == BackendKind::kNccl ? claim_->gpu() : nullptr;
+  return gpu != nullptr ? std::optional(gpu->index()) : std::nullopt;
+}
+
 Work Rebuilder::Submit(Operation operation) {
   Communicator* communicator = nullptr;
   {

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stop_token>
 #include <string>
 
@@ -28,6 +29,8 @@ class Rebuilder final : public ProcessGroup {
 
   std::string handle() const override { return switchboard_.handle(); }
   absl::Status Configure(const ConfigureOptions& options) override;
+  absl::Status UseGpu(int index) override { return claim_->Take(index).status(); }
+  std::optional<int> nccl_gpu() const override;
   Work Submit(Operation operation) override;
   void Abort(const std::string& reason) override;
   absl::Status status() const override;

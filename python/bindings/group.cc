@@ -52,6 +52,10 @@ void BindGroup(nb::module_& module) {
            [](const Group& self) { return Own(ErrorSwallowingProcessGroup::Create(self.get())); })
       .def("handle", [](const Group& self) { return self.get()->handle(); })
       .def("configure", Configure)
+      .def("use_gpu",
+           [](const Group& self, int index) {
+             Check(Unlocked([&, group = self.get()] { return group->UseGpu(index); }));
+           })
       .def("submit",
            [](const Group& self, Operation& operation) {
              return Submit(operation, self.give_up(), [group = self.get()](Operation taken) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "device/checksum.h"
 #include "heal/staging.h"
 #include "nanobind/stl/optional.h"
 #include "nanobind/stl/pair.h"
@@ -119,7 +120,7 @@ uint64_t Digest(const OwnedBuffer& buffer) {
   const auto read = [&]() -> absl::StatusOr<uint64_t> {
     const nb::gil_scoped_release unlocked;
     RETURN_IF_ERROR(heal::AwaitStreams({{.buffer = buffer.view}}, kDefaultTimeout, {}));
-    return heal::Staging().Digest(buffer.view);
+    return Checksum(buffer.view);
   };
   return Check(read());
 }

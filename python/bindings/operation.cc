@@ -75,7 +75,8 @@ void MakeOperation(Operation* self, OpKind kind, const OwnedBuffer* input,
                        .outputs = Borrow(outputs, std::move(output_counts), *owners),
                        .root = Rank(root),
                        .tag = tag,
-                       .keep_alive = owners};
+                       .keep_alive = owners,
+                       .stream_ordered = true};
 }
 
 nb::object Wait(const PendingWork& self, std::optional<absl::Duration> timeout,

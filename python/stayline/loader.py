@@ -164,14 +164,18 @@ class Loader(Participant):
         shards = self._gradients.shards
         return range(size) if shards is None else shards.part(size)
 
+    def _usually_has_several(self) -> bool:
+        shards = self._gradients.shards
+        return self._micro_batch != 1 and self._usual_share() > (shards.count if shards else 1)
+
     def _to_load(self, whole: list[_T]) -> list[_T]:
         """A shard with no part in a batch still has to take part in its passes, so it gets a sample
-        without weight. BatchNorm refuses a batch of one, and a trial must not fail for being one;
-        the mean over two copies is the same."""
+        without weight. BatchNorm refuses a batch of one, and a trial must not fail for being
+        smaller than usual; the mean over two copies is the same."""
         batch = [whole[i] for i in self._part(len(whole))] or whole[:1]
         if len(batch) > 1:
             return batch
-        if self._loop.info.trial is not None:
+        if self._loop.info.trial is not None and self._usually_has_several():
             return batch * 2
         layers = (layer for module in self._modules for layer in module.modules())
         return batch * (1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers))
@@ -232,7 +236,8 @@ class DataLoader(Loader):
         self._fixed_batch = fixed_batch or 0
         self._size = len(dataset)
         self._global_batch = global_batch or 0
-        self._options = (self._size, self._global_batch, replica_batch or 0, shuffle, seed % 2**64)
+        self._replica_batch = replica_batch or 0
+        self._options = (self._size, self._global_batch, self._replica_batch, shuffle, seed % 2**64)
         self._sampler: _core.Sampler | None = None
         self._share: _core.SampleShare
         self._prefetcher = Prefetcher(dataset, options, self._forecast)
@@ -300,6 +305,10 @@ class DataLoader(Loader):
         batches, requests = self._plan(self._share)
         trial = self._loop.info.trial is not None
         return batches, self._prefetcher.load(self._loop.number, requests, trial)
+
+    def _usual_share(self) -> int:
+        even = -(-self._global_batch // len(self._loop.info.members))
+        return self._fixed_batch or self._replica_batch or even
 
     def _forecast(self, number: int) -> list[Request]:
         share = self._registered().forecast(self._loop.info, number - self._loop.number)

@@ -185,6 +185,9 @@ class StreamLoader(Loader):
             batches.append(_Batch(len(cut), reader.streams, reader.cursor + index))
         return batches, map(self._load, batches, cuts)
 
+    def _usual_share(self) -> int:
+        return self._batch
+
     def _load(self, batch: _Batch, cut: list[tuple[int, int]]) -> Collated:
         records = [self._readers[partition].held[index] for partition, index in self._to_load(cut)]
         return self._collate(records, self._stream(batch, "collate"))

@@ -84,12 +84,14 @@ absl::Status Write(const std::string& path, const Owner& owner, const heal::Snap
   RETURN_IF_ERROR(Put(file.get(), BytesOf(Preamble())));
   RETURN_IF_ERROR(PutSealed(file.get(), BytesOf(header.SerializeAsString())));
   heal::Staging staging;
-  RETURN_IF_ERROR(heal::ForEachChunk(
-      snapshot.Buffers(), [&](const Request& request, const Buffer& chunk) -> absl::Status {
-        ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk));
-        on_progress();
-        return PutSealed(file.get(), bytes, request);
-      }));
+  const std::vector<StateBuffer> buffers = snapshot.Buffers();
+  RETURN_IF_ERROR(heal::ForEachChunk(buffers, [&](const Request& request, const Buffer& chunk) {
+    const Buffer next = Stretch(AsBytes(buffers[request.buffer].buffer),
+                                request.offset + request.size, heal::kChunkBytes);
+    ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk, next));
+    on_progress();
+    return PutSealed(file.get(), bytes, request);
+  }));
   if (std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0) {
     return ErrnoError("cannot write", errno);
   }
@@ -139,6 +141,7 @@ absl::Status Reader::Into(const std::vector<StateBuffer>& targets,
     return staging.Write(chunk);
   };
   RETURN_IF_ERROR(heal::ForEachChunk(targets, read));
+  RETURN_IF_ERROR(staging.Flush());
   if (std::fgetc(file_.get()) != EOF) return Error(kCorrupt, "it goes on past its end");
   return absl::OkStatus();
 }

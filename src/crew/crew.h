@@ -48,7 +48,13 @@ std::vector<T> Unpack(const std::string& data) {
 }
 
 // The numbers are those of crew.proto.
-enum class Request : uint8_t { kLeave = 1, kShrinkOnly = 2, kAllowJoiners = 3, kKill = 4 };
+enum class Request : uint8_t {
+  kLeave = 1,
+  kShrinkOnly = 2,
+  kAllowJoiners = 3,
+  kKill = 4,
+  kGpuFailed = 5
+};
 
 // The error that says the most, with the shard's number if there are several; or OK.
 absl::Status MostTelling(std::span<const Note> notes);

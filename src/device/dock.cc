@@ -16,6 +16,12 @@ absl::StatusOr<Dock> Dock::Open(Gpu& gpu, size_t bytes, Gpu::Memory window) {
 }
 
 absl::Status Dock::Carry(std::span<const Trip> trips) const {
+  absl::Status status = Begin(trips);
+  status.Update(Finish());
+  return status;
+}
+
+absl::Status Dock::Begin(std::span<const Trip> trips) const {
   absl::Status status;
   for (const Trip& trip : trips) {
     std::byte* to = window_.get() + trip.offset;
@@ -27,9 +33,11 @@ absl::Status Dock::Carry(std::span<const Trip> trips) const {
       status = gpu_->Copy(to, from, trip.bytes, stream_.get());
     }
   }
-  // Also after an error, so that no copy outlasts this call.
-  if (gpu_ != nullptr) status.Update(gpu_->Synchronize(stream_.get()));
   return status;
+}
+
+absl::Status Dock::Finish() const {
+  return gpu_ != nullptr ? gpu_->Synchronize(stream_.get()) : absl::OkStatus();
 }
 
 }  // namespace stayline

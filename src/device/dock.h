@@ -38,6 +38,9 @@ class Dock {
 
   // Makes the trips in order, and returns when they are over. The far memory must be ready.
   absl::Status Carry(std::span<const Trip> trips) const;
+  // Its two halves. Finish follows Begin also after an error, so that no copy outlasts it.
+  absl::Status Begin(std::span<const Trip> trips) const;
+  absl::Status Finish() const;
 
  private:
   Gpu::Memory window_;

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -22,7 +23,8 @@ namespace stayline {
 // process. Thread-safe; no call but MakeCurrent changes the calling thread's context.
 //
 // A `stream` is a cudaStream_t. Errors are kExhausted, kBadArgument for a handle or a pointer that
-// the driver does not know, and kGpuFailed.
+// the driver does not know, and kGpuFailed. No call disturbs the capture of a CUDA graph on another
+// stream.
 class Gpu {
  public:
   // Each gives its resource back when its last copy goes. Work that is still queued may use a
@@ -37,10 +39,14 @@ class Gpu {
 
   // kUnsupported, with the reason, if this build or this machine can use no GPU.
   static absl::Status CheckDriver();
+  // How many this process sees. It makes no context.
+  static absl::StatusOr<int> Count();
   static absl::StatusOr<Gpu*> Open(int index);
 
   virtual int index() const = 0;
   virtual std::string name() const = 0;
+  // The same in every process, whichever devices that sees.
+  virtual std::array<char, 16> uuid() const = 0;
 
   // For a thread of our own that goes on to call NCCL.
   virtual absl::Status MakeCurrent() const = 0;
@@ -63,7 +69,7 @@ class Gpu {
   // It does not wait for the default stream.
   virtual absl::StatusOr<Stream> NewStream() = 0;
   // Marks the end of what `stream` holds now. Events are pooled, since destroying one can block
-  // behind another thread's wait for the device.
+  // behind another thread's wait for the device. kUnsupported while the stream is being captured.
   virtual absl::StatusOr<Event> Record(void* stream) = 0;
   virtual absl::StatusOr<bool> HasHappened(const Event& event) = 0;
   // Blocks with no deadline, so only for a stream that waits for no other.
@@ -72,6 +78,9 @@ class Gpu {
   // These queue work on `stream`. Host memory must be pinned.
   virtual absl::Status WaitFor(const Event& event, void* stream) = 0;
   virtual absl::Status Copy(void* to, const void* from, size_t bytes, void* stream) = 0;
+  // `callback` runs on a thread of the driver's, and must neither block nor call CUDA.
+  virtual absl::Status Notify(std::function<void()> callback, void* stream) = 0;
+  virtual absl::Status Launch(const ChecksumKernel& kernel, void* stream) = 0;
   virtual absl::Status Launch(const CombineKernel& kernel, void* stream) = 0;
   virtual absl::Status Launch(const FillKernel& kernel, void* stream) = 0;
   virtual absl::Status Launch(const FiniteKernel& kernel, void* stream) = 0;

@@ -13,13 +13,14 @@
 
 namespace stayline {
 
-// As Reduce, except that only the first addend may be `output`, and that half types are rounded
-// after each addend.
+// As Reduce. The addends that have a weight lie at equal distances, and only a sole one may be
+// `output`. In a kPremulSum, half types are rounded after each of them.
 absl::Status ReduceOnGpu(Gpu& gpu, std::span<const Addend> addends, ReduceOp op,
                          const Buffer& output, void* stream);
 
-// Makes a sum an average.
+// Makes a sum an average. The second takes a divisor in device memory.
 absl::Status DivideOnGpu(Gpu& gpu, const Buffer& buffer, int64_t divisor, void* stream);
+absl::Status DivideOnGpu(Gpu& gpu, const Buffer& buffer, const int64_t* divisor, void* stream);
 
 }  // namespace stayline
 

@@ -10,15 +10,20 @@
 
 namespace stayline {
 
-// output[i] = (left[i] op right[i]) / divisor, with the arithmetic of the host's Reduce. Without
-// `left` it is right[i] / divisor. The output may be either input. `dtype` is a type of numbers.
+// output[i] = (left[i] op right[i]) / divisor, with the arithmetic of the host's Reduce: a half
+// type is rounded once, at the end. `left` may be null. The output may be either input. `dtype` is
+// a type of numbers.
 struct CombineKernel {
   void* output = nullptr;
   const void* left = nullptr;
   const void* right = nullptr;
   uint64_t count = 0;
-  double scale = 1;  // The factor of `right` in a kPremulSum.
+  // There may be several of `right`, `stride` bytes apart.
+  uint64_t addends = 1;
+  uint64_t stride = 0;
+  double scale = 1;  // Their factor in a kPremulSum.
   int64_t divisor = 1;
+  const int64_t* divisor_on_device = nullptr;  // Takes the place of `divisor`. 0 counts as 1.
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;
 };
@@ -39,6 +44,16 @@ struct FiniteKernel {
   uint64_t count = 0;
   uint64_t exponent = 0;
   uint64_t element_size = 0;
+};
+
+// Adds to the two numbers at `sums`, modulo 2^64: each 8-byte word of the input, of which the last
+// is padded with zeros; and the product of the two halves of word ^ key. The key of word i is
+// (i + 1) * kChecksumKey. The input need not be aligned, and `count` is in bytes.
+inline constexpr uint64_t kChecksumKey = 0x9e37'79b9'7f4a'7c15;
+struct ChecksumKernel {
+  void* sums = nullptr;
+  const void* input = nullptr;
+  uint64_t count = 0;
 };
 
 // The quantised form of some elements: for each block of them a float32, the step, and then each

@@ -27,6 +27,11 @@ class Readiness {
   absl::Status Await(absl::Time deadline, const std::stop_token& stop) const;
   static absl::Status TimedOut();
 
+  // Nobody is going to wait for it any more, so it announces that the GPU may hang. Await does so
+  // when it gives up.
+  void Abandon() const;
+  absl::Time since() const { return since_; }
+
  private:
   struct Mark {
     Gpu* gpu;
@@ -35,6 +40,7 @@ class Readiness {
   };
 
   std::vector<Mark> marks_;
+  absl::Time since_;  // Of the first mark.
 };
 
 }  // namespace stayline

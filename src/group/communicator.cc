@@ -15,6 +15,7 @@ Work Communicator::Submit(Operation&& operation, DeviceClaim* claim) {
 
 void Job::Finish(Ledger& ledger, const absl::Status& result) {
   const absl::Status outcome = ledger.End(entry, result);
+  if (!outcome.ok()) task.ready.Abandon();
   task = {};
   promise.Complete(outcome);
 }

@@ -27,13 +27,24 @@ Descriptor Descriptor::Of(const Operation& operation, const Operands& operands, 
   for (const Buffer& buffer : side) {
     descriptor.dtype = buffer.dtype;
     descriptor.element_size = static_cast<uint32_t>(buffer.element_size());
-    descriptor.scattered |=
-        buffer.count != side[0].count || buffer.data != side[0].Slice(descriptor.count, 0).data;
     descriptor.count += buffer.count;
     if (side.size() > 1) descriptor.split = Hash(BytesOf(buffer.count), descriptor.split);
   }
+  descriptor.scattered = !IsOneRun(side);
   if (operation.quantized) descriptor.split = kQuantizedBlock;
   return descriptor;
+}
+
+uint64_t Descriptor::Fingerprint() const {
+  const Descriptor shared = {.count = IsExchange(kind) ? 0 : count,
+                             .split = IsExchange(kind) ? 0 : split,
+                             .root = root,
+                             .element_size = element_size,
+                             .kind = kind,
+                             .dtype = dtype,
+                             .reduce_op = reduce_op,
+                             .over_nccl = over_nccl};
+  return Hash(BytesOf(shared));
 }
 
 std::string Descriptor::Payload() const {

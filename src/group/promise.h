@@ -25,11 +25,22 @@ class Promise {
   // or Complete is called, Work::WaitOnStream blocks.
   void Launch(std::function<absl::Status(void* stream)> order) const;
 
+  // Work::WaitOnStream, announcing no StreamWait.
+  static absl::Status Order(const Work& work, void* stream);
+  // A step looks at this Work's result anyway, so there is to be no StreamWait for it.
+  static void MarkVotedOn(const Work& work);
+
   // Work::Wait, but it also waits for the callbacks that completion set off.
   static absl::Status WaitWithCallbacks(const Work& work);
 
  private:
   std::shared_ptr<Work::State> state_;
+};
+
+// Announced to the process, through a Subscription, when WaitOnStream has returned before the end
+// of an operation: the program may be using an output that turns out to be garbage.
+struct StreamWait {
+  Work work;
 };
 
 // A Work that ends when all of `works` have, with the first error among them.

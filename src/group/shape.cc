@@ -210,6 +210,14 @@ absl::Status Validate(const Operation& operation, Rank rank, int size, Operands&
   return CheckOperands(operation, operands, rank);
 }
 
+bool IsOneRun(const Buffers& parts) {
+  for (size_t i = 1; i < parts.size(); ++i) {
+    const Buffer next = parts[0].Slice(i * parts[0].count, 0);
+    if (parts[i].count != parts[0].count || parts[i].data != next.data) return false;
+  }
+  return true;
+}
+
 bool SwapsInPlace(const Operands& operands) {
   const auto& [inputs, outputs] = operands;
   for (size_t i = 0; inputs.size() > 1 && outputs.size() > 1 && i < inputs.size(); ++i) {

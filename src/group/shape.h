@@ -49,6 +49,9 @@ struct Operands {
 // of a batch are not looked at.
 absl::Status Validate(const Operation& operation, Rank rank, int size, Operands& operands);
 
+// Whether they are equal parts of one run of memory, in order.
+bool IsOneRun(const Buffers& parts);
+
 // Whether this is an all-to-all in which some output is the input for the same rank.
 bool SwapsInPlace(const Operands& operands);
 

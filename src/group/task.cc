@@ -31,6 +31,7 @@ absl::StatusOr<std::vector<Task>> PrepareMembers(Operation batch, Rank rank, int
     if (member.kind == OpKind::kBatch) return Error(kBadArgument, "batches do not nest");
     member.blocking = false;  // It may depend on one that comes after it.
     if (!member.timeout.has_value()) member.timeout = batch.timeout;
+    member.stream_ordered &= batch.stream_ordered || batch.keep_alive == nullptr;
     member.keep_alive = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
         std::move(member.keep_alive), batch.keep_alive);
     Task& task = tasks.emplace_back(Task{std::move(member)});

@@ -6,6 +6,7 @@
 
 #include "base/mutex.h"
 #include "base/status.h"
+#include "base/subscription.h"
 #include "group/promise.h"
 
 namespace stayline {
@@ -17,6 +18,7 @@ struct Work::State {
   std::vector<std::function<void(const absl::Status&)>> callbacks ABSL_GUARDED_BY(mutex);
   std::function<absl::Status(void*)> order ABSL_GUARDED_BY(mutex);
   bool callbacks_done ABSL_GUARDED_BY(mutex) = false;
+  std::atomic<bool> voted_on = false;
 };
 
 bool Work::done() const {
@@ -41,17 +43,10 @@ absl::Status Work::WaitFor(absl::Duration timeout) const {
 }
 
 absl::Status Work::WaitOnStream(void* stream) const {
-  if (state_ == nullptr) return result_;
-  std::function<absl::Status(void*)> order;
-  {
-    const MutexLock lock(state_->mutex);
-    while (!state_->result.has_value() && state_->order == nullptr) {
-      state_->completed.Wait(state_->mutex);
-    }
-    if (state_->result.has_value()) return *state_->result;
-    order = state_->order;
-  }
-  return order(stream);
+  RETURN_IF_ERROR(Promise::Order(*this, stream));
+  if (done()) return Wait();
+  if (!state_->voted_on) Subscription<StreamWait>::Announce({*this});
+  return absl::OkStatus();
 }
 
 void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
@@ -91,6 +86,24 @@ void Promise::Launch(std::function<absl::Status(void* stream)> order) const {
   state_->completed.NotifyAll();
 }
 
+absl::Status Promise::Order(const Work& work, void* stream) {
+  Work::State* const state = work.state_.get();
+  if (state == nullptr) return work.result_;
+  std::function<absl::Status(void*)> order;
+  {
+    const MutexLock lock(state->mutex);
+    while (!state->result.has_value() && state->order == nullptr)
+      state->completed.Wait(state->mutex);
+    if (state->result.has_value()) return *state->result;
+    order = state->order;
+  }
+  return order(stream);
+}
+
+void Promise::MarkVotedOn(const Work& work) {
+  if (work.state_ != nullptr) work.state_->voted_on = true;
+}
+
 absl::Status Promise::WaitWithCallbacks(const Work& work) {
   if (Work::State* state = work.state_.get()) {
     const MutexLock lock(state->mutex);
@@ -109,7 +122,7 @@ Work All(const std::vector<Work>& works) {
   const auto join = std::make_shared<Join>(works, works.size());
   join->promise.Launch([works](void* stream) {
     absl::Status result;
-    for (const Work& work : works) result.Update(work.WaitOnStream(stream));
+    for (const Work& work : works) result.Update(Promise::Order(work, stream));
     return result;
   });
   for (const Work& work : works) {
@@ -126,7 +139,7 @@ Work All(const std::vector<Work>& works) {
 Work Map(const Work& work, absl::Status (*change)(const absl::Status&)) {
   if (work.done()) return Work(change(work.Wait()));
   const Promise promise;
-  promise.Launch([work, change](void* stream) { return change(work.WaitOnStream(stream)); });
+  promise.Launch([work, change](void* stream) { return change(Promise::Order(work, stream)); });
   work.OnDone([promise, change](const absl::Status& result) { promise.Complete(change(result)); });
   return promise.work();
 }

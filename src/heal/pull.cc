@@ -10,9 +10,9 @@
 
 #include "base/mutex.h"
 #include "base/status.h"
+#include "device/checksum.h"
 #include "device/memory.h"
 #include "heal/staging.h"
-#include "heal/transfer.h"
 #include "net/call.h"
 
 namespace stayline::heal {
@@ -23,15 +23,23 @@ constexpr size_t kWindow = 8;
 
 constexpr absl::Duration kWatchInterval = absl::Milliseconds(20);
 
+// Setting NCCL up for a pair takes longer than the connection needs for less state than this; and
+// a message over it has to be worth its round trips.
+constexpr uint64_t kLeastStateForGpuLink = uint64_t{256} << 20;
+constexpr uint64_t kLeastBufferForGpuLink = uint64_t{4} << 20;
+
 // Chunks that any number of threads may take, each once unless it is put back.
 class ChunkQueue {
  public:
-  ChunkQueue(const std::vector<StateBuffer>& buffers, StateKind kind) {
-    ForEachChunk(buffers, [&](const Request& request, const Buffer&) {
-      const MutexLock lock(mutex_);
-      if (buffers[request.buffer].kind == kind) chunks_.push_back(request);
-      return absl::OkStatus();
-    }).IgnoreError();
+  explicit ChunkQueue(uint64_t chunk_bytes) : chunk_bytes_(chunk_bytes) {}
+
+  // Cuts it into chunks.
+  void Put(const Request& range) {
+    const MutexLock lock(mutex_);
+    for (uint64_t done = 0; done < range.size; done += chunk_bytes_) {
+      chunks_.push_back(
+          {range.buffer, range.offset + done, std::min(chunk_bytes_, range.size - done)});
+    }
   }
 
   std::optional<Request> Take() {
@@ -42,17 +50,13 @@ class ChunkQueue {
     return next;
   }
 
-  void PutBack(const std::deque<Request>& chunks) {
-    const MutexLock lock(mutex_);
-    chunks_.insert(chunks_.end(), chunks.begin(), chunks.end());
-  }
-
   bool empty() const {
     const MutexLock lock(mutex_);
     return chunks_.empty();
   }
 
  private:
+  const uint64_t chunk_bytes_;
   mutable Mutex mutex_;
   std::deque<Request> chunks_ ABSL_GUARDED_BY(mutex_);
 };
@@ -61,16 +65,18 @@ absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
                    const std::vector<StateBuffer>& targets, net::Waiter& waiter,
                    const std::function<void()>& on_progress) {
   std::deque<Request> asked;
-  const absl::Cleanup put_back = [&] { queue.PutBack(asked); };
+  const absl::Cleanup put_back = [&] {
+    for (const Request& request : asked) queue.Put(request);
+  };
   Staging staging;
   for (;;) {
     for (std::optional<Request> next; asked.size() < kWindow && (next = queue.Take());) {
-      RETURN_IF_ERROR(source.Send(BytesOf(asked.emplace_back(*next)), waiter));
+      RETURN_IF_ERROR(source.Send(BytesOf(Ask{asked.emplace_back(*next)}), waiter));
     }
-    if (asked.empty()) return absl::OkStatus();
+    if (asked.empty()) return staging.Flush();
     const Request& request = asked.front();
     const StateBuffer& target = targets[request.buffer];
-    const Buffer chunk = AsBytes(target.buffer).Slice(request.offset, request.size);
+    const Buffer chunk = ChunkOf(targets, request);
     ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
     Seal seal;
     RETURN_IF_ERROR(waiter.Check());
@@ -86,22 +92,45 @@ absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
   }
 }
 
+// Returns whether the chunk has come. If not, the connection is still good for it.
+absl::StatusOr<bool> PullOverGpuLink(const GpuLink& link, Rank peer, const net::Socket& source,
+                                     const Request& request, const Buffer& chunk,
+                                     const net::Waiter& waiter, const std::stop_token& stop) {
+  Seal seal;
+  RETURN_IF_ERROR(source.Send(BytesOf(Ask{request, link.rank}), waiter));
+  RETURN_IF_ERROR(source.Receive(MutableBytesOf(seal), waiter));
+  if (seal.size == 0 || !link.receive(chunk, peer, stop).ok()) return false;
+  ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
+  return seal == Seal{request.size, checksum};
+}
+
 // One filling of the targets, with a thread for each source.
 class Transfer {
  public:
   Transfer(const PullOptions& options, const std::vector<net::Socket>& sockets,
            const std::vector<StateBuffer>& incoming, const std::vector<StateBuffer>& targets)
-      : options_(options),
-        sockets_(sockets),
-        targets_(targets),
-        copied_(incoming, StateKind::kCopied),
-        replicated_(incoming, StateKind::kReplicated),
-        lines_(sockets.size()) {}
+      : options_(options), sockets_(sockets), targets_(targets), lines_(sockets.size()) {
+    uint64_t large_bytes = 0;
+    for (uint64_t i = 0; i < incoming.size(); ++i) {
+      const Request whole = {i, 0, incoming[i].buffer.bytes()};
+      if (incoming[i].kind == StateKind::kCopied) {
+        copied_.Put(whole);
+      } else if (options.gpu_link.has_value() && options.gpu_link->Carries(targets[i].buffer) &&
+                 whole.size >= kLeastBufferForGpuLink) {
+        large_.Put(whole);
+        large_bytes += whole.size;
+      } else {
+        replicated_.Put(whole);
+      }
+    }
+    if (large_bytes < kLeastStateForGpuLink) GiveUpGpuLink();
+  }
 
   absl::Status Run() {
     // A source that is lost puts its chunks back, perhaps when the others have finished.
     for (;;) {
       RunThreads();
+      GiveUpGpuLink();
       if (copied_.empty() && replicated_.empty()) return absl::OkStatus();
       const MutexLock lock(mutex_);
       RETURN_IF_ERROR(error_);
@@ -139,8 +168,31 @@ class Transfer {
       const MutexLock lock(mutex_);
       lines_[source].heard_at = SteadyNow();
     };
-    if (source == 0) RETURN_IF_ERROR(Drain(copied_, sockets_[0], targets_, waiter, on_progress));
+    if (source == 0) {
+      RETURN_IF_ERROR(Drain(copied_, sockets_[0], targets_, waiter, on_progress));
+      RETURN_IF_ERROR(DrainLarge(waiter, cut, on_progress));
+    }
     return Drain(replicated_, sockets_[source], targets_, waiter, on_progress);
+  }
+
+  absl::Status DrainLarge(net::Waiter& waiter, const std::stop_token& cut,
+                          const std::function<void()>& on_progress) {
+    while (const std::optional<Request> request = large_.Take()) {
+      const absl::StatusOr<bool> came =
+          PullOverGpuLink(*options_.gpu_link, options_.sources[0].rank, sockets_[0], *request,
+                          ChunkOf(targets_, *request), waiter, cut);
+      waiter.Renew();
+      if (!came.value_or(false)) {
+        replicated_.Put(*request);
+        return came.status();
+      }
+      on_progress();
+    }
+    return absl::OkStatus();
+  }
+
+  void GiveUpGpuLink() {
+    while (const std::optional<Request> request = large_.Take()) replicated_.Put(*request);
   }
 
   void End(size_t source, const absl::Status& status) {
@@ -167,8 +219,9 @@ class Transfer {
   const PullOptions& options_;
   const std::vector<net::Socket>& sockets_;
   const std::vector<StateBuffer>& targets_;
-  ChunkQueue copied_;
-  ChunkQueue replicated_;
+  ChunkQueue copied_{kChunkBytes};
+  ChunkQueue replicated_{kChunkBytes};
+  ChunkQueue large_{kGpuChunkBytes};  // Replicated too, and for the GpuLink.
 
   Mutex mutex_;
   CondVar ended_;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "absl/time/time.h"
 
 #include "heal/snapshot.h"
+#include "heal/transfer.h"
 #include "net/socket.h"
 #include "stayline/backend_options.h"
 
@@ -20,12 +22,15 @@ struct PullOptions {
   struct Peer {
     ReplicaName name;
     std::string handle;
+    Rank rank = {};
   };
 
   std::vector<Peer> sources;  // At least one.
   QuorumId quorum;
   Version version;
   Transport transport = Transport::kAuto;
+  // Large buffers come over this from the first source, where both ends have them on a GPU.
+  std::optional<GpuLink> gpu_link = {};
   absl::Duration timeout;  // Counts time without progress.
   std::stop_token stop;
   std::function<void()> on_progress = [] {};  // After each chunk, on several threads.

@@ -1,12 +1,14 @@
 #include "heal/source.h"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "base/status.h"
+#include "device/checksum.h"
 #include "device/memory.h"
 #include "heal/staging.h"
-#include "heal/transfer.h"
 
 namespace stayline::heal {
 namespace {
@@ -17,11 +19,17 @@ absl::Status SendSealed(const net::Socket& socket, Bytes bytes, const Request& r
   return socket.Send(bytes, waiter);
 }
 
+bool HasInput(const net::Socket& socket) {
+  pollfd input = {.fd = socket.fd(), .events = POLLIN};
+  return poll(&input, 1, 0) > 0;
+}
+
 }  // namespace
 
 Source::Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot,
-               std::function<void(const absl::Status&)> on_error)
+               std::optional<GpuLink> gpu_link, std::function<void(const absl::Status&)> on_error)
     : on_error_(std::move(on_error)),
+      gpu_link_(std::move(gpu_link)),
       snapshot_(std::move(snapshot)),
       buffers_(snapshot_.Buffers()),
       manifest_(EncodeManifest(snapshot_)),
@@ -52,19 +60,47 @@ absl::Status Source::Serve(const net::Socket& joiner, const std::stop_token& sto
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::InfiniteDuration(), stop));
   RETURN_IF_ERROR(SendSealed(joiner, BytesOf(manifest_), {}, waiter));
   Staging staging;
-  for (;;) {
-    Request request;
-    RETURN_IF_ERROR(joiner.Receive(MutableBytesOf(request), waiter));
+  for (std::optional<Ask> next;;) {
+    ASSIGN_OR_RETURN(const Ask ask, next.has_value() ? *std::exchange(next, std::nullopt)
+                                                     : ReceiveAsk(joiner, waiter));
     RETURN_IF_ERROR(waiter.Check());
-    const Buffer whole =
-        request.buffer < buffers_.size() ? AsBytes(buffers_[request.buffer].buffer) : Buffer();
-    if (request.offset > whole.count ||
-        request.size > std::min(whole.count - request.offset, kChunkBytes)) {
-      return Error(kCorrupt, "it asked for bytes outside of the state, or for too many");
+    if (ask.gpu_link_to >= 0) {
+      RETURN_IF_ERROR(SendOverGpuLink(joiner, ask, waiter, stop));
+      continue;
     }
-    ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(whole.Slice(request.offset, request.size)));
-    RETURN_IF_ERROR(SendSealed(joiner, bytes, request, waiter));
+    const Buffer chunk = ChunkOf(buffers_, ask.request);
+    Buffer ahead;
+    if (OnGpu(chunk) && HasInput(joiner)) {
+      ASSIGN_OR_RETURN(next, ReceiveAsk(joiner, waiter));
+      if (next->gpu_link_to < 0) ahead = ChunkOf(buffers_, next->request);
+    }
+    ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk, ahead));
+    RETURN_IF_ERROR(SendSealed(joiner, bytes, ask.request, waiter));
   }
+}
+
+absl::StatusOr<Ask> Source::ReceiveAsk(const net::Socket& joiner, const net::Waiter& waiter) const {
+  Ask ask;
+  RETURN_IF_ERROR(joiner.Receive(MutableBytesOf(ask), waiter));
+  const auto& [buffer, offset, size] = ask.request;
+  const uint64_t most = ask.gpu_link_to >= 0 ? kGpuChunkBytes : kChunkBytes;
+  if (buffer >= buffers_.size() || offset > buffers_[buffer].buffer.bytes() ||
+      size > std::min(buffers_[buffer].buffer.bytes() - offset, most)) {
+    return Error(kCorrupt, "it asked for bytes outside of the state, or for too many");
+  }
+  return ask;
+}
+
+absl::Status Source::SendOverGpuLink(const net::Socket& joiner, const Ask& ask,
+                                     const net::Waiter& waiter, const std::stop_token& stop) const {
+  const Buffer chunk = ChunkOf(buffers_, ask.request);
+  if (!gpu_link_.has_value() || !gpu_link_->Carries(chunk))
+    return joiner.Send(BytesOf(Seal()), waiter);
+  ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
+  RETURN_IF_ERROR(joiner.Send(BytesOf(Seal{chunk.bytes(), checksum}), waiter));
+  // The joiner sees a failure too, and asks again.
+  gpu_link_->send(chunk, Rank(static_cast<int>(ask.gpu_link_to)), stop).IgnoreError();
+  return absl::OkStatus();
 }
 
 }  // namespace stayline::heal

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <thread>
@@ -11,6 +12,7 @@
 #include "absl/status/status.h"
 
 #include "heal/snapshot.h"
+#include "heal/transfer.h"
 #include "net/listener.h"
 
 namespace stayline::heal {
@@ -23,7 +25,7 @@ class Source {
   // Has `listener` to itself for its lifetime. `on_error` is called, on one of its threads, if it
   // cannot serve for a reason other than the joiner's going away.
   Source(net::Listener& listener, QuorumId quorum, Snapshot snapshot,
-         std::function<void(const absl::Status&)> on_error);
+         std::optional<GpuLink> gpu_link, std::function<void(const absl::Status&)> on_error);
 
   // Goes on serving, and tells of no more errors.
   void Mute() { muted_ = true; }
@@ -32,9 +34,13 @@ class Source {
   absl::Status AcceptJoiners(net::Listener& listener, QuorumId quorum,
                              const std::stop_token& stop) const;
   absl::Status Serve(const net::Socket& joiner, const std::stop_token& stop) const;
+  absl::StatusOr<Ask> ReceiveAsk(const net::Socket& joiner, const net::Waiter& waiter) const;
+  absl::Status SendOverGpuLink(const net::Socket& joiner, const Ask& ask, const net::Waiter& waiter,
+                               const std::stop_token& stop) const;
   void Report(const absl::Status& ending) const;
 
   const std::function<void(const absl::Status&)> on_error_;
+  const std::optional<GpuLink> gpu_link_;
   std::atomic<bool> muted_ = false;
   const Snapshot snapshot_;
   const std::vector<StateBuffer> buffers_;

@@ -22,48 +22,70 @@ absl::Status AwaitStreams(const std::vector<StateBuffer>& buffers, absl::Duratio
   return ready.Await(SteadyNow() + timeout, stop);
 }
 
-absl::StatusOr<Bytes> Staging::Read(const Buffer& chunk) {
-  ASSIGN_OR_RETURN(const Bytes bytes, RoomFor(chunk));
-  RETURN_IF_ERROR(Carry(Trip::Way::kFetch, chunk));
-  return bytes;
+absl::StatusOr<Bytes> Staging::Read(const Buffer& chunk, const Buffer& next) {
+  if (!OnGpu(chunk)) return MemoryOf(chunk);
+  turn_ = 1 - turn_;
+  const MutableBytes fetched = std::exchange(fetched_, {});
+  if (fetched.data() != chunk.data || fetched.size() != chunk.bytes()) {
+    RETURN_IF_ERROR(Begin(Trip::Way::kFetch, chunk, turn_));
+  }
+  if (next.device == chunk.device) {
+    RETURN_IF_ERROR(Begin(Trip::Way::kFetch, next, 1 - turn_));
+    fetched_ = MemoryOf(next);
+  }
+  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn_));
+  RETURN_IF_ERROR(dock->Finish());
+  return dock->window().first(chunk.bytes());
 }
 
 absl::StatusOr<MutableBytes> Staging::RoomFor(const Buffer& chunk) {
   if (!OnGpu(chunk)) return MemoryOf(chunk);
-  const int index = chunk.device.index;
-  if (!docks_.contains(index)) {
-    ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Open(index));
-    ASSIGN_OR_RETURN(Dock dock, Dock::Open(*gpu, kChunkBytes));
-    docks_.emplace(index, std::move(dock));
-  }
-  return docks_.at(index).window().first(chunk.bytes());
+  turn_ = 1 - turn_;
+  fetched_ = {};
+  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn_));
+  RETURN_IF_ERROR(dock->Finish());
+  return dock->window().first(chunk.bytes());
 }
 
-absl::Status Staging::Write(const Buffer& chunk) { return Carry(Trip::Way::kDeliver, chunk); }
+absl::Status Staging::Write(const Buffer& chunk) {
+  return OnGpu(chunk) ? Begin(Trip::Way::kDeliver, chunk, turn_) : absl::OkStatus();
+}
+
+absl::Status Staging::Flush() {
+  absl::Status status;
+  for (const auto& [key, dock] : docks_) status.Update(dock.Finish());
+  return status;
+}
 
 absl::Status Staging::Copy(const Buffer& from, const Buffer& to) {
+  const auto chunk = [](const Buffer& whole, size_t offset) {
+    return Stretch(AsBytes(whole), offset, kChunkBytes);
+  };
   for (size_t offset = 0; offset < from.bytes(); offset += kChunkBytes) {
-    const Buffer target = Stretch(AsBytes(to), offset, kChunkBytes);
-    ASSIGN_OR_RETURN(const Bytes bytes, Read(Stretch(AsBytes(from), offset, kChunkBytes)));
-    ASSIGN_OR_RETURN(const MutableBytes room, RoomFor(target));
+    ASSIGN_OR_RETURN(const Bytes bytes,
+                     Read(chunk(from, offset), chunk(from, offset + kChunkBytes)));
+    ASSIGN_OR_RETURN(const MutableBytes room, RoomFor(chunk(to, offset)));
     std::ranges::copy(bytes, room.begin());
-    RETURN_IF_ERROR(Write(target));
+    RETURN_IF_ERROR(Write(chunk(to, offset)));
   }
-  return absl::OkStatus();
+  fetched_ = {};
+  return Flush();
 }
 
-absl::StatusOr<uint64_t> Staging::Digest(const Buffer& buffer, uint64_t seed) {
-  for (size_t offset = 0; offset < buffer.bytes(); offset += kChunkBytes) {
-    ASSIGN_OR_RETURN(const Bytes bytes, Read(Stretch(AsBytes(buffer), offset, kChunkBytes)));
-    seed = Hash(bytes, seed);
+absl::StatusOr<const Dock*> Staging::DockFor(const Buffer& chunk, int turn) {
+  const std::pair key(chunk.device.index, turn);
+  if (!docks_.contains(key)) {
+    ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Open(chunk.device.index));
+    ASSIGN_OR_RETURN(Dock dock, Dock::Open(*gpu, kChunkBytes));
+    docks_.emplace(key, std::move(dock));
   }
-  return seed;
+  return &docks_.at(key);
 }
 
-absl::Status Staging::Carry(Trip::Way way, const Buffer& chunk) {
-  if (!OnGpu(chunk)) return absl::OkStatus();
+absl::Status Staging::Begin(Trip::Way way, const Buffer& chunk, int turn) {
+  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn));
   const Trip trip = {.way = way, .far = MemoryOf(chunk).data(), .bytes = chunk.bytes()};
-  return docks_.at(chunk.device.index).Carry({&trip, 1});
+  return dock->Begin({&trip, 1});
 }
 
 }  // namespace stayline::heal

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <stop_token>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -24,24 +25,34 @@ absl::Status AwaitStreams(const std::vector<StateBuffer>& buffers, absl::Duratio
                           const std::stop_token& stop);
 
 // A chunk of host memory is used where it lies. One on a GPU passes through a pinned window of
-// kChunkBytes, so it is good until the next call. For one thread.
+// kChunkBytes, so it is good until the next call. Two windows take turns: the caller works on one
+// while the other is copied. For one thread.
 class Staging {
  public:
-  absl::StatusOr<Bytes> Read(const Buffer& chunk);
+  Staging() = default;
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging() { Flush().IgnoreError(); }
 
-  // Where to put the new contents of `chunk`, before calling Write.
+  // Also begins to fetch `next`, which the caller expects to read after it.
+  absl::StatusOr<Bytes> Read(const Buffer& chunk, const Buffer& next = {});
+
+  // Where to put the new contents of `chunk`, before calling Write. They arrive by Flush.
   absl::StatusOr<MutableBytes> RoomFor(const Buffer& chunk);
   absl::Status Write(const Buffer& chunk);
+  absl::Status Flush();
 
-  // Whole buffers, of which at most one is on a GPU.
+  // Whole buffers, of which at most one is on a GPU. It flushes.
   absl::Status Copy(const Buffer& from, const Buffer& to);
-  // A hash of all of `buffer`, which is the same wherever that lies.
-  absl::StatusOr<uint64_t> Digest(const Buffer& buffer, uint64_t seed = 0);
 
  private:
-  absl::Status Carry(Trip::Way way, const Buffer& chunk);
+  // Opens it if need be.
+  absl::StatusOr<const Dock*> DockFor(const Buffer& chunk, int turn);
+  absl::Status Begin(Trip::Way way, const Buffer& chunk, int turn);
 
-  std::map<int, Dock> docks_;  // By GPU.
+  std::map<std::pair<int, int>, Dock> docks_;  // By GPU and turn.
+  int turn_ = 0;
+  MutableBytes fetched_;  // What the dock whose turn is next has been sent for.
 };
 
 }  // namespace stayline::heal

@@ -1,12 +1,14 @@
 // What travels on a healing connection, after the handshake. The source sends a Seal and the
 // manifest. Then the joiner sends requests, and the source answers each in turn with a Seal and the
-// bytes.
+// bytes. The bytes of a large request go from GPU to GPU instead, by a GpuLink.
 
 #ifndef STAYLINE_HEAL_TRANSFER_H_
 #define STAYLINE_HEAL_TRANSFER_H_
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
+#include <stop_token>
 #include <vector>
 
 #include "base/bytes.h"
@@ -20,10 +22,34 @@ namespace stayline::heal {
 
 inline constexpr uint64_t kChunkBytes = uint64_t{512} << 10;
 
+inline constexpr uint64_t kGpuChunkBytes = uint64_t{64} << 20;
+
+// Messages over NCCL to and from the quorum's other members. A call returns when the buffer is no
+// longer in use, which `stop` hastens. If it fails at one end, it does at the other.
+struct GpuLink {
+  using Transfer =
+      std::function<absl::Status(const Buffer&, Rank peer, const std::stop_token& stop)>;
+
+  int gpu = 0;  // The only one that it serves.
+  Rank rank;
+  Transfer send;
+  Transfer receive;
+
+  bool Carries(const Buffer& buffer) const { return OnGpu(buffer) && buffer.device.index == gpu; }
+};
+
 struct Request {
   uint64_t buffer = 0;  // An index into Snapshot::Buffers().
   uint64_t offset = 0;
-  uint64_t size = 0;  // At most kChunkBytes.
+  uint64_t size = 0;  // At most kChunkBytes, or over a GpuLink kGpuChunkBytes.
+};
+
+// A request as it is sent.
+struct Ask {
+  Request request;
+  // The joiner's rank, for the bytes to go over the GpuLink. The source may decline with an empty
+  // Seal.
+  int64_t gpu_link_to = -1;
 };
 
 struct Seal {
@@ -37,6 +63,11 @@ struct Seal {
 
   friend bool operator==(const Seal&, const Seal&) = default;
 };
+
+// The memory that `request` stands for, which must lie within `buffers`.
+inline Buffer ChunkOf(const std::vector<StateBuffer>& buffers, const Request& request) {
+  return AsBytes(buffers[request.buffer].buffer).Slice(request.offset, request.size);
+}
 
 // Calls `visit(request, chunk)` on each chunk of `buffers` in turn, until one call fails.
 template <typename Visitor>

@@ -9,8 +9,8 @@
 #include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "device/checksum.h"
 #include "device/memory.h"
-#include "heal/staging.h"
 
 namespace stayline {
 namespace {
@@ -101,14 +101,16 @@ absl::StatusOr<uint64_t> Auditor::HashWindow(const protocol::AuditWindow& window
     const absl::Time found = SteadyNow();
     size = std::min<uint64_t>(window.size, state.bytes());
     uint64_t skip = size == 0 ? 0 : window.offset % state.bytes();
-    heal::Staging staging;
+    std::vector<Buffer> parts;
     for (uint64_t left = size, i = 0; left > 0; ++i) {
       const Buffer whole = AsBytes(buffers[i % buffers.size()].buffer);
       const Buffer part = Stretch(whole, skip, left);
-      ASSIGN_OR_RETURN(digest, staging.Digest(part, digest));
+      if (part.count > 0) parts.push_back(part);
       skip -= std::min<uint64_t>(skip, whole.count);
       left -= part.count;
     }
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, Checksums(parts));
+    digest = Hash(std::as_bytes(std::span(checksums)), digest);
     hashing = SteadyNow() - found;
   }
   budget_.Spend(SteadyNow() - start - hashing, hashing, size);
@@ -122,12 +124,14 @@ absl::StatusOr<uint64_t> Auditor::HashWhole() {
                         absl::StrCat(" (here ", Printable(value, kMaxNameBytes), ")")});
   }
   ASSIGN_OR_RETURN(const heal::Snapshot state, ViewState());
-  heal::Staging staging;
+  std::vector<Buffer> buffers;
+  for (const StateBuffer& entry : state.Buffers()) buffers.push_back(entry.buffer);
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, Checksums(buffers));
+  auto checksum = checksums.begin();
   for (const heal::Piece& piece : state.pieces) {
     for (const StateBuffer& entry : piece.state.buffers) {
       const std::string of_piece = entry.name == piece.name ? "" : " of '" + piece.name + "'";
-      ASSIGN_OR_RETURN(const uint64_t hash,
-                       staging.Digest(entry.buffer, Hash(BytesOf(entry.name))));
+      const uint64_t hash = Hash(BytesOf(entry.name), *checksum++);
       entries_.push_back({absl::StrCat("'", Printable(entry.name), "'", of_piece), hash});
     }
   }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <csignal>
-#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <utility>
@@ -14,7 +13,6 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "base/sleep.h"
 #include "base/status.h"
 #include "codec/lighthouse.h"
 #include "group/suspects.h"
@@ -63,11 +61,11 @@ std::optional<protocol::Trouble> TroubleIn(const protocol::Quorum& quorum,
 Council::Council(const ManagerOptions& options, protocol::Hello identity, crew::Lines lines,
                  std::unique_ptr<client::Link> link)
     : name_(options.replica),
-      watchdog_time_(*options.watchdog),
       drains_on_signals_(options.drain_on_sigterm != false),
       heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * lines.heartbeat_interval),
       crew_({name_}, options.shard, std::move(lines), 2 * options.timeout),
-      membership_(std::move(identity), options.max_vetoes, options.timeout, std::move(link)) {
+      membership_(std::move(identity), options.max_vetoes, options.timeout, std::move(link)),
+      watchdog_(name_, *options.watchdog, [this] { return crew_.last_progress(); }) {
   With([&](MemberRules& rules) {
     rules.SetKeepSteps(*options.keep_steps);
     const CheckpointOptions& own = options.checkpoints;
@@ -75,11 +73,13 @@ Council::Council(const ManagerOptions& options, protocol::Hello identity, crew::
   });
   crew_.Start(*this);
   membership_.Start(*this);
+  gpu_watch_.emplace(options.timeout, [this](const absl::Status& error) { OnGpuHang(error); });
   on_cancel_.emplace(options.cancel, [this] { crew_.Lose(Error(kAborted, "it was cancelled")); });
 }
 
 Council::~Council() {
   on_cancel_.reset();
+  gpu_watch_.reset();
   signals_.reset();
   crew_.Stop();
   membership_.Stop();
@@ -331,6 +331,9 @@ void Council::OnRequest(crew::Request request) {
     case crew::Request::kShrinkOnly:
     case crew::Request::kAllowJoiners:
       return membership_.SetShrinkOnly(request == crew::Request::kShrinkOnly);
+    case crew::Request::kGpuFailed:
+      return Stop(
+          Error(kGpuFailed, name_, " has stopped, as the GPU of one of its shards has failed"));
     case crew::Request::kKill:
       LogWarning(name_, " is killed, as an operator has asked");
       if (crew_.leads()) crew_.Forward(request);
@@ -347,13 +350,17 @@ void Council::OnShardProgress() {
 void Council::OnLoss(const absl::Status& loss) {
   LogWarning(loss.message());
   membership_.Resign(loss);
-  if (watchdog_time_ == absl::InfiniteDuration()) return;
-  watchdog_ = std::jthread([this](const std::stop_token& stop) {
-    if (!SleepFor(watchdog_time_, stop)) return;
-    LogWarning("the watchdog ends this shard of ", name_, ", which is still running ",
-               absl::FormatDuration(watchdog_time_), " after the replica's end");
-    _exit(EXIT_FAILURE);
-  });
+  if (!crew_.alone()) watchdog_.Arm("the replica's end", Watchdog::Until::kDestroyed);
+}
+
+// The replica leaves like any other, so the last holder still saves if its GPU lets it.
+void Council::OnGpuHang(const absl::Status& error) {
+  LogWarning(name_, " leaves the job: ", error.message());
+  watchdog_.Arm("its GPU failed", Watchdog::Until::kExit);
+  Stop(Annotate(error, name_, " has stopped"));
+  if (!crew_.leads()) crew_.Forward(crew::Request::kGpuFailed);
+  const auto seat = With([](MemberRules& rules) { return rules.seat(); });
+  if (seat.has_value()) crew_.Interrupt(seat->quorum->id, Error(kAborted, error.message()));
 }
 
 void Council::OnRevoked(QuorumId quorum, const absl::Status& reason) {

@@ -11,7 +11,6 @@
 #include <span>
 #include <stop_token>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,9 +18,11 @@
 #include "absl/status/statusor.h"
 
 #include "crew/crew.h"
+#include "manager/gpu_watch.h"
 #include "manager/membership.h"
 #include "manager/open_step.h"
 #include "manager/stop_signals.h"
+#include "manager/watchdog.h"
 #include "stayline/manager.h"
 
 namespace stayline {
@@ -104,6 +105,7 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   void OnRevoked(QuorumId quorum, const absl::Status& reason) override;
   void OnProgress() override { crew_.HearProgress(); }
   void OnKill() override { OnRequest(crew::Request::kKill); }
+  void OnGpuHang(const absl::Status& error);
 
   absl::StatusOr<protocol::Seat> ShareSeat(
       absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::Seat>()> take);
@@ -111,14 +113,14 @@ class Council final : crew::Crew::Observer, Membership::Observer {
                         Exchange exchange);
 
   const std::string name_;
-  const absl::Duration watchdog_time_;
   const bool drains_on_signals_;
   absl::Duration heartbeat_timeout_;
 
   crew::Crew crew_;
   Membership membership_;
   std::optional<StopSignalWatch> signals_;
-  std::jthread watchdog_;
+  Watchdog watchdog_;
+  std::optional<GpuWatch> gpu_watch_;
   std::optional<std::stop_callback<std::function<void()>>> on_cancel_;
 };
 

@@ -19,11 +19,19 @@ OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration tim
     : group_(group),
       contributes_(info.contributes),
       read_only_(info.read_only),
+      sharded_(info.shard_count > 1),
       gradient_check_(check),
       timeout_(timeout),
       result_{.evidence = {.samples = info.contributes ? 1 : 0}},
       keepable_(info.keepable),
-      moved_(moved) {}
+      moved_(moved) {
+  stream_waits_.emplace([this](const StreamWait& wait) {
+    const MutexLock lock(others_mutex_);
+    std::deque<Work>& works = of_other_groups_;
+    while (!works.empty() && works.front().done() && works.front().Wait().ok()) works.pop_front();
+    works.push_back(wait.work);
+  });
+}
 
 void OpenStep::ReportSamples(int64_t samples) {
   const MutexLock lock(mutex_);
@@ -72,6 +80,7 @@ void OpenStep::Contribute(Operation operation, Role role) {
     }
     Weigh(operation, role.weigh_by_samples);
     contributions_.emplace_back(std::move(operation), role);
+    if (holds_back_) return;
   }
   SendContributions();
 }
@@ -95,6 +104,7 @@ Work OpenStep::Launch(Operation operation, Role role, bool contribution) {
   const bool blocking = operation.blocking;
   Work work = role.gradient && !read_only_ ? gradient_check_.Submit(group_, std::move(operation))
                                            : group_.Submit(std::move(operation));
+  Promise::MarkVotedOn(work);
   // The caller of a blocking operation sees a refusal, and may have another way. Anybody else might
   // take the buffer for a result, so Commit has to say it.
   const bool refusal_seen = !contribution && blocking && work.done() && IsMisuse(work.Wait());
@@ -134,6 +144,7 @@ void OpenStep::Move(absl::Duration timeout) {
   sent_ = 0;
   gathering_ = false;
   moved_ = true;
+  holds_back_ = sharded_;
   // The abort that went with this error may have come before the group was configured.
   if (!result_.error.ok()) group_.Abort(std::string(result_.error.message()));
 }
@@ -144,7 +155,7 @@ void OpenStep::Stay(const absl::Status& failure) {
   Fail(failure, Choice::kFailed);
   released.swap(contributions_);
   sent_ = 0;
-  keepable_ = gathering_ = moved_ = false;
+  keepable_ = gathering_ = moved_ = holds_back_ = false;
 }
 
 void OpenStep::Weigh(Operation& operation, bool by_samples) {
@@ -177,8 +188,25 @@ bool OpenStep::waiting() const {
   return closing_ || gathering_ || submitting_ > 0 || !std::ranges::all_of(works_, &Work::done);
 }
 
+absl::Status OpenStep::AwaitOtherGroups() {
+  std::deque<Work> works;
+  {
+    const MutexLock lock(others_mutex_);
+    works.swap(of_other_groups_);
+  }
+  for (const Work& work : works) {
+    RETURN_IF_ERROR(Annotate(work.Wait(), "an operation of another group, whose output was used"));
+  }
+  return absl::OkStatus();
+}
+
 OpenStep::Result OpenStep::Close() {
   Result result = AwaitOperations();
+  stream_waits_.reset();
+  if (result.error.ok()) {
+    result.error = AwaitOtherGroups();
+    if (!result.error.ok()) result.evidence.choice = Choice::kFailed;
+  }
   if (!result.error.ok()) return result;
   const absl::StatusOr<protocol::GradientState> gradient = gradient_check_.Finish();
   result.error = gradient.status();

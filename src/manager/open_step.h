@@ -4,6 +4,8 @@
 #define STAYLINE_MANAGER_OPEN_STEP_H_
 
 #include <cstdint>
+#include <deque>
+#include <optional>
 #include <stop_token>
 #include <utility>
 #include <vector>
@@ -11,6 +13,8 @@
 #include "absl/status/status.h"
 
 #include "base/mutex.h"
+#include "base/subscription.h"
+#include "group/promise.h"
 #include "manager/gradient_check.h"
 #include "protocol/vote.h"
 #include "stayline/process_group.h"
@@ -63,6 +67,8 @@ class OpenStep {
   void Move(absl::Duration timeout);
   void Stay(const absl::Status& failure);
 
+  // Waits for the operations of other groups whose outputs the program may have used in the step.
+  absl::Status AwaitOtherGroups();
   // Waits for all operations and their callbacks. Later ones are refused.
   Result Close();
 
@@ -83,6 +89,7 @@ class OpenStep {
   ProcessGroup& group_;
   const bool contributes_;
   const bool read_only_;
+  const bool sharded_;
   GradientCheck gradient_check_;
   std::stop_source vetoed_;
 
@@ -105,6 +112,14 @@ class OpenStep {
   bool gathering_ ABSL_GUARDED_BY(mutex_) = false;
   // The program's ranks are not the group's, and it has not been told yet.
   bool moved_ ABSL_GUARDED_BY(mutex_);
+  // Shards learn of a move at different points of their backward pass, and must launch in one order
+  // with the collectives among themselves. So after one they send only once the program waits.
+  bool holds_back_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Not under `mutex_`, which is held while groups are called.
+  Mutex others_mutex_;
+  std::deque<Work> of_other_groups_ ABSL_GUARDED_BY(others_mutex_);
+  std::optional<Subscription<StreamWait>> stream_waits_;
 };
 
 }  // namespace stayline

@@ -145,7 +145,7 @@ absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options) {
   RETURN_IF_ERROR(Default(options.max_skipped_samples, kMaxSkippedVariable));
   RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable, ""));
   RETURN_IF_ERROR(Default(options.keep_steps, kKeepStepsVariable));
-  RETURN_IF_ERROR(Default(options.watchdog, kWatchdogVariable, absl::InfiniteDuration()));
+  RETURN_IF_ERROR(Default(options.watchdog, kWatchdogVariable, absl::Seconds(30)));
   RETURN_IF_ERROR(ResolveCheckpoints(options.checkpoints));
   RETURN_IF_ERROR(CheckRanges(options));
   return options;

@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "device/memory.h"
 
 namespace stayline {
 namespace {
@@ -64,7 +65,9 @@ StepLoop::~StepLoop() {
 
 absl::Status StepLoop::RegisterBuffer(const std::string& name, Buffer buffer, StateKind kind) {
   RETURN_IF_ERROR(CheckCanRegister(name));
-  return equipment_.registry.AddBuffer(name, buffer, kind);
+  RETURN_IF_ERROR(equipment_.registry.AddBuffer(name, buffer, kind));
+  if (OnGpu(buffer)) gpus_of_state_.insert(buffer.device.index);
+  return absl::OkStatus();
 }
 
 absl::Status StepLoop::RegisterState(const std::string& name, StateHooks hooks) {
@@ -374,10 +377,12 @@ absl::Status StepLoop::DropUntouchedStep() {
                  "a step is still open and has operations or an error; Commit it first");
   }
   if (step != nullptr) StopKeeping(*step);
+  const absl::Status of_other_groups =
+      step != nullptr ? step->AwaitOtherGroups() : absl::OkStatus();
   CloseStep();
   early_verdict_.reset();
   equipment_.slack = next_slack_;
-  return absl::OkStatus();
+  return of_other_groups;
 }
 
 }  // namespace stayline

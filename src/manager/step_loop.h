@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -158,6 +159,7 @@ class StepLoop final : public Manager {
   bool keeping_ = false;     // Its contributions have a round to settle.
   std::optional<protocol::Verdict> early_verdict_;
   bool started_ = false;
+  std::set<int> gpus_of_state_;
   bool holds_final_state_ = false;
   QuorumId scheduled_for_;  // The last quorum that `schedule_` was told of.
   bool whole_ = false;      // The state is as the start of a training step has found it.

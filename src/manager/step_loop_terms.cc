@@ -27,6 +27,8 @@ bool IsTransient(const absl::Status& error) {
 
 absl::Status StepLoop::Introduce() {
   if (started_) return absl::OkStatus();
+  // So that NCCL is set up with the quorum. A group that has another GPU already keeps that.
+  if (gpus_of_state_.size() == 1) equipment_.group->UseGpu(*gpus_of_state_.begin()).IgnoreError();
   RETURN_IF_ERROR(council_->Describe(equipment_.registry.layout(), equipment_.handles()));
   started_ = true;
   return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "group/suspects.h"
 #include "heal/restore.h"
+#include "manager/gpu_link.h"
 
 namespace stayline {
 namespace {
@@ -28,8 +29,9 @@ std::vector<heal::PullOptions::Peer> SourcesFor(Rank joiner, int shard,
                                                 const std::vector<Member>& members) {
   std::vector<heal::PullOptions::Peer> sources;
   for (size_t i = 1; i < members.size() && sources.size() < kMaxSources; ++i) {
-    const Member& member = members[(joiner + i) % members.size()];
-    if (member.holds) sources.push_back({member.name, member.shards[shard].heal});
+    const Rank rank(static_cast<int>((joiner + i) % members.size()));
+    const Member& member = members[rank];
+    if (member.holds) sources.push_back({member.name, member.shards[shard].heal, rank});
   }
   return sources;
 }
@@ -116,7 +118,7 @@ absl::Status Term::Serve() {
   ASSIGN_OR_RETURN(heal::Snapshot snapshot,
                    equipment_.registry.Capture(quorum_.version, equipment_.timeout, interrupted_));
   source_ = std::make_unique<heal::Source>(
-      equipment_.heal_listener, quorum_.id, std::move(snapshot),
+      equipment_.heal_listener, quorum_.id, std::move(snapshot), GpuLinkOver(*equipment_.group),
       [&crew = council_.crew(), id = id()](const auto& error) { crew.Interrupt(id, error); });
   return absl::OkStatus();
 }
@@ -135,6 +137,7 @@ absl::Status Term::Heal() {
                                   .quorum = quorum_.id,
                                   .version = quorum_.version,
                                   .transport = equipment_.heal_listener.transport(),
+                                  .gpu_link = GpuLinkOver(*equipment_.group),
                                   .timeout = equipment_.timeout,
                                   .stop = interrupted_,
                                   .on_progress = [this] { council_.crew().NoteProgress(); },

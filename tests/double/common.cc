@@ -21,9 +21,10 @@ namespace {
 using Staged = std::set<std::pair<Fault, int>>;
 
 Staged FromEnvironment() {
-  constexpr std::array<std::string_view, 9> kNames = {
-      "kSlowProgress", "kInitNeverEnds", "kRemoteError", "kStuckKernel", "kJunkOnAbort",
-      "kAbortHangs",   "kOutOfMemory",   "kDeviceLost",  "kOneAtATime"};
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"kSlowProgress", "kInitNeverEnds", "kInitSystemError", "kInitInternalError", "kRemoteError",
+       "kStuckKernel", "kJunkOnAbort", "kAbortHangs", "kAbortLingers", "kOldDriver", "kNoCompiler",
+       "kOutOfMemory", "kDeviceLost", "kOneAtATime"});
   const char* list = std::getenv("GPU_DOUBLE_FAULTS");  // NOLINT(concurrency-mt-unsafe)
   std::istringstream names(list == nullptr ? "" : list);
   Staged staged;

@@ -1,6 +1,8 @@
 #include "tests/double/communicator.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 
 #include "tests/double/common.h"
@@ -13,7 +15,12 @@ Communicator::Communicator(const ncclUniqueId& id, int size, int rank, int devic
     ++census.communicators;
     if (blocking) ++census.blocking_communicators;
   });
-  if (!Fires(Fault::kInitNeverEnds, rank)) fabric_.Join();
+  if (Fires(Fault::kInitSystemError, rank)) error_ = ncclSystemError;
+  if (Fires(Fault::kInitInternalError, rank)) error_ = ncclInternalError;
+  if (error_ != ncclSuccess) return;
+  const char* host = std::getenv("NCCL_HOSTID");  // NOLINT(concurrency-mt-unsafe)
+  const uint64_t gpu = std::hash<std::string_view>()(host ? host : "") + PhysicalDevice(device);
+  if (!Fires(Fault::kInitNeverEnds, rank)) fabric_.Join(gpu);
   if (blocking) {
     fabric_.SleepUntil([&] { return fabric_.AllJoined(); });
   } else {
@@ -69,14 +76,16 @@ ncclResult_t Communicator::StartProgress() {
 ncclResult_t Communicator::Poll() {
   if (!in_progress()) return error_;
   if (!fabric_.AllJoined() || --polls_left_ > 0) return ncclInProgress;
+  if (fabric_.SharesGpu()) return error_ = ncclInvalidUsage;  // "Duplicate GPU detected"
   if (stream_ != nullptr) Launch();
   return ncclSuccess;
 }
 
 void Communicator::Launch() {
   static auto& mutex = *new std::mutex;
-  static auto& last_of_any = *new Mark;
+  static auto& last_by_device = *new std::map<int, Mark>;
   const std::lock_guard lock(mutex);
+  Mark& last_of_any = last_by_device[device_];
   const bool serial = Fires(Fault::kOneAtATime, rank());
   // A communicator's kernels run in order, whichever streams they are on.
   last_kernel_ = Enqueue(
@@ -102,6 +111,7 @@ void Communicator::Abort() {
   HangIfStaged(Fault::kAbortHangs, rank());
   fabric_.Abort();
   last_kernel_.Await();
+  HangIfStaged(Fault::kAbortLingers, rank());
   Tally([&](Census& census) {
     --census.communicators;
     if (blocking_) --census.blocking_communicators;

@@ -15,6 +15,10 @@ enum class Fault : uint8_t {
   kSlowProgress,
   // Init stays in progress until abort, and so does that of the peers.
   kInitNeverEnds,
+  // Init fails with ncclSystemError, as when /dev/shm is full; or with ncclInternalError, as when a
+  // neighbour dies in it.
+  kInitSystemError,
+  kInitInternalError,
   // The kernel gets stuck, and ncclCommGetAsyncError reports ncclRemoteError.
   kRemoteError,
   // The kernel never ends until abort, and no error is reported.
@@ -24,12 +28,17 @@ enum class Fault : uint8_t {
   kJunkOnAbort,
   // ncclCommAbort does not return, nor end the kernels, until Clear.
   kAbortHangs,
+  // It ends the kernels, and does not return until Clear. NCCL's takes half a second.
+  kAbortLingers,
+  // The driver loads only PTX of version 7.0 or older; or not even that.
+  kOldDriver,
+  kNoCompiler,
   // cuMemAlloc and cuMemHostAlloc fail with CUDA_ERROR_OUT_OF_MEMORY.
   kOutOfMemory,
   // cuEventRecord, cuEventQuery, cuStreamSynchronize and cuMemcpyAsync fail with
   // CUDA_ERROR_ECC_UNCORRECTABLE.
   kDeviceLost,
-  // The process's NCCL kernels run one at a time, in the order of their launches, as when all
+  // A device's NCCL kernels run one at a time, in the order of their launches, as when all
   // streams share one hardware queue.
   kOneAtATime,
 };
@@ -48,9 +57,10 @@ struct Census {
   int streams = 0;
   int events = 0;
   int imports = 0;
-  size_t device_bytes = 0;  // Without imports.
-  size_t pinned_bytes = 0;  // Allocated or registered.
-  int64_t nccl_calls = 0;   // The calls so far that move data.
+  size_t device_bytes = 0;    // Without imports.
+  size_t pinned_bytes = 0;    // Allocated or registered.
+  int64_t nccl_calls = 0;     // The calls so far that move data.
+  int64_t bytes_to_host = 0;  // Copied so far.
 };
 
 // What is alive in this process.

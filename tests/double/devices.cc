@@ -3,7 +3,10 @@
 #include <array>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
+#include <sstream>
+#include <vector>
 
 #include "tests/double/common.h"
 #include "tests/double/driver.h"
@@ -16,7 +19,7 @@ namespace stayline::test::gpu_double {
 namespace {
 
 std::atomic<bool> initialized = false;
-std::array<CUctx_st, kDevices> contexts = {{{0}, {1}}};
+std::array<CUctx_st, kDevices> contexts = {{{0}, {1}, {2}, {3}}};
 
 // Has no destructor, so that it outlasts whatever frees GPU memory as a thread ends.
 struct ContextStack {
@@ -27,9 +30,24 @@ struct ContextStack {
 };
 thread_local ContextStack stack;
 
-bool IsDevice(int device) { return device >= 0 && device < kDevices; }
+const std::vector<int>& VisibleDevices() {
+  static const auto& visible = *new std::vector<int>([] {
+    const char* list = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
+    std::istringstream numbers(list == nullptr ? "0,1,2,3" : list);
+    std::vector<int> devices;
+    for (int device = 0; numbers >> device && device >= 0 && device < kDevices; numbers.ignore()) {
+      devices.push_back(device);
+    }
+    return devices;
+  }());
+  return visible;
+}
+
+bool IsDevice(int device) { return device >= 0 && device < std::ssize(VisibleDevices()); }
 
 }  // namespace
+
+int PhysicalDevice(int device) { return VisibleDevices().at(device); }
 
 void RequireDriver(const char* call) {
   Require(initialized, call, "cuInit must come first");
@@ -70,6 +88,7 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
       {CUDA_ERROR_INVALID_VALUE, "invalid argument"},
       {CUDA_ERROR_OUT_OF_MEMORY, "out of memory"},
       {CUDA_ERROR_INVALID_DEVICE, "invalid device ordinal"},
+      {CUDA_ERROR_NO_BINARY_FOR_GPU, "no kernel image is available"},
       {CUDA_ERROR_ECC_UNCORRECTABLE, "uncorrectable ECC error encountered"},
       {CUDA_ERROR_INVALID_HANDLE, "invalid resource handle"},
       {CUDA_ERROR_NOT_FOUND, "named symbol not found"},
@@ -81,7 +100,7 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
 
 CUresult cuDeviceGetCount(int* count) {
   RequireDriver(__func__);
-  *count = kDevices;
+  *count = static_cast<int>(VisibleDevices().size());
   return CUDA_SUCCESS;
 }
 
@@ -99,6 +118,13 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  RequireDriver(__func__);
+  if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
+  *uuid = {{static_cast<char>(PhysicalDevice(device))}};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   RequireDriver(__func__);
   if (!IsDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
@@ -108,7 +134,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 
 CUresult cuCtxPushCurrent(CUcontext context) {
   RequireDriver(__func__);
-  Require(context == &contexts.front() || context == &contexts.back(), __func__, "unknown context");
+  Require(context >= &contexts.front() && context <= &contexts.back(), __func__, "unknown context");
   Require(stack.depth < stack.entries.size(), __func__, "contexts are pushed and never popped");
   stack.entries[stack.depth++] = context;
   return CUDA_SUCCESS;

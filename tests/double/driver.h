@@ -14,7 +14,7 @@
 
 namespace stayline::test::gpu_double {
 
-inline constexpr int kDevices = 2;
+inline constexpr int kDevices = 4;
 
 // Requires that cuInit has been called, and that this is not a host function.
 void RequireDriver(const char* call);
@@ -22,6 +22,10 @@ void RequireDriver(const char* call);
 int RequireContext(const char* call);
 // Also requires that it is this device's.
 void RequireDevice(const char* call, int device);
+// Requires that the call, which may wait for the device, cannot invalidate a capture.
+void RequireSafeInCapture(const char* call);
+// Its number in the machine, whatever CUDA_VISIBLE_DEVICES says.
+int PhysicalDevice(int device);
 
 // The parts of cuInit.
 void StartMemory();
@@ -57,6 +61,7 @@ class Range {
 
   // Where the host finds them. Requires that they have not been freed.
   std::span<std::byte> Access() const;
+  bool on_device() const;
   bool Overlaps(const Range& other) const;
 
  private:

@@ -42,6 +42,7 @@ struct alignas(64) Fabric::Header {
     std::atomic<uint32_t> rings;  // A futex.
     std::atomic<bool> asleep;
     std::atomic<bool> joined;
+    std::atomic<uint64_t> gpu;
   };
 
   std::atomic<int> size;
@@ -107,7 +108,8 @@ Fabric::~Fabric() {
   if (id_fd_ >= 0) close(id_fd_);
 }
 
-void Fabric::Join() {
+void Fabric::Join(uint64_t gpu) {
+  header_->members[rank_].gpu = gpu;
   Require(!header_->members[rank_].joined.exchange(true), kInit, "the id has had this rank before");
   for (int rank = 0; rank < size_; ++rank) Ring(rank);
 }
@@ -115,6 +117,13 @@ void Fabric::Join() {
 bool Fabric::AllJoined() const {
   return std::ranges::all_of(std::span(header_->members).first(size_),
                              [](const Header::Member& member) { return member.joined.load(); });
+}
+
+bool Fabric::SharesGpu() const {
+  const uint64_t own = header_->members[rank_].gpu;
+  return std::ranges::count_if(std::span(header_->members).first(size_),
+                               [own](const Header::Member& member) { return member.gpu == own; }) >
+         1;
 }
 
 void Fabric::Send(int to, const Signature& signature, std::span<std::byte> bytes) {

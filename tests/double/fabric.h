@@ -42,8 +42,11 @@ class Fabric {
   int size() const { return size_; }
   int rank() const { return rank_; }
 
-  void Join();
+  // `gpu` names this rank's host and device.
+  void Join(uint64_t gpu);
   bool AllJoined() const;
+  // Once all have joined.
+  bool SharesGpu() const;
 
   // Queue a transfer. Messages do not queue behind collectives, nor the other way round. No byte
   // moves until both ends are in Flush.

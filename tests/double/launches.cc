@@ -17,7 +17,11 @@ thread_local uint3 gridDim, blockDim, blockIdx, threadIdx;
 // A warp is one thread, which has no other to shuffle with.
 // NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): CUDA's names.
 constexpr int warpSize = 1;
-inline float __shfl_xor_sync(unsigned /*mask*/, float own, int /*other*/) { return own; }
+template <typename T>
+T __shfl_xor_sync(unsigned /*mask*/, T own, int /*other*/) {
+  return own;
+}
+inline void atomicAdd(unsigned long long* total, unsigned long long addend) { *total += addend; }
 // NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
 }  // namespace stayline
 
@@ -66,6 +70,16 @@ std::function<void()> Prepare(const FiniteKernel& finite) {
   };
 }
 
+std::function<void()> Prepare(const ChecksumKernel& checksum) {
+  const Range sums = Range::OnDevice(kLaunch, checksum.sums, 2, 8);
+  const Range input = Range::OnDevice(kLaunch, checksum.input, checksum.count, 1);
+  return [argument = checksum, sums, input]() mutable {
+    argument.sums = sums.Access().data();
+    argument.input = input.Access().data();
+    RunGrid(StaylineChecksum, argument);
+  };
+}
+
 std::function<void()> Prepare(const CombineKernel& combine) {
   constexpr std::array<size_t, 12> kSizes = {4, 8, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2};  // By DType.
   const auto dtype = static_cast<size_t>(combine.dtype);
@@ -75,14 +89,20 @@ std::function<void()> Prepare(const CombineKernel& combine) {
   };
   const Range output = range(combine.output);
   const Range left = combine.left == nullptr ? Range() : range(combine.left);
-  const Range right = range(combine.right);
+  Require(combine.addends > 0 && combine.stride % kSizes[dtype] == 0, kLaunch,
+          "the addends are not aligned");
+  const size_t span = ((combine.addends - 1) * combine.stride / kSizes[dtype]) + combine.count;
+  const Range right = Range::OnDevice(kLaunch, combine.right, span, kSizes[dtype]);
+  const Range divisor = Range::OnDevice(kLaunch, combine.divisor_on_device,
+                                        combine.divisor_on_device != nullptr ? 1 : 0, 8);
   Require((combine.left == combine.output || !left.Overlaps(output)) &&
               (combine.right == combine.output || !right.Overlaps(output)),
           kLaunch, "the output overlaps a part of an input");
-  return [argument = combine, output, left, right]() mutable {
+  return [argument = combine, output, left, right, divisor]() mutable {
     argument.output = output.Access().data();
     argument.left = left.Access().data();
     argument.right = right.Access().data();
+    argument.divisor_on_device = reinterpret_cast<const int64_t*>(divisor.Access().data());
     RunGrid(StaylineCombine, argument);
   };
 }
@@ -127,12 +147,20 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream h
   const Range source(__func__, std::bit_cast<void*>(from), size);
   Require(!target.Overlaps(source), __func__, "the ranges overlap");
   if (Fires(Fault::kDeviceLost)) return CUDA_ERROR_ECC_UNCORRECTABLE;
+  if (source.on_device() && !target.on_device()) {
+    Tally([size](Census& census) { census.bytes_to_host += static_cast<int64_t>(size); });
+  }
   Enqueue(stream, [=] { std::ranges::copy(source.Access(), target.Access().begin()); });
   return CUDA_SUCCESS;
 }
 
 CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
   Require(image != nullptr, __func__, "there is no image");
+  const auto* text = static_cast<const char*>(image);
+  const bool old_ptx = text[0] == '/' && std::strstr(text, "\n.version 7.0\n") != nullptr;
+  if (old_ptx ? Fires(Fault::kNoCompiler) : Fires(Fault::kOldDriver)) {
+    return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  }
   *handle = modules.Add(std::make_shared<Code>(Code{.device = RequireContext(__func__)}));
   return CUDA_SUCCESS;
 }
@@ -142,6 +170,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
   Require(code != nullptr, __func__, "the module is unknown");
   RequireDevice(__func__, code->device);
   Code found = *code;
+  if (name == std::string_view("StaylineChecksum")) found.prepare = PrepareAs<ChecksumKernel>;
   if (name == std::string_view("StaylineCombine")) found.prepare = PrepareAs<CombineKernel>;
   if (name == std::string_view("StaylineFill")) found.prepare = PrepareAs<FillKernel>;
   if (name == std::string_view("StaylineFinite")) found.prepare = PrepareAs<FiniteKernel>;

@@ -156,6 +156,8 @@ std::span<std::byte> Range::Access() const {
   return {allocation_->bytes + offset_, size_};
 }
 
+bool Range::on_device() const { return allocation_ != nullptr && allocation_->on_device(); }
+
 bool Range::Overlaps(const Range& other) const {
   return allocation_ == other.allocation_ && offset_ < other.offset_ + other.size_ &&
          other.offset_ < offset_ + size_;
@@ -165,6 +167,7 @@ extern "C" {
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   const int device = RequireContext(__func__);
+  RequireSafeInCapture(__func__);
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   const std::lock_guard lock(heap.mutex);
   if (Fires(Fault::kOutOfMemory) || size > kCapacity - heap.used[device]) {

@@ -1,5 +1,4 @@
-// NCCL's functions, and the rules for calling them. Unlike NCCL, the double lets the ranks of a
-// communicator share a device.
+// NCCL's functions, and the rules for calling them.
 
 #include <nccl.h>
 #include <unistd.h>

@@ -38,15 +38,15 @@ ncclUniqueId NewId() {
   return id;
 }
 
-// One rank on device 0, with a non-blocking communicator.
+// One rank with a non-blocking communicator, by default on the device of that number.
 struct Member {
-  explicit Member(const ncclUniqueId& id = NewId(), int size = 1, int rank = 0) {
-    UseDevice(0);
+  explicit Member(const ncclUniqueId& id = NewId(), int size = 1, int rank = 0, int device = -1) {
+    UseDevice(device < 0 ? rank : device);
     data = Allocate();
     cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    Settle(ncclCommInitRankConfig(&comm, size, id, rank, &config));
+    set_up = Settle(ncclCommInitRankConfig(&comm, size, id, rank, &config));
   }
 
   ~Member() {
@@ -55,8 +55,9 @@ struct Member {
     cuMemFree(Address(data));
   }
 
-  void Settle(ncclResult_t state) const {
+  ncclResult_t Settle(ncclResult_t state) const {
     for (; state == ncclInProgress; std::this_thread::yield()) ncclCommGetAsyncError(comm, &state);
+    return state;
   }
 
   ncclResult_t Sum(size_t count, float* output = nullptr) const {
@@ -67,6 +68,7 @@ struct Member {
   float* data = nullptr;
   CUstream stream = nullptr;
   ncclComm_t comm = nullptr;
+  ncclResult_t set_up = ncclInProgress;
 };
 
 template <typename Function>
@@ -98,6 +100,13 @@ TEST(GpuDouble, SumsOverThreeRanksAndLeavesNothing) {
   EXPECT_EQ(census.device_bytes + census.pinned_bytes, 0);
 }
 
+TEST(GpuDouble, RejectsTwoRanksOnOneDevice) {
+  const ncclUniqueId id = NewId();
+  const auto join = [&](int rank) { EXPECT_EQ(Member(id, 2, rank, 0).set_up, ncclInvalidUsage); };
+  const std::jthread first(join, 0);
+  const std::jthread second(join, 1);
+}
+
 class GpuDoubleDeathTest : public testing::Test {
  protected:
   GpuDoubleDeathTest() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
@@ -123,6 +132,12 @@ TEST_F(GpuDoubleDeathTest, DeviceMemoryIsOutOfTheHostsReach) {
 TEST_F(GpuDoubleDeathTest, CallsNeedTheRightContext) {
   EXPECT_DEATH(std::thread(Allocate).join(), "rule broken: .*no current context");
   EXPECT_DEATH((UseDevice(1), member.Sum(1)), "another device's");
+}
+
+TEST_F(GpuDoubleDeathTest, ACaptureForbidsCallsThatWait) {
+  const auto capture = [&] { cuStreamBeginCapture(member.stream, CU_STREAM_CAPTURE_MODE_GLOBAL); };
+  EXPECT_DEATH((capture(), cuStreamSynchronize(nullptr)), "invalidate the capture");
+  EXPECT_DEATH((capture(), member.Sum(1)), "being captured");
 }
 
 TEST_F(GpuDoubleDeathTest, CopiesStayInLivePinnedOrDeviceMemory) {

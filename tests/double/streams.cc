@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
@@ -18,6 +19,10 @@ namespace stayline::test::gpu_double {
 namespace {
 
 thread_local bool on_stream_thread = false;
+
+// At most one stream is captured at a time, in the global mode. Its work is not recorded.
+std::atomic<CUstream> captured = nullptr;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 }  // namespace
 
@@ -118,6 +123,7 @@ auto& events = *new Registry<CUevent, Event>;
 // Like FindStream, for any current context.
 std::shared_ptr<Stream> FindAnyStream(const char* call, CUstream handle) {
   const int device = RequireContext(call);
+  Require(handle == nullptr || handle != captured, call, "the stream is being captured");
   const bool null = handle == nullptr || handle == CU_STREAM_LEGACY;
   return null ? null_streams[device] : streams.Find(handle);
 }
@@ -152,7 +158,35 @@ Mark Enqueue(const std::shared_ptr<Stream>& stream, std::function<void()> work) 
 
 bool OnStreamThread() { return on_stream_thread; }
 
+void RequireSafeInCapture(const char* call) {
+  Require(captured == nullptr || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, call,
+          "it would invalidate the capture of a graph");
+}
+
 extern "C" {
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode /*mode*/) {
+  captured = handle;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream /*handle*/, CUgraph* graph) {
+  captured = nullptr;
+  *graph = nullptr;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+  RequireContext(__func__);
+  const bool active = handle != nullptr && handle == captured;
+  *status = active ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
 
 CUresult cuStreamCreate(CUstream* handle, unsigned /*flags*/) {
   *handle = streams.Add(Stream::Start(RequireContext(__func__)));
@@ -170,6 +204,7 @@ CUresult cuStreamDestroy(CUstream handle) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
+  RequireSafeInCapture(__func__);
   const auto stream = FindAnyStream(__func__, handle);
   if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
   if (Fires(Fault::kDeviceLost)) return CUDA_ERROR_ECC_UNCORRECTABLE;
@@ -220,6 +255,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
 
 CUresult cuEventQuery(CUevent handle) {
   RequireDriver(__func__);
+  RequireSafeInCapture(__func__);
   const Mark mark = FindEvent(__func__, handle)->Latest();
   if (Fires(Fault::kDeviceLost)) return CUDA_ERROR_ECC_UNCORRECTABLE;
   return mark.Reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;

@@ -157,6 +157,17 @@ TEST_P(GpuBehaviour, MistakesAreNamedBeforeAnyDataMoves) {
   });
 }
 
+TEST_P(GpuBehaviour, AMistakeInALoopIsStillNamed) {
+  OnEachRank(GetParam(), [](Seat& seat) {
+    for (int round = 0; round < 5; ++round) ExpectWorking(seat);
+    const Numbers numbers(1000, 1);
+    EXPECT_THAT(seat.group().AllReduce(numbers.buffer().Slice(0, seat.rank() == 1 ? 999 : 1000)),
+                Fails(kRanksDisagree, "disagree on the count"));
+    seat.Configure();
+    ExpectWorking(seat);
+  });
+}
+
 // Rank 2 goes while the others are at work, and its own data is not yet ready.
 TEST_P(GpuBehaviour, APeerLostInTheMiddleIsAnErrorAndNotGarbage) {
   OnEachRank(GetParam(), [](Seat& seat) {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 
+#include "device/checksum.h"
 #include "tests/conformance/scenario.h"
 #include "tests/gpu/ranks.h"
 #include "tests/support/mirror.h"
@@ -173,6 +174,89 @@ TEST_P(GpuOperations, QuantiseToTheSameBitsAsTheHost) {
       EXPECT_EQ(std::ranges::count(numbers, 0), 300 - 128);
     }
   });
+}
+
+TEST_P(GpuOperations, GiveTheHostsAnswersWhereNcclsDiffer) {
+  OnEachRank(GetParam(), [](Seat& seat) {
+    const auto reduce = [&seat](const std::array<float, 3>& values, DType dtype, ReduceOp op) {
+      Tensor own = TensorOf(std::vector(5, values.at(seat.rank())), dtype);
+      const Mirror mirror(own.view());
+      EXPECT_OK(seat.group().AllReduce(mirror.twin(), op));
+      mirror.Download();
+      return NumbersOf(own);
+    };
+    // Thrice, since a collective that repeats takes another path.
+    for (int round = 0; round < 3; ++round) {
+      EXPECT_THAT(reduce({60000, 60000, 60000}, DType::kFloat16, ReduceOp::kAvg),
+                  testing::Each(60000));
+      EXPECT_THAT(reduce({0x1p-24, 0x1p-24, 0x1p-24}, DType::kFloat16, ReduceOp::kAvg),
+                  testing::Each(0x1p-24));
+      for (const DType dtype : kFloatTypes) {
+        EXPECT_THAT(reduce({1, NAN, 3}, dtype, ReduceOp::kMin), testing::Each(testing::IsNan()));
+        EXPECT_THAT(reduce({NAN, 2, 3}, dtype, ReduceOp::kMax), testing::Each(testing::IsNan()));
+      }
+    }
+  });
+}
+
+// NCCL launches these before the ranks have compared them, so each has to cope with what only it
+// knows: its weight, and how its buffers lie.
+TEST_P(GpuOperations, ThatRepeatMayChangeTheirWeightsAndLayouts) {
+  OnEachRank(GetParam(), [](Seat& seat) {
+    std::vector<float> values(800);
+    const Mirror mirror(Buffer::Of(values));
+    const auto parts = [&](size_t first, bool scattered) {
+      std::vector<Buffer> three;
+      for (size_t i = 0; i < 3; ++i) {
+        three.push_back(mirror.twin().Slice(first + (100 * (scattered ? 2 - i : i)), 100));
+      }
+      return three;
+    };
+    for (int round = 0; round < 12; ++round) {
+      SCOPED_TRACE(round);
+      const auto weight_of = [round](int rank) {
+        return round < 3 ? 1 : (round + rank) % 3 * round;
+      };
+      const bool scattered = round >= 3 && (round + seat.rank()) % 2 == 0;
+      float sum = 0;
+      float weights = 0;
+      for (int rank = 0; rank < 3; ++rank) {
+        sum += weight_of(rank) > 0 ? static_cast<float>(rank + 1) : 0;
+        weights += static_cast<float>(weight_of(rank));
+      }
+      std::ranges::fill(values, seat.rank() + 1);
+      for (size_t i = 0; i < 300; ++i)
+        values[i] *= static_cast<float>(1 << (scattered ? 2 - i / 100 : i / 100));
+      mirror.Upload();
+      const Buffer own = mirror.twin().Slice(300, 100);
+      Operation batch =
+          Operation::Batch({Operation::ReduceScatter(parts(0, scattered), own, ReduceOp::kAvg),
+                            Operation::AllGather(own, parts(400, scattered)),
+                            Operation::AllReduce(mirror.twin().Slice(700, 100), ReduceOp::kAvg)});
+      for (Operation& member : batch.batch) member.weight = weight_of(seat.rank());
+      ASSERT_OK(seat.group().Run(batch));
+      mirror.Download();
+      for (size_t i = 0; i < 300; ++i) {
+        const auto factor = static_cast<float>(1 << (scattered ? 2 - i / 100 : i / 100));
+        ASSERT_EQ(values[400 + i], sum * factor / weights) << i;
+      }
+      EXPECT_THAT(std::span(values).last(100), testing::Each(sum / weights));
+    }
+  });
+}
+
+TEST(GpuChecksum, IsTheHosts) {
+  SKIP_WITHOUT_GPU();
+  Tensor tensor = Tensor::Random({.count = 300'007, .dtype = DType::kUint8}, 1);
+  const Mirror mirror(tensor.view());
+  std::vector<Buffer> on_host;
+  std::vector<Buffer> on_gpu;
+  for (size_t i = 0; i < 1100; ++i) {
+    const size_t count = i < 1090 ? i : 299'000 - i;
+    on_host.push_back(tensor.view().Slice(i % 11, count));
+    on_gpu.push_back(mirror.twin().Slice(i % 11, count));
+  }
+  EXPECT_EQ(Must(Checksums(on_gpu)), Must(Checksums(on_host)));
 }
 
 TEST_P(GpuOperations, ARankWithoutWeightAddsTheIdentity) {

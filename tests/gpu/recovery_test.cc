@@ -3,6 +3,7 @@
 
 #include <fstream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 
 #include "tests/gpu/ranks.h"
@@ -73,6 +74,19 @@ TEST_P(GpuRecovery, FreezeAndThaw) {
   AwaitTraining("ac");
   Replica('b').Signal(SIGCONT);
   FinishAndCheck("abc");
+}
+
+TEST_P(GpuRecovery, AHungGpuEndsItsReplicaAndNoOther) {
+  // The first is also the time for NCCL's set-up, which the double does not need.
+  const bool real = !absl::StrContains(Must(Gpu::Open(0))->name(), "test double");
+  variables_["WORKER_TIMEOUT"] = real ? "10s" : "2s";
+  variables_["STAYLINE_WATCHDOG"] = "500ms";
+  Start("abc");
+  AwaitTraining("abc");
+  Replica('b').Signal(kGpuHangSignal);
+  EXPECT_EQ(Replica('b').Wait().code, 1);
+  EXPECT_THAT(Replica('b').output(), testing::HasSubstr("b leaves the job: GPU 0 hangs"));
+  FinishAndCheck("ac");
 }
 
 // The first replica dies, so the state that the job ends with has all come through healing.

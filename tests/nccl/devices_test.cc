@@ -1,14 +1,18 @@
 // Which GPU a group drives, when NCCL is set up, and how much memory staging takes. On the double,
-// which has two devices.
+// which has four devices.
 
+#include <barrier>
 #include <csignal>
+#include <numeric>
+#include <ranges>
 
 #include "stayline/stayline.h"
-#include "tests/double/control.h"
+#include "tests/nccl/on_gpus.h"
 #include "tests/support/census.h"
 #include "tests/support/groups.h"
 #include "tests/support/local_lighthouse.h"
 #include "tests/support/mirror.h"
+#include "tests/support/process.h"
 
 namespace stayline::test {
 namespace {
@@ -19,8 +23,8 @@ using testing::Each;
 constexpr Device kGpu = {Device::Kind::kCuda, 0};
 
 TEST(Devices, AreOneToAGroup) {
-  EXPECT_THAT(ProcessGroupWrapper::Create({.kind = BackendKind::kNccl, .device_ids = {2}}),
-              Fails(kBadArgument, "there is no GPU 2; this process sees 2"));
+  EXPECT_THAT(ProcessGroupWrapper::Create({.kind = BackendKind::kNccl, .device_ids = {4}}),
+              Fails(kBadArgument, "there is no GPU 4; this process sees 4"));
   const Gpu::Memory memory = Must(Must(Gpu::Open(1))->Allocate(4));
   const auto on = [&](int index) { return Buffer::OnGpu(index, memory.get(), 4); };
   for (const Base base : {Base::kWrapper, Base::kBaby}) {
@@ -44,12 +48,35 @@ TEST(Devices, NcclIsSetUpOnceAllRanksKnowTheirs) {
   groups.Configure();
   groups.Run([](ProcessGroup& group, int /*rank*/) { EXPECT_OK(group.Barrier()); });
   EXPECT_EQ(TakeCensus().communicators, 0);
-  groups.Run(
-      [](ProcessGroup& group, int /*rank*/) { EXPECT_OK(group.AllReduce({.device = kGpu})); });
+  groups.Run([](ProcessGroup& group, int rank) {
+    EXPECT_OK(group.AllReduce({.device = {kGpu.kind, rank}}));
+  });
   EXPECT_EQ(TakeCensus().communicators, 2);
   groups.Configure();
-  EXPECT_EQ(TakeCensus().communicators, 2);
+  Eventually("the aborts", [] { return TakeCensus().communicators == 2; });
   EXPECT_EQ(TakeCensus().unused_ids, unused_ids);
+}
+
+TEST(Devices, TwoRanksOnOneAreRefused) {
+  const Groups groups(2, Wiring::kTcp, Base::kWrapper,
+                      {.kind = BackendKind::kNccl, .device_ids = {1}});
+  const ConfigureOptions options = groups.FreshOptions();
+  groups.Run([&](ProcessGroup& group, int /*rank*/) {
+    EXPECT_THAT(group.Configure(options), Fails(kBadArgument, "are on the same GPU"));
+  });
+}
+
+TEST(Devices, TheLauncherGivesEachReplicaItsOwn) {
+  const auto run = [](const char* replicas) {
+    Process launcher(
+        {"stayline", "run", "--replicas", replicas, "--", Program("recovery_worker"), "10", "20"},
+        {{"WORKER_GPU", "nccl"}});
+    const int code = launcher.Wait().code;
+    return absl::StrCat(launcher.output(), "status ", code);
+  };
+  EXPECT_THAT(run("4"), testing::EndsWith("status 0"));
+  EXPECT_THAT(run("5"), testing::AllOf(testing::HasSubstr("are on the same GPU"),
+                                       testing::EndsWith("status 1")));
 }
 
 TEST(Devices, RanksWithDifferentBackendsAreTold) {
@@ -139,6 +166,36 @@ TEST(Healing, MovesStateBetweenAnyDevices) {
     }
     EXPECT_EQ(std::ranges::count(weights, 5), weights.size());
     EXPECT_EQ(std::ranges::count(statistics, 6), statistics.size());
+  });
+}
+
+// The joiner's group is not told its GPU, but finds it from the state. The audit that follows the
+// heal copies nothing to the host either.
+TEST(Healing, MovesLargeStateOverNccl) {
+  constexpr size_t kCount = (size_t{64} << 20) + 3;
+  LocalLighthouse lighthouse(2);
+  std::barrier together(2);
+  InParallel(2, [&](int replica) {
+    std::vector<int> weights(kCount, -1);
+    std::vector<int> biases(1000, replica == 0 ? 6 : -1);
+    if (replica == 0) std::iota(weights.begin(), weights.end(), 0);
+    const std::array mirrors = {Mirror(Buffer::Of(weights), nullptr, replica),
+                                Mirror(Buffer::Of(biases), nullptr, replica)};
+    const auto manager =
+        lighthouse.Join(std::to_string(replica), {.initial_step = Step(replica == 0 ? 9 : 0)},
+                        MakeGroup(Base::kWrapper, {.kind = BackendKind::kNccl}));
+    EXPECT_OK(manager->RegisterBuffer("weights", mirrors[0].twin()));
+    EXPECT_OK(manager->RegisterBuffer("biases", mirrors[1].twin()));
+    EXPECT_EQ(Must(manager->StartStep()).healed, replica > 0);
+    EXPECT_TRUE(Must(manager->Commit()).committed);
+    EXPECT_OK(manager->StartStep());
+    EXPECT_TRUE(Must(manager->Commit()).committed);
+    EXPECT_LT(TakeCensus().bytes_to_host, 1 << 20);
+    together.arrive_and_wait();
+    EXPECT_OK(manager->Finish());
+    for (const Mirror& mirror : mirrors) mirror.Download();
+    EXPECT_TRUE(std::ranges::equal(weights, std::views::iota(0, static_cast<int>(kCount))));
+    EXPECT_THAT(biases, Each(6));
   });
 }
 

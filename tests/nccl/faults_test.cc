@@ -1,14 +1,12 @@
 // The NCCL backend's own logic under faults that only the double can stage. Ranks are threads.
 
 #include <atomic>
-#include <future>
 
-#include "stayline/stayline.h"
-#include "tests/double/control.h"
+#include "base/subscription.h"
+#include "device/hang.h"
+#include "tests/nccl/on_gpus.h"
 #include "tests/support/census.h"
-#include "tests/support/groups.h"
 #include "tests/support/local_lighthouse.h"
-#include "tests/support/mirror.h"
 
 namespace stayline::test {
 namespace {
@@ -20,35 +18,21 @@ using testing::AnyOf;
 using testing::Each;
 using enum gpu_double::Fault;
 
-BackendOptions Nccl() { return {.kind = BackendKind::kNccl, .device_ids = {0}}; }
-
-// An all-reduce of ones.
-struct Sum {
-  explicit Sum(ProcessGroup& group, std::optional<absl::Duration> timeout = {},
-               std::shared_ptr<void> keep_alive = nullptr) {
-    Operation operation = Operation::AllReduce(mirror.twin());
-    operation.timeout = timeout;
-    operation.keep_alive = std::move(keep_alive);
-    work = group.Submit(std::move(operation));
-  }
-
-  std::vector<int> values = std::vector<int>(1000, 1);
-  Mirror mirror{Buffer::Of(values)};
-  Work work;
+struct HangCount {
+  mutable std::atomic<int> certain = 0;
+  Subscription<GpuHang> subscription{
+      [this](const GpuHang& hang) { certain += hang.unless ? 0 : 1; }};
 };
 
-class NcclFaults : public testing::Test {
+class NcclFaults : public OnTheDouble {
  protected:
-  ~NcclFaults() override { gpu_double::Clear(); }
-
   static void ExpectWorking(const Groups& groups) {
     groups.Configure();
-    groups.Run([](ProcessGroup& group, int /*rank*/) {
-      const Sum sum(group);
-      ASSERT_OK(sum.work.Wait());
-      sum.mirror.Download();
-      EXPECT_THAT(sum.values, Each(group.size()));
-    });
+    ExpectSums(groups);
+  }
+
+  static void AwaitCommunicators(int count) {
+    Eventually("the aborts", [count] { return TakeCensus().communicators == count; });
   }
 
   void ExpectRecovery() {
@@ -57,7 +41,7 @@ class NcclFaults : public testing::Test {
     EXPECT_EQ(TakeCensus().communicators, 3);
   }
 
-  Groups groups_{3, Wiring::kMixed, Base::kWrapper, Nccl()};
+  Groups groups_ = NcclGroups(3);
 };
 
 TEST_F(NcclFaults, ResultsThatStayInProgressAreWaitedFor) {
@@ -78,7 +62,7 @@ TEST_F(NcclFaults, SetUpHasADeadline) {
         testing::Value(group.Configure(options), Fails(kDeadline, "NCCL did not finish")) ? 1 : 0;
   });
   EXPECT_EQ(timeouts, 3);
-  EXPECT_EQ(TakeCensus().communicators, 0);
+  AwaitCommunicators(0);
   ExpectRecovery();
 }
 
@@ -92,7 +76,7 @@ TEST_F(NcclFaults, AbortEndsSetUp) {
   groups_.Run([&](ProcessGroup& group, int /*rank*/) {
     EXPECT_THAT(group.Configure(options), Fails(kAborted, "enough"));
   });
-  EXPECT_EQ(TakeCensus().communicators, 0);
+  AwaitCommunicators(0);
 }
 
 TEST_F(NcclFaults, ARemoteErrorReachesAllRanks) {
@@ -106,11 +90,108 @@ TEST_F(NcclFaults, ARemoteErrorReachesAllRanks) {
   ExpectRecovery();
 }
 
+TEST_F(NcclFaults, AFaultOfThisMachinesIsNoLostPeer) {
+  Stage(kInitSystemError, 1);
+  const ConfigureOptions options = groups_.FreshOptions();
+  groups_.Run([&](ProcessGroup& group, int rank) {
+    EXPECT_THAT(group.Configure(options),
+                rank == 1 ? Fails(kGpuFailed, "system error") : Fails(kPeerLost, "lost rank"));
+  });
+  EXPECT_EQ(Fired(kInitSystemError), 1);
+  ExpectRecovery();
+}
+
+TEST_F(NcclFaults, APeerLostInSetUpIsNoFaultOfThisMachines) {
+  Stage(kInitInternalError, 1);
+  const std::jthread saboteur([this] {
+    Eventually("the error", [] { return Fired(kInitInternalError) == 1; });
+    groups_[2].Abort("died");
+  });
+  const ConfigureOptions options = groups_.FreshOptions();
+  groups_.Run([&](ProcessGroup& group, int rank) {
+    EXPECT_EQ(group.Configure(options).code(), rank == 2 ? kAborted : kPeerLost);
+  });
+  ExpectRecovery();
+}
+
+TEST_F(NcclFaults, ANetworkThatKeepsFailingIsAFaultOfThisMachines) {
+  Stage(kRemoteError, 1);
+  for (const absl::StatusCode code : {kPeerLost, kPeerLost, kGpuFailed}) {
+    groups_.Configure();
+    groups_.Run([code](ProcessGroup& group, int rank) {
+      EXPECT_EQ(Sum(group).work.Wait().code(), rank == 1 ? code : kPeerLost);
+    });
+  }
+}
+
+TEST_F(NcclFaults, WorksFailAndTheNextCommunicatorIsBuiltWhileTheAbortRuns) {
+  groups_.Configure();
+  Stage(kStuckKernel, 0);
+  Stage(kAbortLingers);
+  const std::array sums = {Sum(groups_[0]), Sum(groups_[1]), Sum(groups_[2])};
+  for (const Sum& sum : sums) ASSERT_OK(sum.work.WaitOnStream(nullptr));
+  groups_[2].Abort("enough");
+  for (const Sum& sum : sums) EXPECT_THAT(sum.work.Wait().code(), AnyOf(kAborted, kPeerLost));
+  Eventually("the aborts", [] { return Fired(kAbortLingers) == 3; });
+  groups_.Configure();
+  EXPECT_EQ(TakeCensus().communicators, 6);
+  gpu_double::Clear();
+  ExpectSums(groups_);
+  EXPECT_EQ(TakeCensus().communicators, 3);
+}
+
+TEST_F(NcclFaults, AnAbortThatLingersForGoodIsReported) {
+  const HangCount hangs;
+  const Groups groups = NcclGroups(2, absl::Milliseconds(50));
+  groups.Configure();
+  Stage(kAbortLingers, 1);
+  groups.Configure();
+  Eventually("the report", [&] { return hangs.certain > 0; });
+  ExpectSums(groups);
+}
+
+TEST_F(NcclFaults, WorkThatIsQueuedAheadIsNoHangBeforeTheTimeout) {
+  const HangCount hangs;
+  const Groups groups = NcclGroups(2, absl::Milliseconds(500));
+  groups.Configure();
+  BusyStream busy(0);
+  const Sum slow(groups[0], {.stream = busy.get()});
+  const Sum other(groups[1]);
+  ASSERT_OK(slow.work.WaitOnStream(nullptr));
+  groups[1].Abort("died");
+  EXPECT_THAT(slow.work.WaitFor(absl::Seconds(1)), Fails(kDeadline, "still running"));
+  busy.Open();
+  EXPECT_THAT(slow.work.Wait(), Fails(kPeerLost, "lost rank 1"));
+  EXPECT_THAT(other.work.Wait(), Fails(kAborted, "died"));
+  EXPECT_EQ(hangs.certain, 0);
+}
+
+TEST_F(NcclFaults, AnOlderDriverCompilesTheKernels) {
+  Stage(kOldDriver);
+  groups_.Configure();
+  groups_.Run([](ProcessGroup& group, int rank) {
+    std::vector<float> values(10, static_cast<float>(rank));
+    const Mirror mirror(Buffer::Of(values), nullptr, rank);
+    ASSERT_OK(group.AllReduce(mirror.twin(), ReduceOp::kAvg));
+    mirror.Download();
+    EXPECT_THAT(values, Each(1));
+  });
+  EXPECT_EQ(Fired(kOldDriver), 3);
+}
+
+TEST_F(NcclFaults, KernelsThatCannotBeLoadedFailTheSetUp) {
+  Stage(kOldDriver);
+  Stage(kNoCompiler);
+  const Groups alone = NcclGroups(1);
+  EXPECT_THAT(alone[0].Configure(alone.FreshOptions()),
+              Fails(kGpuFailed, "compiling Stayline's kernels"));
+}
+
 TEST_F(NcclFaults, AStuckKernelEndsAtTheDeadline) {
   groups_.Configure();
   Stage(kStuckKernel, 0);
   groups_.Run([](ProcessGroup& group, int rank) {
-    const Sum sum(group, rank == 0 ? absl::Seconds(1) : kPatience);
+    const Sum sum(group, {rank == 0 ? absl::Seconds(1) : kPatience});
     EXPECT_THAT(sum.work.Wait(), rank == 0 ? Fails(kDeadline, "never ended on this rank's GPU")
                                            : Fails(kPeerLost, "lost rank"));
   });
@@ -131,20 +212,21 @@ TEST_F(NcclFaults, AnAbortedPeersGarbageIsNoResult) {
 }
 
 TEST_F(NcclFaults, AnAbortThatHangsIsAbandonedAndReported) {
-  BackendOptions options = Nccl();
-  options.abort_timeout = absl::Milliseconds(50);
-  const Groups groups(2, Wiring::kSharedMemory, Base::kWrapper, options);
+  const Groups groups = NcclGroups(2, absl::Milliseconds(50));
+  const HangCount hangs;
   groups.Configure();
   Stage(kStuckKernel);
   Stage(kAbortHangs);
   auto buffers = std::make_shared<int>();
   const std::weak_ptr<int> in_use = buffers;
-  const Sum first(groups[0], {}, std::move(buffers));
+  const Sum first(groups[0], {.keep_alive = std::move(buffers)});
   const Sum second(groups[1]);
   Eventually("the kernels", [] { return Fired(kStuckKernel) == 2; });
   groups[0].Abort("enough");
-  EXPECT_THAT(first.work.Wait(), Fails(kAborted, "enough; NCCL's abort has not ended after 50ms"));
-  EXPECT_THAT(second.work.Wait(), Fails(kPeerLost, "is abandoned"));
+  EXPECT_THAT(first.work.Wait(),
+              Fails(kGpuFailed, "enough; NCCL's abort has not ended after 50ms"));
+  EXPECT_THAT(second.work.Wait(), Fails(kGpuFailed, "is abandoned"));
+  EXPECT_EQ(hangs.certain, 2);
 
   // The group goes on, while the old kernels still have the old buffers.
   groups.Configure();
@@ -162,13 +244,14 @@ TEST_F(NcclFaults, ABabyGroupSurvivesAnAbortThatHangs) {
   setenv("GPU_DOUBLE_FAULTS", "kStuckKernel,kAbortHangs", 1);
   Groups groups(0, Wiring::kSharedMemory);
   for (int rank = 0; rank < 2; ++rank) {
-    groups.ranks.push_back(Must(ProcessGroupBaby::Create(Nccl(), {.spare = false})));
+    groups.ranks.push_back(Must(ProcessGroupBaby::Create(
+        {.kind = BackendKind::kNccl, .device_ids = {rank}}, {.spare = false})));
   }
   unsetenv("GPU_DOUBLE_FAULTS");
   // NOLINTEND(concurrency-mt-unsafe)
   groups.Configure();
   groups.Run([](ProcessGroup& group, int /*rank*/) {
-    EXPECT_THAT(Sum(group, absl::Milliseconds(200)).work.Wait(),
+    EXPECT_THAT(Sum(group, {absl::Milliseconds(200)}).work.Wait(),
                 AnyOf(Fails(kDeadline, "timed out"), Fails(kPeerLost, "lost rank")));
     EXPECT_TRUE(HasEnded(dynamic_cast<ProcessGroupBaby&>(group).child_pid()));
   });
@@ -191,7 +274,7 @@ TEST_F(NcclFaults, CommitSeesAnErrorThatCameAfterTheLaunch) {
   InParallel(3, [&](int rank) {
     const auto manager = lighthouse.Join(std::to_string(rank), {}, groups_.ranks[rank]);
     std::vector<float> gradient(100);
-    const Mirror mirror(Buffer::Of(gradient));
+    const Mirror mirror(Buffer::Of(gradient), nullptr, rank);
     std::vector<bool> committed;
     while (Must(manager->StartStep()).number < 2) {
       if (rank == 1 && committed.size() == 1) Stage(kRemoteError, 1);
@@ -211,7 +294,7 @@ TEST_F(NcclFaults, CommitSeesAnErrorThatCameAfterTheLaunch) {
 TEST_F(NcclFaults, AbortIsSafeAtAnyMomentAndLeavesNothingBehind) {
   const auto exercise = [](ProcessGroup& group, int rank) {
     std::vector<int16_t> values(2000, 1);
-    const Mirror mirror(Buffer::Of(values));
+    const Mirror mirror(Buffer::Of(values), nullptr, rank);
     return group.Run(
         Operation::Batch({Operation::AllReduce(mirror.twin().Slice(0, 1000)),
                           Operation::Send(mirror.twin().Slice(1000, 500), Rank((rank + 1) % 3)),

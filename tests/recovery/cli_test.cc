@@ -73,6 +73,34 @@ TEST_F(Cli, RunPrefixesOutputAndPassesArgumentsAsTheyAre) {
   EXPECT_THAT(run.output(), HasSubstr("[replica-0] no newline\n"));
 }
 
+TEST_F(Cli, RunDividesTheGpusAndKeepsThatAcrossRestarts) {
+  const char* script =
+      R"(echo "$LOCAL_RANK sees $CUDA_VISIBLE_DEVICES in life $TORCHELASTIC_RESTART_COUNT"
+      [ $STAYLINE_REPLICA$TORCHELASTIC_RESTART_COUNT$LOCAL_RANK != replica-101 ] || kill -KILL $$)";
+  Process run({"stayline", "run", "--replicas", "2", "--shards", "2", "--", "sh", "-c", script},
+              {{"CUDA_VISIBLE_DEVICES", "7, 5,GPU-3a,2,1,"}});
+  run.Wait();
+  EXPECT_THAT(run.output(), HasSubstr("[replica-0/1] 1 sees 7,5 in life 0\n"));
+  EXPECT_THAT(run.output(), HasSubstr("[replica-1/1] 1 sees GPU-3a,2 in life 0\n"));
+  EXPECT_THAT(run.output(), HasSubstr("[replica-1/1] 1 sees GPU-3a,2 in life 1\n"));
+}
+
+TEST_F(Cli, RunRefusesTooFewGpusUnlessTheyMayBeShared) {
+  const auto output = [](Variables variables, const Command& flags = {}) {
+    Command command = RunShell("3", R"(echo "sees '$CUDA_VISIBLE_DEVICES'")");
+    command.insert(command.begin() + 2, flags.begin(), flags.end());
+    variables.emplace("CUDA_VISIBLE_DEVICES", "0,1");
+    Process run(command, variables);
+    run.Wait();
+    return run.output();
+  };
+  EXPECT_THAT(output({}), testing::AllOf(HasSubstr("has 3 processes"), HasSubstr("names 2"),
+                                         Not(HasSubstr("sees"))));
+  EXPECT_THAT(output({}, {"--share_gpus"}), HasSubstr("[replica-2] sees '0,1'"));
+  EXPECT_THAT(output({{"STAYLINE_BACKEND", "host"}}), HasSubstr("[replica-2] sees '0,1'"));
+  EXPECT_THAT(output({{"CUDA_VISIBLE_DEVICES", "-1"}}), HasSubstr("[replica-2] sees '-1'"));
+}
+
 TEST_F(Cli, RunRestartsAReplicaThatDies) {
   const TempFolder folder;
   Process run(RunShell("1", R"(mkdir "$MARK" 2>/dev/null && kill -SEGV $$; exec "$WORKER" 10 20)"),

@@ -190,6 +190,13 @@ void ObeyCorruption(Model& model, const Shown& state) {
   state.Put();
 }
 
+Gpu* ObeyGpuHang() {
+  if (!signalled[kGpuHangSignal].exchange(false)) return nullptr;
+  Gpu* const gpu = Gpu::Open(0).value();
+  gpu->Notify([] { absl::SleepFor(absl::Hours(1)); }, nullptr).IgnoreError();
+  return gpu;
+}
+
 // Returns whether the sample in `variable` is in the share.
 bool Has(const std::vector<int64_t>& share, const char* variable) {
   int64_t sample = 0;
@@ -265,8 +272,10 @@ absl::Status Train(size_t words, int64_t steps) {
     ObeyInStep(*manager, *group);
     ObeySamples(*manager, share, done);
     ObeyExit(*manager, "in", done);
+    Gpu* const hung = ObeyGpuHang();
     manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
     real.Contribute(*manager);
+    if (hung != nullptr) hung->Synchronize(nullptr).IgnoreError();
     const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
     if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());
@@ -297,7 +306,7 @@ int Main(const std::vector<std::string>& arguments) {
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   for (const int signal :
        {kStopSignal, kLeaveSignal, kVetoSignal, kResetSignal, kTrapSignal, kReleaseSignal,
-        kSlowSignal, kHangSignal, kCorruptSignal, kNanSignal, SIGSEGV}) {
+        kSlowSignal, kHangSignal, kGpuHangSignal, kCorruptSignal, kNanSignal, SIGSEGV}) {
     sigaction(signal, &action, nullptr);
   }
   const absl::Status status = Train(arguments.size() > 1 ? std::stoul(arguments[1]) : 1000,

@@ -13,14 +13,15 @@
 
 namespace stayline::test {
 
-// Host memory, and a twin of it on GPU 0. An error ends the program or the test.
+// Host memory, and a twin of it on a GPU. An error ends the program or the test.
 class Mirror {
  public:
   // The twin starts out equal. It lies at `place`, or else in memory of its own.
-  explicit Mirror(const Buffer& host, std::byte* place = nullptr) : host_(host), twin_(host) {
-    if (place == nullptr) memory_ = Gpu::Open(0).value()->Allocate(host.bytes() + 1).value();
+  explicit Mirror(const Buffer& host, std::byte* place = nullptr, int gpu = 0)
+      : host_(host), twin_(host) {
+    if (place == nullptr) memory_ = Gpu::Open(gpu).value()->Allocate(host.bytes() + 1).value();
     twin_.data = place != nullptr ? place : memory_.get();
-    twin_.device = {Device::Kind::kCuda, 0};
+    twin_.device = {Device::Kind::kCuda, gpu};
     Upload();
   }
 

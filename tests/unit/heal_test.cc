@@ -28,7 +28,7 @@ struct Replica {
   }
 
   void Serve(Version version = kVersion) {
-    source.emplace(listener, kQuorum, Must(registry.Capture(version)),
+    source.emplace(listener, kQuorum, Must(registry.Capture(version)), std::nullopt,
                    [](const absl::Status& error) { ADD_FAILURE() << error; });
   }
 
@@ -149,11 +149,11 @@ TEST(Heal, GoesOnFromTheRestIfASourceIsLostOrFallsSilent) {
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
     const net::Socket socket = AnswerAs(silent, waiter);
-    Request request;
-    EXPECT_OK(socket.Receive(MutableBytesOf(request), waiter));
+    Ask ask;
+    EXPECT_OK(socket.Receive(MutableBytesOf(ask), waiter));
     asked.set_value();
     revocation.request_stop();
-    while (socket.Receive(MutableBytesOf(request), waiter).ok()) {
+    while (socket.Receive(MutableBytesOf(ask), waiter).ok()) {
     }
   });
   EXPECT_THAT(joiner.weights, Each(1));
@@ -190,13 +190,13 @@ TEST(Heal, AFlippedBitFailsAndAStagedReplicaKeepsItsState) {
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
     const net::Socket socket = AnswerAs(a, waiter);
-    Request request;
-    ASSERT_OK(socket.Receive(MutableBytesOf(request), waiter));
-    const MutableBytes bytes = MemoryOf(Buffer::Of(a.statistics)).first(request.size);
-    ASSERT_OK(socket.Send(BytesOf(Seal::Of(bytes, request)), waiter));
+    Ask ask;
+    ASSERT_OK(socket.Receive(MutableBytesOf(ask), waiter));
+    const MutableBytes bytes = MemoryOf(Buffer::Of(a.statistics)).first(ask.request.size);
+    ASSERT_OK(socket.Send(BytesOf(Seal::Of(bytes, ask.request)), waiter));
     bytes[100] ^= std::byte{1};
     ASSERT_OK(socket.Send(bytes, waiter));
-    while (socket.Receive(MutableBytesOf(request), waiter).ok()) {
+    while (socket.Receive(MutableBytesOf(ask), waiter).ok()) {
     }
   });
   EXPECT_THAT(joiner.statistics, Each(0));

@@ -6,9 +6,11 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "hwy/targets.h"
 
+#include "device/checksum.h"
 #include "device/quantize.h"
 #include "tests/support/matchers.h"
 #include "tests/support/reference.h"
@@ -179,6 +181,18 @@ TEST_P(Arithmetic, AnIntegerAverageTruncatesTowardsZero) {
   EXPECT_EQ(ReduceValues<int>({-3, -4}, ReduceOp::kAvg), -3);
   EXPECT_THAT(CheckReduction(ReduceOp::kPremulSum, DType::kInt32, 0.5),
               Fails(kUnsupported, "whole scale"));
+}
+
+TEST(Checksum, SeesEveryBitAndEveryPlace) {
+  std::vector<uint8_t> bytes(203);
+  std::set<uint64_t> seen = {Must(Checksum(Buffer::Of(bytes))),
+                             Must(Checksum(Buffer::Of(bytes.data(), bytes.size() - 1)))};
+  for (size_t bit = 0; bit < 8 * bytes.size(); ++bit) {
+    bytes[bit / 8] = 1 << (bit % 8);
+    seen.insert(Must(Checksum(Buffer::Of(bytes))));
+    bytes[bit / 8] = 0;
+  }
+  EXPECT_EQ(seen.size(), 2 + (8 * bytes.size()));
 }
 
 }  // namespace

@@ -16,19 +16,13 @@ namespace {
 absl::StatusOr<bool> AgreeOnSlices(Mesh& mesh, const Slices& slices) {
   if (!slices.several()) return false;
   RETURN_IF_ERROR(mesh.Agree());
-  if (!slices.Wanted(mesh.descriptors())) return false;
-  for (const Rank peer : mesh.roster().peers()) {
-    if (mesh.descriptors()[peer].can_slice) continue;
-    return Error(kRanksDisagree, mesh.roster().Describe(peer),
-                 " runs a release that cannot take part when a large buffer is staged");
-  }
-  return true;
+  return slices.Wanted(mesh.descriptors());
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> HostCommunicator::Open(Connections connections,
-                                                                     Handover handover) {
+                                                                     Handover* handover) {
   Ledger& ledger = *connections.ledger;
   ASSIGN_OR_RETURN(Channels collectives,
                    OpenChannels(std::move(connections.lanes[kCollectiveLane]), ledger.roster()));
@@ -37,13 +31,13 @@ absl::StatusOr<std::unique_ptr<Communicator>> HostCommunicator::Open(Connections
     ASSIGN_OR_RETURN(courier, Courier::Open(ledger, std::move(connections.lanes[kMessageLane])));
   }
   return std::make_unique<HostCommunicator>(connections.ledger, std::move(collectives),
-                                            std::move(courier), std::move(handover));
+                                            std::move(courier), handover);
 }
 
 HostCommunicator::HostCommunicator(std::shared_ptr<Ledger> ledger, Channels collectives,
-                                   std::unique_ptr<Courier> courier, Handover handover)
+                                   std::unique_ptr<Courier> courier, Handover* handover)
     : Communicator(std::move(ledger)),
-      handover_(std::move(handover)),
+      handover_(handover),
       mesh_(roster(), std::move(collectives), ChunkBytes(roster().size())),
       on_failure_(this->ledger().failed(), [this] { mesh_.Shutdown(); }),
       courier_(std::move(courier)),
@@ -69,17 +63,14 @@ Work HostCommunicator::Start(Task&& task) {
   if (IsPointToPoint(task.operation.kind)) return StartTransfer(std::move(task));
   {
     const MutexLock lock(mutex_);
-    if (!task.operation.blocking || busy_ || !queue_.empty()) {
+    const bool for_nccl = ForNccl(task);
+    if (for_nccl || !task.operation.blocking || busy_ || !queue_.empty()) {
       queue_.push_back(std::make_shared<Job>(Job{std::move(task)}));
+      if (for_nccl) handover_->OnQueued(queue_.back());
       wake_.NotifyAll();
       return queue_.back()->promise.work();
     }
     busy_ = true;
-  }
-  if (ForNccl(task)) {
-    const auto job = std::make_shared<Job>(Job{std::move(task)});
-    RunAndYield(job);
-    return job->promise.work();
   }
   Ledger::Entry entry;
   const absl::Status result = Run(task, entry);
@@ -101,7 +92,7 @@ Work HostCommunicator::StartTransfer(Task&& task) {
        .deadline = job->entry.deadline(),
        .timeout = job->entry.timeout,
        .done = [this, job](const absl::Status& result) {
-         if (result.ok() && ForNccl(job->task)) return handover_(job, nullptr);
+         if (result.ok() && ForNccl(job->task)) return handover_->OnMatched(job);
          job->Finish(ledger(), result);
        }});
   return job->promise.work();
@@ -125,11 +116,11 @@ std::shared_ptr<Job> HostCommunicator::TakeNext() {
 
 void HostCommunicator::RunAndYield(const std::shared_ptr<Job>& job) {
   const absl::Status result = Run(job->task, job->entry);
-  const bool goes_on = result.ok() && ForNccl(job->task);
-  if (goes_on) handover_(job, &mesh_);
   if (!result.ok()) ledger().Fail(result);  // Before the next one can find the mesh in disorder.
+  const bool for_nccl = ForNccl(job->task);
+  const bool goes_on = for_nccl && handover_->OnCompared(result, mesh_.descriptors());
   Yield();
-  if (!goes_on) job->Finish(ledger(), result);
+  if (!goes_on) job->Finish(ledger(), result.ok() && for_nccl ? ledger().status() : result);
 }
 
 absl::Status HostCommunicator::Run(const Task& task, Ledger::Entry& entry) {

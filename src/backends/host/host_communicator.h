@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <span>
 #include <stop_token>
 #include <thread>
 
@@ -19,22 +20,33 @@
 
 namespace stayline::host {
 
+// Takes over the jobs on GPU buffers, of which a HostCommunicator then only compares descriptors.
+// None of the calls may wait.
+class Handover {
+ public:
+  // For each collective, in order and with a lock held. Its entry is not begun until OnCompared.
+  virtual void OnQueued(const std::shared_ptr<Job>& job) = 0;
+  // For each in the same order, with all ranks' descriptors if they match. If this returns false,
+  // the group has failed and the job is left to the caller.
+  virtual bool OnCompared(const absl::Status& result, std::span<const Descriptor> descriptors) = 0;
+  // For a receive that has met its send, and a send of which the receiver has been told.
+  virtual void OnMatched(const std::shared_ptr<Job>& job) = 0;
+
+ protected:
+  ~Handover() = default;
+};
+
 // Runs collectives on a Mesh, one after another: on its own thread, or on the caller's if that is
 // going to wait anyway and nothing is ahead of it. Sends and receives go to a Courier.
 class HostCommunicator final : public Communicator {
  public:
-  // Takes over a job on GPU buffers, for NCCL. A collective comes in its turn, once the ranks agree
-  // on it, along with the mesh. A receive comes when it has met its send, and a send when the
-  // receiver has been told of it; both without the mesh, on a thread that must not wait.
-  using Handover = std::function<void(std::shared_ptr<Job>, Mesh*)>;
-
   // Uses the first two lanes. Without the second, sends and receives are kUnsupported. Without
-  // `handover`, GPU buffers pass through pinned memory.
+  // `handover`, which outlives it, GPU buffers pass through pinned memory.
   static absl::StatusOr<std::unique_ptr<Communicator>> Open(Connections connections,
-                                                            Handover handover = nullptr);
+                                                            Handover* handover = nullptr);
 
   HostCommunicator(std::shared_ptr<Ledger> ledger, Channels collectives,
-                   std::unique_ptr<Courier> courier, Handover handover);
+                   std::unique_ptr<Courier> courier, Handover* handover);
   ~HostCommunicator() override;
 
   Work Start(Task&& task) override;
@@ -52,7 +64,7 @@ class HostCommunicator final : public Communicator {
   absl::Status Run(const Task& task, Ledger::Entry& entry);
   void Yield();
 
-  const Handover handover_;
+  Handover* const handover_;
   PinnedFerries ferries_;
 
   // These two belong to the thread that set `busy_`.

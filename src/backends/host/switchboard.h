@@ -39,6 +39,7 @@ class Switchboard {
                                           Lane last);
 
   const std::string& handle() const { return listener_.handle(); }
+  BackendKind backend() const { return backend_; }
 
   // Connects to all ranks, and has `open` make a communicator of that. One thread at a time.
   using Opener = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Communicator>>(Connections)>;

@@ -1,10 +1,12 @@
 // How each operation is put together from NCCL's calls and our kernels. All ranks have to make the
-// same calls, so every choice here rests on what all of them know: the descriptors.
+// same calls, so every choice here rests on what all of them know: the descriptors. A collective
+// that was predicted has none, and always takes the form of IsOneCall.
 
 #ifndef STAYLINE_BACKENDS_NCCL_ALGORITHMS_H_
 #define STAYLINE_BACKENDS_NCCL_ALGORITHMS_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 #include "absl/status/status.h"
@@ -29,6 +31,10 @@ class Queue {
 
   // Device memory, enough for the inputs of one slice.
   virtual absl::StatusOr<MutableBytes> Scratch() = 0;
+  // More of it, for rare cases: it stays allocated.
+  virtual absl::StatusOr<std::byte*> Spare(size_t bytes) = 0;
+  // One number in device memory.
+  virtual int64_t* counter() const = 0;
 
  protected:
   ~Queue() = default;
@@ -39,8 +45,9 @@ struct Launch {
   Queue& queue;
   const Operation& operation;
   const Operands& operands;
-  std::span<const Descriptor> descriptors;  // Of all ranks. None for a message.
-  // On every rank, the buffers for each rank are equal parts of one run of memory.
+  std::span<const Descriptor> descriptors;  // Of all ranks. None for a message, or if predicted.
+  // NCCL gets the buffers for each rank as one. They are equally long, and unless the collective
+  // was predicted they are one run of memory on every rank.
   bool contiguous = false;
 };
 
@@ -51,6 +58,8 @@ absl::Status ShareParts(Queue& queue, const Buffer& own, const Buffers& parts);
 
 // In reductions.cc.
 absl::Status LaunchReduction(const Launch& launch);
+// Whether NCCL can do this collective in one call, given contiguous buffers.
+bool IsOneCall(std::span<const Descriptor> descriptors);
 
 }  // namespace stayline::nccl
 

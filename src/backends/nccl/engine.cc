@@ -3,85 +3,132 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/log.h"
+#include "base/environment.h"
+#include "base/hash.h"
 #include "base/status.h"
+#include "net/interface.h"
 
 namespace stayline::nccl {
+namespace {
+
+// A peer that dies or aborts closes its connections on the host no later than NCCL's.
+constexpr absl::Duration kTimeToHearOfALoss = absl::Seconds(1);
+
+// Equal where NCCL takes two ranks to be on one GPU.
+uint64_t IdentityOf(const Gpu& gpu) {
+  const std::string host = Setting("", "NCCL_HOSTID", net::HostName());
+  const std::array<char, 16> uuid = gpu.uuid();
+  return Hash(BytesOf(uuid), Hash(BytesOf(host)));
+}
+
+}  // namespace
 
 Engine::Engine(const Context& context, Gpu& gpu, std::vector<Rank> members, int64_t tag)
     : context_(context),
+      gpu_(gpu),
       members_(std::move(members)),
       peers_(members_),
       tag_(tag),
       on_failure_(context.ledger.failed(), [this] {
-        const MutexLock lock(board_->mutex);
-        board_->stop = true;
-        board_->changed.NotifyAll();
+        const MutexLock lock(state_->mutex);
+        state_->stop = true;
+        state_->drain_since = SteadyNow();
+        for (const auto& [number, op] : state_->ops) {
+          if (op.turn != nullptr) op.turn->Pass();
+        }
+        state_->changed.NotifyAll();
       }) {
   const auto self = std::ranges::find(peers_, context.ledger.roster().rank());
-  const int rank = static_cast<int>(self - peers_.begin());
+  const LaunchOptions options = {.nccl = context.nccl,
+                                 .gpu = gpu,
+                                 .rank = static_cast<int>(self - peers_.begin()),
+                                 .size = static_cast<int>(members_.size()),
+                                 .predicts = context.predicts,
+                                 .sequencer = context.sequencer,
+                                 .aborts_running = context.predecessors.aborts_running()};
   peers_.erase(self);
-  pilot_ = std::thread(RunPilot, board_, std::cref(context.nccl), std::ref(gpu), rank,
-                       static_cast<int>(members_.size()));
+  launch_thread_ = std::thread(RunLaunchThread, state_, options);
   thread_ = std::thread([this] { Run(); });
 }
 
 absl::Status Engine::Connect(absl::Time deadline) {
-  {
-    const MutexLock lock(board_->mutex);
-    if (board_->connected) return absl::OkStatus();
-  }
+  if (std::exchange(connected_, true)) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckGpusDiffer(deadline));
   if (!peers_.empty()) RETURN_IF_ERROR(ShareId(deadline));
-  return Await([](const Board& board) ABSL_NO_THREAD_SAFETY_ANALYSIS { return board.connected; },
-               deadline, "NCCL did not finish setting up");
+  return AwaitAll([](const LaunchState& state)
+                      ABSL_NO_THREAD_SAFETY_ANALYSIS { return state.connected; },
+                  Topic::kConnected, deadline, "NCCL did not finish setting up");
 }
 
-bool Engine::Enqueue(const Flight& flight) {
-  const MutexLock lock(board_->mutex);
-  if (!closed_) board_->flights.emplace(enqueued_++, flight);
-  board_->changed.NotifyAll();
-  return !closed_;
+bool Engine::Enqueue(PendingOp op) {
+  const MutexLock lock(state_->mutex);
+  if (state_->stop) return false;
+  if (op.compared.has_value()) ++compared_;
+  state_->ops.emplace(enqueued_++, std::move(op));
+  state_->changed.NotifyAll();
+  return true;
+}
+
+bool Engine::OnCompared(const absl::Status& result, std::span<const Descriptor> descriptors) {
+  const MutexLock lock(state_->mutex);
+  if (compared_ == enqueued_) return false;
+  PendingOp& op = state_->ops.at(compared_++);
+  op.compared = result;
+  if (result.ok()) {
+    context_.sequencer->OnCompared(compared_);
+    op.descriptors.assign(descriptors.begin(), descriptors.end());
+  }
+  state_->changed.NotifyAll();
+  return true;
 }
 
 void Engine::Run() {
   absl::Status status;
   for (int64_t number = 0; status.ok(); ++number) {
     std::shared_ptr<Job> job;
-    const auto take = [&](const Board& board) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (board.flights.contains(number)) job = board.flights.at(number).job;
+    const auto take = [&](const LaunchState& state) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      if (number < compared_ && state.ops.at(number).compared->ok()) job = state.ops.at(number).job;
       return job != nullptr;
     };
     status = Await(take, absl::InfiniteFuture(), "");
-    if (status.ok()) status = Escort(number, *job);
+    if (status.ok()) status = AwaitOutcome(number, *job);
     if (!status.ok()) break;
     {
-      const MutexLock lock(board_->mutex);
-      board_->flights.erase(number);
+      std::map<int64_t, PendingOp>::node_type done;  // Its keep-alive goes after the lock.
+      const MutexLock lock(state_->mutex);
+      done = state_->ops.extract(number);
     }
     last_end_ = SteadyNow();
+    context_.predecessors.OnSuccess();
     job->Finish(context_.ledger, status);
   }
   context_.ledger.Fail(status);
   Close();
 }
 
-absl::Status Engine::Escort(int64_t number, const Job& job) {
+absl::Status Engine::AwaitOutcome(int64_t number, const Job& job) {
   const bool message = IsPointToPoint(job.entry.descriptor.kind);
   const absl::Time deadline =
       message ? job.entry.deadline() : std::max(job.entry.begun, last_end_) + job.entry.timeout;
-  // Expected from the start, so that a peer's death ends the waits below. NCCL may never notice it.
-  std::vector<Work> heard;
-  for (const Rank peer : peers_) {
-    heard.push_back(context_.signals.Expect(peer, {Topic::kLanded, tag_}));
-  }
   RETURN_IF_ERROR(Connect(deadline));
-  RETURN_IF_ERROR(Await([number](const Board& board)
-                            ABSL_NO_THREAD_SAFETY_ANALYSIS { return board.landed > number; },
-                        deadline, "all ranks began it, but it never ended on this rank's GPU"));
-  for (size_t i = 0; i < peers_.size(); ++i) {
-    heard[i] = All({heard[i], context_.signals.Tell(peers_[i], {Topic::kLanded, tag_})});
-  }
-  return context_.signals.Await(peers_, heard, deadline, "finish it");
+  return AwaitAll([number](const LaunchState& state)
+                      ABSL_NO_THREAD_SAFETY_ANALYSIS { return state.completed > number; },
+                  Topic::kCompleted, deadline,
+                  "all ranks began it, but it never ended on this rank's GPU");
+}
+
+absl::Status Engine::CheckGpusDiffer(absl::Time deadline) {
+  const uint64_t own = IdentityOf(gpu_);
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> theirs,
+                   context_.signals.Swap(peers_, {Topic::kGpu, tag_}, own, deadline));
+  const auto same = std::ranges::find(theirs, own);
+  if (same == theirs.end()) return absl::OkStatus();
+  const Roster& roster = context_.ledger.roster();
+  return Error(kBadArgument, roster.Describe(roster.rank()), " and ",
+               roster.Describe(peers_[same - theirs.begin()]), " are on the same GPU, and NCCL ",
+               "needs one for each. Start no more processes than there are GPUs, with each shard ",
+               "on that of its LOCAL_RANK; or share GPUs over the host backend, with ",
+               "STAYLINE_BACKEND=host or in C++ kHost");
 }
 
 // By now all members are known to be here, so the id will hardly go unused.
@@ -96,59 +143,107 @@ absl::Status Engine::ShareId(absl::Time deadline) {
     const Work told = context_.signals.Expect(members_[0], topic, MutableBytesOf(id));
     RETURN_IF_ERROR(context_.signals.Await(members_, {&told, 1}, deadline, "send NCCL's id"));
   }
-  const MutexLock lock(board_->mutex);
-  board_->id = id;
-  board_->changed.NotifyAll();
+  const MutexLock lock(state_->mutex);
+  state_->id = id;
+  state_->changed.NotifyAll();
   return absl::OkStatus();
 }
 
-absl::Status Engine::Await(absl::FunctionRef<bool(const Board&)> condition, absl::Time deadline,
-                           const std::string& otherwise) {
-  const MutexLock lock(board_->mutex);
-  while (!condition(*board_)) {
-    if (board_->stop) return context_.ledger.status();
-    RETURN_IF_ERROR(board_->error);
+absl::Status Engine::AwaitAll(absl::FunctionRef<bool(const LaunchState&)> condition,
+                              Topic::Kind topic, absl::Time deadline,
+                              const std::string& otherwise) {
+  // Expected from the start, so that a peer's death ends the wait. NCCL may never notice it.
+  std::vector<Work> heard;
+  for (const Rank peer : peers_) heard.push_back(context_.signals.Expect(peer, {topic, tag_}));
+  RETURN_IF_ERROR(Await(condition, deadline, otherwise));
+  for (size_t i = 0; i < peers_.size(); ++i) {
+    heard[i] = All({heard[i], context_.signals.Tell(peers_[i], {topic, tag_})});
+  }
+  return context_.signals.Await(peers_, heard, deadline,
+                                topic == Topic::kConnected ? "set NCCL up" : "finish it");
+}
+
+absl::Status Engine::Await(absl::FunctionRef<bool(const LaunchState&)> condition,
+                           absl::Time deadline, const std::string& otherwise) {
+  const bool idle = otherwise.empty();
+  const MutexLock lock(state_->mutex);
+  while (!condition(*state_)) {
+    if (state_->stop) return context_.ledger.status();
+    if (!idle && !state_->error.ok()) return Blame(state_->error);
     // Messages do not wait for each other, so each has its own deadline.
-    for (const auto& [number, flight] : board_->flights) {
-      if (!flight.descriptors.empty() || otherwise.empty()) break;
-      deadline = std::min(deadline, flight.job->entry.deadline());
+    for (const auto& [number, op] : state_->ops) {
+      if (idle || !op.place.has_value()) break;
+      deadline = std::min(deadline, op.job->entry.deadline());
     }
-    if (!board_->changed.Wait(board_->mutex, deadline)) {
+    if (!state_->changed.Wait(state_->mutex, deadline)) {
       return Error(kDeadline, "timed out: ", otherwise);
     }
   }
   return absl::OkStatus();
 }
 
+// NCCL's codes do not tell a lost peer from a fault here: a full /dev/shm and a peer's closed
+// socket are both system errors, and a peer lost during set-up can be an internal or a CUDA error.
+// The connections on the host do tell.
+absl::Status Engine::Blame(const absl::Status& error) {
+  const absl::Time until =
+      SteadyNow() + (peers_.empty() ? absl::ZeroDuration() : kTimeToHearOfALoss);
+  while (!state_->stop && state_->changed.Wait(state_->mutex, until)) {
+  }
+  if (state_->stop) return context_.ledger.status();
+  return error.code() == kPeerLost ? context_.predecessors.OnNetworkError(error) : error;
+}
+
 void Engine::Close() {
   Ledger& ledger = context_.ledger;
-  const absl::Time deadline = SteadyNow() + context_.abort_timeout;
-  std::map<int64_t, Flight> flights;
-  bool ended = false;
+  std::map<int64_t, PendingOp> ops;
+  absl::Status hang;
   {
-    const MutexLock lock(board_->mutex);
-    while (!board_->ended && board_->changed.Wait(board_->mutex, deadline)) {
+    const MutexLock lock(state_->mutex);
+    while (!state_->stop || compared_ < enqueued_) state_->changed.Wait(state_->mutex);
+    hang = AwaitDrain();
+    // If kernels may still use the buffers, the tasks and their keep-alives stay in the state.
+    ops = hang.ok() ? std::exchange(state_->ops, {}) : state_->ops;
+  }
+  if (hang.ok()) {
+    context_.predecessors.Adopt(std::move(launch_thread_), state_, ledger.roster().id());
+  } else {
+    Predecessors::Abandon(std::move(launch_thread_), hang, ledger.roster().id());
+  }
+  for (auto& [number, op] : ops) {
+    const absl::Status result = op.compared->ok() ? ledger.status() : *op.compared;
+    op.held.reset();
+    if (hang.ok()) {
+      op.job->Finish(ledger, result);
+    } else {
+      const absl::Status cause = ledger.End(op.job->entry, result);
+      op.job->promise.Complete(Error(kGpuFailed, cause.message(), "; ", hang.message()));
     }
-    ended = board_->ended;
-    flights = board_->flights;
-    closed_ = true;
   }
-  if (ended) {
-    pilot_.join();
-    for (const auto& [number, flight] : flights) flight.job->Finish(ledger, ledger.status());
-    return;
-  }
+}
 
-  // The kernels may still use the buffers, so the tasks and their keep-alives stay on the board.
-  pilot_.detach();
-  const std::string report = absl::StrCat(
-      "NCCL's abort has not ended after ", absl::FormatDuration(context_.abort_timeout),
-      " and is abandoned; a ProcessGroupBaby would survive that");
-  LogWarning(ledger.roster().id(), ": ", report);
-  for (const auto& [number, flight] : flights) {
-    const absl::Status cause = ledger.End(flight.job->entry, ledger.status());
-    flight.job->promise.Complete(Error(cause.code(), cause.message(), "; ", report));
+// A program may have queued much work ahead of an operation, and that is no hang before its
+// timeout.
+absl::Status Engine::AwaitDrain() {
+  using enum LaunchState::Drain;
+  absl::Time inputs_due = SteadyNow();
+  for (const auto& [number, op] : state_->ops) {
+    const Ledger::Entry& entry = op.job->entry;
+    inputs_due =
+        std::max(inputs_due, entry.begun + std::min(entry.timeout, context_.ledger.timeout()));
   }
+  while (state_->drain != kDone) {
+    const bool inputs = state_->drain == kInputs;
+    const absl::Time limit =
+        (inputs ? inputs_due : state_->drain_since) + context_.predecessors.abort_timeout();
+    if (SteadyNow() >= limit) {
+      return inputs ? Error(kGpuFailed, "GPU ", gpu_.index(),
+                            " hangs: the work ahead of an operation never ended")
+                    : context_.predecessors.AbortHangs();
+    }
+    state_->changed.Wait(state_->mutex, limit);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace stayline::nccl

@@ -42,7 +42,7 @@ struct Api {
 
   absl::Status Check(ncclResult_t result) const {
     if (result == ncclSuccess || result == ncclInProgress) return absl::OkStatus();
-    const bool network = result == ncclRemoteError || result == ncclSystemError;
+    const bool network = result == ncclRemoteError;
     const std::string detail = ncclGetLastError(nullptr);
     return Error(network ? kPeerLost : kGpuFailed, "NCCL: ", ncclGetErrorString(result),
                  detail.empty() ? "" : ": ", detail);

@@ -31,7 +31,8 @@ struct Call {
 };
 
 // A non-blocking communicator. All calls come from the thread that made it, whose current device is
-// its GPU. Errors are kPeerLost for the network's and kGpuFailed for the rest.
+// its GPU. Errors are kPeerLost for the network's and kGpuFailed for the rest, though a lost peer
+// can cause those too.
 class Comm {
  public:
   // Aborts, which makes the kernels end as if all were well. It may never return.

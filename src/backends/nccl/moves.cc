@@ -36,6 +36,16 @@ absl::Status Exchange(const Launch& launch) {
   return queue.gpu().Copy(outputs[queue.rank()].data, own.data, own.bytes(), queue.stream());
 }
 
+absl::Status GatherIntoSpare(Queue& queue, const Buffer& own, const Buffers& outputs) {
+  const size_t bytes = own.bytes();
+  ASSIGN_OR_RETURN(std::byte* const spare, queue.Spare(bytes * outputs.size()));
+  RETURN_IF_ERROR(queue.Issue(std::array{Call{OpKind::kAllGather, own.data, spare, bytes}}));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    RETURN_IF_ERROR(queue.gpu().Copy(outputs[i].data, spare + (i * bytes), bytes, queue.stream()));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ShareParts(Queue& queue, const Buffer& own, const Buffers& parts) {
@@ -56,6 +66,7 @@ absl::Status LaunchMove(const Launch& launch) {
   if (kind == OpKind::kAllGather && !launch.contiguous) {
     return ShareParts(launch.queue, first, outputs);
   }
+  if (!IsOneRun(outputs)) return GatherIntoSpare(launch.queue, first, outputs);
   const int root = IsPointToPoint(kind) ? 1 - launch.queue.rank() : launch.operation.root.value();
   return launch.queue.Issue(std::array{
       Call{kind, first.data, outputs.empty() ? nullptr : outputs[0].data, first.bytes(), root}});

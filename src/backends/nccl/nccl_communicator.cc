@@ -8,27 +8,32 @@
 #include "backends/nccl/nccl_communicator.h"
 
 #include <algorithm>
-#include <atomic>
 #include <map>
 #include <utility>
 #include <vector>
 
-#include "backends/host/algorithms.h"
 #include "backends/host/host_communicator.h"
 #include "backends/nccl/engine.h"
-#include "backends/nccl/sequencer.h"
 #include "base/status.h"
 
 namespace stayline::nccl {
 namespace {
 
-class NcclCommunicator final : public Communicator {
+// The bits of Topic::kTraits.
+constexpr uint64_t kLacksGpu = 1;
+constexpr uint64_t kFerried = 2;
+
+// No message can be put before a collective that has been launched. So after a message, this many
+// collectives wait until all ranks have come.
+constexpr int kCollectivesAfterAMessage = 64;
+
+class NcclCommunicator final : public Communicator, host::Handover {
  public:
   NcclCommunicator(std::shared_ptr<Ledger> shared, std::unique_ptr<host::Courier> courier,
-                   const Library& nccl, absl::Duration abort_timeout)
+                   const Library& nccl, Predecessors& predecessors)
       : Communicator(std::move(shared)),
         signals_(ledger(), std::move(courier)),
-        context_{ledger(), signals_, nccl, abort_timeout} {}
+        context_{ledger(), signals_, nccl, predecessors, sequencer_} {}
 
   ~NcclCommunicator() override {
     ledger().Abort("the group was closed");
@@ -41,33 +46,36 @@ class NcclCommunicator final : public Communicator {
     for (Engine* engine : engines) engine->Join();
   }
 
-  absl::Status Connect(host::Connections connections, Gpu* gpu) {
+  absl::Status Connect(host::Connections connections, Gpu* gpu, bool ferried) {
     const absl::Time deadline = connections.deadline;
     const std::stop_callback on_cancel(connections.cancel, [this] { ledger().Abort("cancelled"); });
-    const auto handover = [this](std::shared_ptr<Job> job, host::Mesh* mesh) {
-      if (mesh != nullptr) return PlaceCollective(std::move(job), *mesh);
-      return job->task.operation.kind == OpKind::kSend ? PlaceSend(job) : PlaceReceive(job);
-    };
-    ASSIGN_OR_RETURN(host_, host::HostCommunicator::Open(std::move(connections), handover));
-    ASSIGN_OR_RETURN(const bool all_have_gpus, AllSay(gpu != nullptr, deadline));
-    if (!all_have_gpus) return absl::OkStatus();
+    ASSIGN_OR_RETURN(host_, host::HostCommunicator::Open(std::move(connections), this));
+    uint64_t traits = (gpu == nullptr ? kLacksGpu : 0) | (ferried ? kFerried : 0);
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> of_peers,
+                     signals_.Swap(roster().peers(), {Topic::kTraits}, traits, deadline));
+    for (const uint64_t theirs : of_peers) traits |= theirs;
+    // A ferry may need a collective cut into slices, which the others would not know in time.
+    context_.predicts = (traits & kFerried) == 0;
+    if (gpu == nullptr || (traits & kLacksGpu) != 0) return absl::OkStatus();
     Engine* engine = nullptr;
     {
       const MutexLock lock(mutex_);
-      engine = &EngineFor(Operation::Barrier(), *gpu);
+      engine = collectives_ = &EngineFor(Operation::Barrier(), *gpu);
     }
     return engine->Connect(deadline);
   }
 
   Work Start(Task&& task) override {
     const OpKind kind = task.operation.kind;
-    const bool gpu_collective = task.gpu != nullptr && !IsPointToPoint(kind);
+    if (task.gpu != nullptr && IsPointToPoint(kind)) {
+      const MutexLock lock(mutex_);
+      collectives_to_hold_ = kCollectivesAfterAMessage;
+    }
     Work work = host_->Start(std::move(task));
-    if (!gpu_collective && kind != OpKind::kBarrier) return work;
+    if (kind != OpKind::kBarrier) return work;
     Work before;
     {
       const MutexLock lock(mutex_);
-      if (gpu_collective) return last_gpu_collective_ = work;
       before = last_gpu_collective_;
     }
     // Other operations on the host may overtake those on the GPU, but not a barrier.
@@ -75,66 +83,65 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  absl::StatusOr<bool> AllSay(bool yes, absl::Time deadline) {
-    std::vector<uint8_t> answers(roster().size(), yes ? 1 : 0);
-    std::vector<Work> works;
-    for (const Rank peer : roster().peers()) {
-      works.push_back(
-          All({signals_.Tell(peer, {Topic::kHasGpu}, BytesOf(answers[peer])),
-               signals_.Expect(peer, {Topic::kHasGpu}, MutableBytesOf(answers[peer]))}));
-    }
-    RETURN_IF_ERROR(signals_.Await(roster().peers(), works, deadline, "finish connecting"));
-    return std::ranges::count(answers, 0) == 0;
+  void OnQueued(const std::shared_ptr<Job>& job) override {
+    Gpu& gpu = *job->task.gpu;
+    const MutexLock lock(mutex_);
+    last_gpu_collective_ = job->promise.work();
+    if (!ledger().status().ok()) return;
+    collectives_ = &EngineFor(job->task.operation, gpu);
+    collectives_->Enqueue(
+        {.job = job,
+         .turn = roster().size() > 1 ? std::make_shared<LaunchTurn>(gpu) : nullptr,
+         .may_go_early = collectives_to_hold_ == 0});
+    collectives_to_hold_ = std::max(collectives_to_hold_ - 1, 0);
   }
 
-  void PlaceCollective(std::shared_ptr<Job> job, host::Mesh& mesh) {
-    const uint64_t bid =
-        Bid({std::move(job), {mesh.descriptors().begin(), mesh.descriptors().end()}});
-    const auto bids = host::ShareNumber(mesh, bid);
-    if (!bids.ok()) ledger().Fail(bids.status());
-    Settle(bid, bids.ok() ? std::ranges::max(*bids) : bid);
+  bool OnCompared(const absl::Status& result, std::span<const Descriptor> descriptors) override {
+    const MutexLock lock(mutex_);
+    return collectives_ != nullptr && collectives_->OnCompared(result, descriptors);
+  }
+
+  void OnMatched(const std::shared_ptr<Job>& job) override {
+    job->task.operation.kind == OpKind::kSend ? PlaceSend(job) : PlaceReceive(job);
   }
 
   void PlaceReceive(const std::shared_ptr<Job>& job) {
     const Operation& receive = job->task.operation;
-    const uint64_t bid = Bid({job});
-    const auto place = std::make_shared<uint64_t>();
+    const Place bid = sequencer_->Bid();
+    const auto place = std::make_shared<Place>();
     signals_.Tell(receive.root, {Topic::kBid, receive.tag}, BytesOf(bid));
     signals_.Expect(receive.root, {Topic::kPlace, receive.tag}, MutableBytesOf(*place), &job->entry)
-        .OnDone([=, this](const absl::Status& result) { Settle(bid, result.ok() ? *place : bid); });
+        .OnDone([=, this](const absl::Status& result) {
+          Settle(job, bid, result.ok() ? *place : bid);
+        });
   }
 
   void PlaceSend(const std::shared_ptr<Job>& job) {
     const Rank peer = job->task.operation.root;
     const int64_t tag = job->task.operation.tag;
-    const auto theirs = std::make_shared<uint64_t>();
+    const auto theirs = std::make_shared<Place>();
     signals_.Expect(peer, {Topic::kBid, tag}, MutableBytesOf(*theirs), &job->entry)
         .OnDone([=, this](const absl::Status& result) {
           if (!result.ok()) return job->Finish(ledger(), result);
-          const uint64_t bid = Bid({job});
-          const uint64_t place = std::max(bid, *theirs);
+          const Place bid = sequencer_->Bid();
+          const Place place = std::max(bid, *theirs);
           signals_.Tell(peer, {Topic::kPlace, tag}, BytesOf(place));
-          Settle(bid, place);
+          Settle(job, bid, place);
         });
   }
 
-  uint64_t Bid(Flight flight) {
-    const MutexLock lock(mutex_);
-    return sequencer_.Bid(std::move(flight));
-  }
-
-  // Every bid is settled, if only after a failure, so that no flight is left behind it.
-  void Settle(uint64_t bid, uint64_t place) {
+  // Every bid is settled, if only after a failure, so that no message is left behind it.
+  void Settle(const std::shared_ptr<Job>& settled, Place bid, Place place) {
     std::vector<std::shared_ptr<Job>> refused;
     {
       const MutexLock lock(mutex_);
-      for (Flight& flight : sequencer_.Settle(bid, place)) {
-        flight.launched = std::make_shared<std::atomic<bool>>(false);
-        flight.follows = std::exchange(last_launched_, flight.launched);
-        const Task& task = flight.job->task;
-        if (!ledger().status().ok() || !EngineFor(task.operation, *task.gpu).Enqueue(flight)) {
-          refused.push_back(flight.job);
-        }
+      messages_.emplace(place, settled);
+      for (const Place next : sequencer_->Settle(bid, place)) {
+        const std::shared_ptr<Job> job = std::move(messages_.extract(next).mapped());
+        const bool taken = ledger().status().ok() &&
+                           EngineFor(job->task.operation, *job->task.gpu)
+                               .Enqueue({.job = job, .compared = absl::OkStatus(), .place = next});
+        if (!taken) refused.push_back(job);
       }
     }
     for (const std::shared_ptr<Job>& job : refused) job->Finish(ledger(), ledger().status());
@@ -153,32 +160,34 @@ class NcclCommunicator final : public Communicator {
   }
 
   // The callbacks of `signals_` use all of these, so they outlive it.
+  const std::shared_ptr<Sequencer> sequencer_ = std::make_shared<Sequencer>(roster().rank());
   Mutex mutex_;
   Work last_gpu_collective_ ABSL_GUARDED_BY(mutex_);
-  Sequencer<Flight> sequencer_ ABSL_GUARDED_BY(mutex_){roster().rank()};
-  std::shared_ptr<std::atomic<bool>> last_launched_ ABSL_GUARDED_BY(mutex_) =
-      std::make_shared<std::atomic<bool>>(true);
+  int collectives_to_hold_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Those that are settled, while an earlier bid is not.
+  std::map<Place, std::shared_ptr<Job>> messages_ ABSL_GUARDED_BY(mutex_);
   // By berth. None is added after a failure.
   std::map<int, std::unique_ptr<Engine>> engines_ ABSL_GUARDED_BY(mutex_);
+  Engine* collectives_ ABSL_GUARDED_BY(mutex_) = nullptr;
 
   Signals signals_;
-  const Engine::Context context_;
+  Engine::Context context_;
   std::unique_ptr<Communicator> host_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(host::Connections connections,
-                                                               Gpu* gpu,
-                                                               absl::Duration abort_timeout) {
+                                                               Gpu* gpu, bool ferried,
+                                                               Predecessors& predecessors) {
   ASSIGN_OR_RETURN(const Library* nccl, Library::Load());
   ASSIGN_OR_RETURN(
       std::unique_ptr<host::Courier> courier,
       host::Courier::Open(*connections.ledger, std::move(connections.lanes[host::kSignalLane])));
   auto communicator = std::make_unique<NcclCommunicator>(connections.ledger, std::move(courier),
-                                                         *nccl, abort_timeout);
-  const absl::Status connected = communicator->Connect(std::move(connections), gpu);
-  // On record now, since the destructor may wait for NCCL's abort.
+                                                         *nccl, predecessors);
+  const absl::Status connected = communicator->Connect(std::move(connections), gpu, ferried);
+  // On record now, since the destructor may wait for the GPU.
   if (!connected.ok()) communicator->ledger().Fail(connected);
   RETURN_IF_ERROR(connected);
   return communicator;

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 
 #include "backends/host/switchboard.h"
+#include "backends/nccl/predecessors.h"
 #include "device/gpu.h"
 #include "group/communicator.h"
 
@@ -14,10 +14,11 @@ namespace stayline::nccl {
 
 // A communicator that gives GPU buffers to NCCL, and host buffers to the host backend. It takes all
 // three lanes. `gpu` is null if the group has yet to see a GPU buffer. If no rank's is, NCCL is set
-// up here, and otherwise in the first collective that needs it.
+// up here, and otherwise in the first collective that needs it. `ferried` says that buffers may
+// come by ferry. `predecessors` outlives the communicator.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(host::Connections connections,
-                                                               Gpu* gpu,
-                                                               absl::Duration abort_timeout);
+                                                               Gpu* gpu, bool ferried,
+                                                               Predecessors& predecessors);
 
 }  // namespace stayline::nccl
 

@@ -1,9 +1,11 @@
 // Reductions. Most are NCCL's own. An average is its sum and then our division, since ncclAvg would
 // count the ranks that do not contribute, and round 1/n to the type.
 //
-// The rest are folded: each part of the result has an owner, which receives that part from all
-// contributors into scratch memory and combines them with our kernel, in rank order. It moves as
-// many bytes as a ring would, but through more launches.
+// The rest are those that NCCL lacks, or in which its answer is not the host's: its minimum and
+// maximum drop NaN, and a sum of float16 overflows where the average would not. They are folded:
+// each part of the result has an owner, which receives that part from all contributors into scratch
+// memory and combines them with our kernel, in rank order. It moves as many bytes as a ring would,
+// but through more launches.
 
 #include <algorithm>
 #include <bit>
@@ -25,41 +27,75 @@ std::optional<ReduceOp> NativeOperator(ReduceOp op, DType dtype) {
     return AsLogic(op) == ReduceOp::kBitOr ? ReduceOp::kMax : ReduceOp::kMin;
   }
   if (IsBitwise(op) || dtype == DType::kInt16 || dtype == DType::kUint16) return std::nullopt;
+  if (IsFloat(dtype) && (op == ReduceOp::kMin || op == ReduceOp::kMax)) return std::nullopt;
+  if (dtype == DType::kFloat16 && op == ReduceOp::kAvg) return std::nullopt;
   return op == ReduceOp::kAvg ? ReduceOp::kSum : op;
 }
 
-absl::Status ReduceNatively(const Launch& launch, ReduceOp native) {
+// Where NCCL finds all of this rank's input, which is the identity if it has no weight.
+absl::StatusOr<const void*> WholeInput(const Launch& launch, const Buffer& output) {
   Queue& queue = launch.queue;
+  const Operation& operation = launch.operation;
+  const Buffers& inputs = launch.operands.inputs;
+  if (operation.weight > 0 && (!launch.contiguous || IsOneRun(inputs))) return inputs[0].data;
+  Buffer whole = output;
+  if (operation.kind != OpKind::kAllReduce) {
+    whole.count = inputs.size() * inputs[0].count;
+    ASSIGN_OR_RETURN(whole.data, queue.Spare(whole.bytes()));
+  }
+  if (operation.weight == 0) {
+    RETURN_IF_ERROR(ReduceOnGpu(queue.gpu(), {}, operation.reduce_op, whole, queue.stream()));
+    return whole.data;
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Buffer part = whole.Slice(i * inputs[i].count, inputs[i].count);
+    RETURN_IF_ERROR(queue.gpu().Copy(part.data, inputs[i].data, part.bytes(), queue.stream()));
+  }
+  return whole.data;
+}
+
+// Issues `calls`, which are sums, and divides. Without descriptors the ranks' weights are added up
+// on the device too.
+absl::Status Average(const Launch& launch, std::vector<Call> calls, const Buffer& output) {
+  Queue& queue = launch.queue;
+  if (!launch.descriptors.empty()) {
+    int64_t total_weight = 0;
+    for (const Descriptor& one : launch.descriptors) total_weight += one.weight;
+    RETURN_IF_ERROR(queue.Issue(calls));
+    return DivideOnGpu(queue.gpu(), output, total_weight, queue.stream());
+  }
+  int64_t* const total = queue.counter();
+  const auto own = static_cast<uint64_t>(launch.operation.weight);
+  RETURN_IF_ERROR(queue.gpu().Launch(FillKernel{total, 1, own, sizeof(own)}, queue.stream()));
+  calls.push_back({OpKind::kAllReduce, total, total, 1, 0, DType::kInt64});
+  RETURN_IF_ERROR(queue.Issue(calls));
+  return DivideOnGpu(queue.gpu(), output, total, queue.stream());
+}
+
+absl::Status ReduceNatively(const Launch& launch, ReduceOp native) {
   const Operation& operation = launch.operation;
   const auto& [inputs, outputs] = launch.operands;
   const Buffer output = outputs.empty() ? inputs[0].Slice(0, 0) : outputs[0];
-  Call call = {.kind = operation.kind,
-               .input = inputs[0].data,
-               .output = outputs.empty() ? nullptr : output.data,
-               .count = inputs[0].count,
-               .root = operation.root,
-               .dtype = output.dtype,
-               .op = native,
-               .scale = operation.scale};
-  if (operation.weight == 0) {
-    RETURN_IF_ERROR(ReduceOnGpu(queue.gpu(), {}, operation.reduce_op, output, queue.stream()));
-    call.input = output.data;
-    call.scale = 1;
-  }
+  ASSIGN_OR_RETURN(const void* const input, WholeInput(launch, output));
+  const Call call = {.kind = operation.kind,
+                     .input = input,
+                     .output = outputs.empty() ? nullptr : output.data,
+                     .count = inputs[0].count,
+                     .root = operation.root,
+                     .dtype = output.dtype,
+                     .op = native,
+                     .scale = operation.weight > 0 ? operation.scale : 1};
   std::vector<Call> calls = {call};
   if (operation.kind == OpKind::kReduceScatter && !launch.contiguous) {
     calls.clear();
     for (int root = 0; root < std::ssize(inputs); ++root) {
       calls.push_back({OpKind::kReduce, inputs[root].data,
-                       root == queue.rank() ? output.data : nullptr, inputs[root].count, root,
-                       call.dtype, call.op, call.scale});
+                       root == launch.queue.rank() ? output.data : nullptr, inputs[root].count,
+                       root, call.dtype, call.op, call.scale});
     }
   }
-  RETURN_IF_ERROR(queue.Issue(calls));
-  if (operation.reduce_op != ReduceOp::kAvg) return absl::OkStatus();
-  int64_t total_weight = 0;
-  for (const Descriptor& one : launch.descriptors) total_weight += one.weight;
-  return DivideOnGpu(queue.gpu(), output, total_weight, queue.stream());
+  if (operation.reduce_op == ReduceOp::kAvg) return Average(launch, std::move(calls), output);
+  return launch.queue.Issue(calls);
 }
 
 // `parts` has this rank's input for each owner. One of them from each rank fits into a `slot`.
@@ -70,8 +106,10 @@ absl::Status FoldRound(const Launch& launch, const Buffers& parts, const Buffer&
   std::vector<Addend> addends;
   for (int peer = 0; peer < std::ssize(parts); ++peer) {
     const Descriptor& theirs = launch.descriptors[peer];
-    std::byte* const room = scratch + (peer * slot);
-    addends.push_back({room, theirs.weight, std::bit_cast<double>(theirs.scale_bits)});
+    std::byte* const room = scratch + (addends.size() * slot);
+    if (theirs.weight > 0) {
+      addends.push_back({room, theirs.weight, std::bit_cast<double>(theirs.scale_bits)});
+    }
     const size_t sent = launch.operation.weight > 0 ? parts[peer].bytes() : 0;
     if (peer == queue.rank()) {
       RETURN_IF_ERROR(queue.gpu().Copy(room, parts[peer].data, sent, queue.stream()));
@@ -157,13 +195,19 @@ absl::Status LaunchReduction(const Launch& launch) {
     return ReduceQuantized(medium, Rank(launch.queue.rank()), launch.descriptors, launch.operands,
                            scratch);
   }
-  const std::optional<ReduceOp> native =
-      NativeOperator(launch.operation.reduce_op, launch.operands.any().dtype);
+  if (!launch.descriptors.empty() && !IsOneCall(launch.descriptors)) return Fold(launch);
+  return ReduceNatively(launch,
+                        *NativeOperator(launch.operation.reduce_op, launch.operands.any().dtype));
+}
+
+bool IsOneCall(std::span<const Descriptor> descriptors) {
+  const Descriptor& any = descriptors[0];
+  if (!IsReduction(any.kind)) return !IsExchange(any.kind);
   // A rank that does not contribute needs memory for the identity, and only in an all-reduce is its
   // output sure to be large enough.
-  const bool fits = launch.operation.kind == OpKind::kAllReduce ||
-                    std::ranges::all_of(launch.descriptors, &Descriptor::weight);
-  return native.has_value() && fits ? ReduceNatively(launch, *native) : Fold(launch);
+  const bool fits =
+      any.kind == OpKind::kAllReduce || std::ranges::all_of(descriptors, &Descriptor::weight);
+  return fits && !any.quantized() && NativeOperator(any.reduce_op, any.dtype).has_value();
 }
 
 }  // namespace stayline::nccl

@@ -37,6 +37,18 @@ absl::Status Signals::Await(std::span<const Rank> peers, std::span<const Work> w
   return result.ok() ? result : ledger_.status();
 }
 
+absl::StatusOr<std::vector<uint64_t>> Signals::Swap(std::span<const Rank> peers, Topic topic,
+                                                    uint64_t own, absl::Time deadline) {
+  std::vector<uint64_t> theirs(peers.size());
+  std::vector<Work> works;
+  for (size_t i = 0; i < peers.size(); ++i) {
+    works.push_back(All(
+        {Tell(peers[i], topic, BytesOf(own)), Expect(peers[i], topic, MutableBytesOf(theirs[i]))}));
+  }
+  RETURN_IF_ERROR(Await(peers, works, deadline, "finish connecting"));
+  return theirs;
+}
+
 Work Signals::Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,
                    std::shared_ptr<void> keep_alive) {
   const Promise promise;

@@ -8,8 +8,10 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 #include "backends/host/courier.h"
@@ -21,11 +23,13 @@ namespace stayline::nccl {
 // Notes with the same topic arrive in order. The numbers are part of the wire format.
 struct Topic {
   enum Kind : uint8_t {
-    kHasGpu = 1,  // One byte: whether the rank knows its GPU when it is configured.
-    kId = 2,      // NCCL's unique id.
-    kBid = 3,     // From a message's receiver, once it is matched: see Sequencer.
-    kPlace = 4,   // The sender's answer.
-    kLanded = 5,  // No bytes: an operation has ended on the rank's GPU, and was not aborted.
+    kTraits = 1,     // What the rank knows of itself when it is configured.
+    kGpu = 2,        // Which GPU it is on.
+    kId = 3,         // NCCL's unique id.
+    kConnected = 4,  // No bytes: NCCL is set up.
+    kBid = 5,        // From a message's receiver, once it is matched: see Sequencer.
+    kPlace = 6,      // The sender's answer.
+    kCompleted = 7,  // No bytes: an operation has ended on the rank's GPU, and was not aborted.
   };
 
   Kind kind;
@@ -47,6 +51,10 @@ class Signals {
   // kDeadline, the names of those that are late, and what they `did_not` do.
   absl::Status Await(std::span<const Rank> peers, std::span<const Work> works, absl::Time deadline,
                      const std::string& did_not);
+
+  // Tells each of `peers` a number, and returns theirs.
+  absl::StatusOr<std::vector<uint64_t>> Swap(std::span<const Rank> peers, Topic topic, uint64_t own,
+                                             absl::Time deadline);
 
  private:
   Work Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,

@@ -9,6 +9,8 @@ absl::Status Gpu::CheckDriver() {
   return Error(kUnsupported, "no GPU can be used: Stayline was built without the CUDA Toolkit");
 }
 
+absl::StatusOr<int> Gpu::Count() { return CheckDriver(); }
+
 absl::StatusOr<Gpu*> Gpu::Open(int /*index*/) { return CheckDriver(); }
 
 }  // namespace stayline

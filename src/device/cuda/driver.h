@@ -25,10 +25,12 @@ struct Driver {
   STAYLINE_IMPORT(cuDeviceGetCount);
   STAYLINE_IMPORT(cuDeviceGet);
   STAYLINE_IMPORT(cuDeviceGetName);
+  STAYLINE_IMPORT(cuDeviceGetUuid);
   STAYLINE_IMPORT(cuDevicePrimaryCtxRetain);
   STAYLINE_IMPORT(cuCtxPushCurrent);
   STAYLINE_IMPORT(cuCtxPopCurrent);
   STAYLINE_IMPORT(cuCtxSetCurrent);
+  STAYLINE_IMPORT(cuThreadExchangeStreamCaptureMode);
   STAYLINE_IMPORT(cuPointerGetAttribute);
   STAYLINE_IMPORT(cuMemAlloc);
   STAYLINE_IMPORT(cuMemFree);
@@ -41,6 +43,7 @@ struct Driver {
   STAYLINE_IMPORT(cuIpcCloseMemHandle);
   STAYLINE_IMPORT(cuStreamCreate);
   STAYLINE_IMPORT(cuStreamDestroy);
+  STAYLINE_IMPORT(cuStreamIsCapturing);
   STAYLINE_IMPORT(cuStreamSynchronize);
   STAYLINE_IMPORT(cuStreamWaitEvent);
   STAYLINE_IMPORT(cuEventCreate);
@@ -48,6 +51,7 @@ struct Driver {
   STAYLINE_IMPORT(cuEventQuery);
   STAYLINE_IMPORT(cuModuleLoadData);
   STAYLINE_IMPORT(cuModuleGetFunction);
+  STAYLINE_IMPORT(cuLaunchHostFunc);
   STAYLINE_IMPORT(cuLaunchKernel);
 };
 

@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <tuple>
 #include <utility>
 #include <vector>
+
+#include "absl/memory/memory.h"
 
 #include "base/mutex.h"
 #include "base/status.h"
 #include "device/cuda/driver.h"
 
-// kernels.cu for each architecture, as bin2c writes it out.
+// kernels.cu, as bin2c writes it out: compiled for each architecture, and as PTX for older drivers.
 extern "C" const long long stayline_kernel_image[];
+extern "C" const long long stayline_kernel_image_ptx[];
 
 namespace stayline {
 namespace {
@@ -32,7 +36,15 @@ class CudaGpu final : public Gpu {
     return text.data();
   }
 
+  std::array<char, 16> uuid() const override {
+    CUuuid uuid = {};
+    cu_.cuDeviceGetUuid(&uuid, device_);
+    return std::bit_cast<std::array<char, 16>>(uuid);
+  }
+
   absl::Status MakeCurrent() const override {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cu_.cuThreadExchangeStreamCaptureMode(&mode);
     return cu_.Check(cu_.cuCtxSetCurrent(context_), "choosing the GPU");
   }
 
@@ -96,6 +108,13 @@ class CudaGpu final : public Gpu {
   }
 
   absl::StatusOr<Event> Record(void* stream) override {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    RETURN_IF_ERROR(
+        Call("marking a stream", cu_.cuStreamIsCapturing, static_cast<CUstream>(stream), &capture));
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+      return Error(kUnsupported, "a buffer's stream is being captured into a CUDA graph, whose ",
+                   "replay would not communicate; keep Stayline's operations outside the graph");
+    }
     CUevent event = TakeIdleEvent();
     if (event == nullptr) {
       RETURN_IF_ERROR(Call("making an event", cu_.cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
@@ -131,6 +150,21 @@ class CudaGpu final : public Gpu {
                 static_cast<CUstream>(stream));
   }
 
+  absl::Status Notify(std::function<void()> callback, void* stream) override {
+    using Callback = std::function<void()>;
+    auto owner = std::make_unique<Callback>(std::move(callback));
+    const CUhostFn run = [](void* data) { (*absl::WrapUnique(static_cast<Callback*>(data)))(); };
+    RETURN_IF_ERROR(Call("watching a stream", cu_.cuLaunchHostFunc, static_cast<CUstream>(stream),
+                         run, owner.get()));
+    std::ignore = owner.release();
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(const ChecksumKernel& kernel, void* stream) override {
+    RETURN_IF_ERROR(LoadKernels());
+    return LaunchOver(checksum_, kernel, stream);
+  }
+
   absl::Status Launch(const CombineKernel& kernel, void* stream) override {
     RETURN_IF_ERROR(LoadKernels());
     return LaunchOver(combine_, kernel, stream);
@@ -154,10 +188,15 @@ class CudaGpu final : public Gpu {
   absl::Status LoadKernels() override {
     const MutexLock lock(loading_);
     if (fill_ != nullptr) return absl::OkStatus();
-    constexpr const char* kWhat =
-        "loading Stayline's kernels, which need a driver as new as the build's toolkit";
+    constexpr const char* kWhat = "loading Stayline's kernels";
     CUmodule module = nullptr;
-    RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleLoadData, &module, &stayline_kernel_image[0]));
+    if (InContext(cu_.cuModuleLoadData, &module, &stayline_kernel_image[0]) != CUDA_SUCCESS) {
+      RETURN_IF_ERROR(
+          Call("compiling Stayline's kernels, which were built for a newer driver or "
+               "another GPU",
+               cu_.cuModuleLoadData, &module, &stayline_kernel_image_ptx[0]));
+    }
+    RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &checksum_, module, "StaylineChecksum"));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &combine_, module, "StaylineCombine"));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &quantize_, module, "StaylineQuantize"));
     RETURN_IF_ERROR(Call(kWhat, cu_.cuModuleGetFunction, &finite_, module, "StaylineFinite"));
@@ -172,7 +211,11 @@ class CudaGpu final : public Gpu {
     if (const CUresult pushed = cu_.cuCtxPushCurrent(context_); pushed != CUDA_SUCCESS) {
       return pushed;
     }
+    // Else a query or an allocation would invalidate any graph that the program is capturing.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cu_.cuThreadExchangeStreamCaptureMode(&mode);
     const CUresult result = function(arguments...);
+    cu_.cuThreadExchangeStreamCaptureMode(&mode);
     CUcontext popped = nullptr;
     cu_.cuCtxPopCurrent(&popped);
     return result;
@@ -223,6 +266,7 @@ class CudaGpu final : public Gpu {
   std::vector<CUevent> idle_events_ ABSL_GUARDED_BY(mutex_);
 
   Mutex loading_;  // The functions are written under it, and constant once `fill_` is set.
+  CUfunction checksum_ = nullptr;
   CUfunction combine_ = nullptr;
   CUfunction quantize_ = nullptr;
   CUfunction finite_ = nullptr;
@@ -231,8 +275,7 @@ class CudaGpu final : public Gpu {
 
 absl::StatusOr<Gpu*> OpenAnew(int index) {
   ASSIGN_OR_RETURN(const cuda::Driver* cu, cuda::Driver::Get());
-  int count = 0;
-  RETURN_IF_ERROR(cu->Check(cu->cuDeviceGetCount(&count), "counting GPUs"));
+  ASSIGN_OR_RETURN(const int count, Gpu::Count());
   if (index < 0 || index >= count) {
     return Error(kBadArgument, "there is no GPU ", index, "; this process sees ", count);
   }
@@ -247,6 +290,13 @@ absl::StatusOr<Gpu*> OpenAnew(int index) {
 
 absl::Status Gpu::CheckDriver() {
   return Annotate(cuda::Driver::Get().status(), "no GPU can be used");
+}
+
+absl::StatusOr<int> Gpu::Count() {
+  ASSIGN_OR_RETURN(const cuda::Driver* cu, cuda::Driver::Get());
+  int count = 0;
+  RETURN_IF_ERROR(cu->Check(cu->cuDeviceGetCount(&count), "counting GPUs"));
+  return count;
 }
 
 absl::StatusOr<Gpu*> Gpu::Open(int index) {

@@ -48,14 +48,20 @@ __device__ void Combine(const CombineKernel& kernel) {
   using Divisor = std::conditional_t<std::is_integral_v<T>, Whole, T>;
   using Scale = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
   const auto* left = static_cast<const Stored*>(kernel.left);
-  const auto* right = static_cast<const Stored*>(kernel.right);
+  const int64_t divisor =
+      kernel.divisor_on_device != nullptr ? *kernel.divisor_on_device : kernel.divisor;
   ForEachIndex(kernel.count, [&](uint64_t i) {
-    auto value = static_cast<T>(right[i]);
-    if (kernel.op == ReduceOp::kPremulSum) {
-      value = Apply(ReduceOp::kProduct, value, static_cast<T>(static_cast<Scale>(kernel.scale)));
+    const auto right = [&](uint64_t addend) {
+      const void* start = static_cast<const char*>(kernel.right) + (addend * kernel.stride);
+      const auto value = static_cast<T>(static_cast<const Stored*>(start)[i]);
+      if (kernel.op != ReduceOp::kPremulSum) return value;
+      return Apply(ReduceOp::kProduct, value, static_cast<T>(static_cast<Scale>(kernel.scale)));
+    };
+    T value = left == nullptr ? right(0) : Apply(kernel.op, static_cast<T>(left[i]), right(0));
+    for (uint64_t addend = 1; addend < kernel.addends; ++addend) {
+      value = Apply(kernel.op, value, right(addend));
     }
-    if (left != nullptr) value = Apply(kernel.op, static_cast<T>(left[i]), value);
-    if (kernel.divisor != 1) value = static_cast<T>(value / static_cast<Divisor>(kernel.divisor));
+    if (divisor > 1) value = static_cast<T>(value / static_cast<Divisor>(divisor));
     static_cast<Stored*>(kernel.output)[i] = static_cast<Stored>(value);
   });
 }
@@ -75,6 +81,23 @@ __device__ void FlagNonFinite(const FiniteKernel& kernel) {
       *static_cast<uint8_t*>(kernel.flag) = 1;
     }
   });
+}
+
+__device__ uint64_t WordOf(const ChecksumKernel& kernel, uint64_t index) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(kernel.input) + (8 * index);
+  const uint64_t left = kernel.count - (8 * index);
+  if (left >= 8 && reinterpret_cast<uintptr_t>(bytes) % 8 == 0) {
+    return *reinterpret_cast<const uint64_t*>(bytes);
+  }
+  uint64_t word = 0;
+  for (uint64_t i = 0; i < 8 && i < left; ++i) word |= uint64_t{bytes[i]} << (8 * i);
+  return word;
+}
+
+// All threads of a warp call it.
+__device__ void AddTo(unsigned long long* total, unsigned long long own) {
+  for (int other = warpSize / 2; other > 0; other /= 2) own += __shfl_xor_sync(~0U, own, other);
+  if (threadIdx.x % warpSize == 0) atomicAdd(total, own);
 }
 
 // A warp takes a block at a time, and its threads take the block's elements in turn.
@@ -191,7 +214,20 @@ extern "C" __global__ void StaylineFinite(FiniteKernel kernel) {
   if (kernel.element_size == 8) FlagNonFinite<uint64_t>(kernel);
 }
 
-// A block of the grid is whole warps.
+// For these two, a block of the grid is whole warps.
+extern "C" __global__ void StaylineChecksum(ChecksumKernel kernel) {
+  uint64_t words = 0;
+  uint64_t products = 0;
+  ForEachIndex((kernel.count + 7) / 8, [&](uint64_t i) {
+    const uint64_t word = WordOf(kernel, i);
+    const uint64_t keyed = word ^ ((i + 1) * kChecksumKey);
+    words += word;
+    products += (keyed & 0xffff'ffff) * (keyed >> 32);
+  });
+  AddTo(static_cast<unsigned long long*>(kernel.sums), words);
+  AddTo(static_cast<unsigned long long*>(kernel.sums) + 1, products);
+}
+
 extern "C" __global__ void StaylineQuantize(QuantizeKernel kernel) {
   if (kernel.dtype == DType::kFloat32) Quantize<float>(kernel);
   if (kernel.dtype == DType::kFloat64) Quantize<double>(kernel);

@@ -102,8 +102,8 @@ struct ManagerOptions {
   // nothing to lose. Default: $STAYLINE_DRAIN_ON_SIGTERM.
   std::optional<bool> drain_on_sigterm = {};
   // Ends this process with status 1 if the Manager still lives this long after the replica has lost
-  // a shard, as when it waits for that in a collective of its own. Default: $STAYLINE_WATCHDOG,
-  // else never.
+  // a shard, as when it waits for that in a collective of its own; or if the process does after its
+  // GPU has hung. Time spent saving does not count. Default: $STAYLINE_WATCHDOG, else 30 seconds.
   std::optional<absl::Duration> watchdog = {};
   // Ends the replica at once, as if it had died. Create, and every call that is waiting or comes
   // later, fails with kAborted; an open step does not commit here.

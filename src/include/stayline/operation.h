@@ -127,6 +127,9 @@ struct Operation {
   // Released once nothing can touch the buffers, which a Wait that times out does not imply. The
   // thread that does so keeps later operations' deadlines: it must not be made to wait for a GPU.
   std::shared_ptr<void> keep_alive = {};
+  // The buffers come from an allocator that reuses memory in stream order, as PyTorch's does. So
+  // `keep_alive` is released as soon as Work::WaitOnStream has made a stream wait.
+  bool stream_ordered = false;
 
   // The caller is going to wait, so Submit may run the operation on the calling thread.
   bool blocking = false;

@@ -4,6 +4,7 @@
 #define STAYLINE_PROCESS_GROUP_H_
 
 #include <cstdint>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -61,6 +62,12 @@ class ProcessGroup {
   // Aborts the present membership and builds a new one, returning when all ranks have joined.
   // An operation submitted meanwhile fails with kAborted.
   virtual absl::Status Configure(const ConfigureOptions& options) = 0;
+
+  // Names the group's GPU, as BackendOptions::device_ids does, so that Configure sets NCCL up and
+  // the first operation need not. kBadArgument if it has another.
+  virtual absl::Status UseGpu(int /*index*/) { return absl::OkStatus(); }
+  // The GPU whose buffers the group gives to NCCL, if it does and knows which.
+  virtual std::optional<int> nccl_gpu() const { return std::nullopt; }
 
   // Starts an operation. Every error comes back through the Work.
   virtual Work Submit(Operation operation) = 0;

@@ -31,7 +31,8 @@ class Work {
 
   // Makes what is queued on the cudaStream_t `stream` from now on come after the operation. For GPU
   // buffers on NCCL this blocks only until the operation has been launched, so OK does not mean
-  // that it will succeed: Wait, or Manager::Commit, has the last word. For any other it is Wait.
+  // that it will succeed: Wait has the last word, or the Commit of a step that is open at this
+  // call, whichever group the operation is of. For any other operation it is Wait.
   absl::Status WaitOnStream(void* stream) const;
 
   // Calls `callback` once with the result: here and now if the Work is done, otherwise on the

@@ -143,7 +143,8 @@ absl::Status Servant::Configure(const wire::baby::Configure& configure) {
                      ReceiveLinks(cord_.socket(), ledger->roster(), waiter));
   }
   RETURN_IF_ERROR(Prepare(configure.prepare()));
-  ASSIGN_OR_RETURN(communicator_, OpenCommunicator(options, std::move(connections), claim_.gpu()));
+  ASSIGN_OR_RETURN(communicator_,
+                   backend_.emplace(options, true).Open(std::move(connections), claim_.gpu()));
   configured_.count_down();
   return absl::OkStatus();
 }

@@ -5,6 +5,7 @@
 #include <functional>
 #include <latch>
 #include <memory>
+#include <optional>
 #include <stop_token>
 
 #include "absl/status/status.h"
@@ -14,6 +15,7 @@
 #include "group/communicator.h"
 #include "wrappers/baby/child/mappings.h"
 #include "wrappers/baby/cord.h"
+#include "wrappers/backends.h"
 
 namespace stayline::baby {
 
@@ -40,6 +42,7 @@ class Servant {
   Mappings mappings_;
   DeviceClaim claim_;
   std::latch configured_{1};  // Publishes `communicator_` to the other line's thread.
+  std::optional<Backend> backend_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<std::stop_callback<std::function<void()>>> on_failure_;
 

@@ -1,0 +1,73 @@
+#include "cli/gpus.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <span>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+#include "base/environment.h"
+#include "base/status.h"
+#include "device/gpu.h"
+
+namespace stayline::cli {
+namespace {
+
+// As for CUDA, the list ends before a negative number.
+std::vector<std::string> NamedGpus(absl::string_view list) {
+  std::vector<std::string> gpus;
+  for (absl::string_view name : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+    name = absl::StripAsciiWhitespace(name);
+    if (absl::StartsWith(name, "-")) break;
+    gpus.emplace_back(name);
+  }
+  return gpus;
+}
+
+// A child asks the driver, so that the launcher holds no GPU and outlives a driver that hangs.
+std::vector<std::string> InstalledGpus() {
+  constexpr unsigned kPatienceSeconds = 60;
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(kPatienceSeconds);
+    _exit(std::min(Gpu::Count().value_or(0), 255));
+  }
+  int status = 0;
+  if (child < 0 || TEMP_FAILURE_RETRY(waitpid(child, &status, 0)) < 0 || !WIFEXITED(status))
+    return {};
+  std::vector<std::string> gpus;
+  for (int i = 0; i < WEXITSTATUS(status); ++i) gpus.push_back(absl::StrCat(i));
+  return gpus;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> DivideGpus(int replicas, int shards) {
+  std::vector<std::string> parts;
+  const char* const named = std::getenv(kVisibleGpusVariable);  // NOLINT(concurrency-mt-unsafe)
+  if (named == nullptr && replicas == 1) return parts;
+  const std::vector<std::string> gpus = named != nullptr ? NamedGpus(named) : InstalledGpus();
+  const size_t each = gpus.size() / replicas;
+  if (std::cmp_less(each, shards)) {
+    const bool may_share = absl::EqualsIgnoreCase(Environment("STAYLINE_BACKEND"), "host");
+    if (named == nullptr || gpus.empty() || may_share) return parts;
+    return Error(kBadArgument, "this run has ", replicas * shards,
+                 " processes, and NCCL needs a GPU ", "for each, but ", kVisibleGpusVariable,
+                 " names ", gpus.size(),
+                 ". Start fewer; or set STAYLINE_BACKEND=host, which lets them share; or give ",
+                 "--share_gpus if the program needs none or picks its own");
+  }
+  for (int i = 0; i < replicas; ++i) {
+    parts.push_back(absl::StrJoin(std::span(gpus).subspan(i * each, each), ","));
+  }
+  return parts;
+}
+
+}  // namespace stayline::cli
