@@ -49,25 +49,25 @@ std::vector<std::string> InstalledGpus() {
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> DivideGpus(int replicas, int shards) {
-  std::vector<std::string> parts;
+absl::StatusOr<GpuPlan> DivideGpus(int replicas, int shards) {
+  GpuPlan plan;
+  if (replicas * shards == 1) return plan;
   const char* const named = std::getenv(kVisibleGpusVariable);  // NOLINT(concurrency-mt-unsafe)
-  if (named == nullptr && replicas == 1) return parts;
   const std::vector<std::string> gpus = named != nullptr ? NamedGpus(named) : InstalledGpus();
   const size_t each = gpus.size() / replicas;
-  if (std::cmp_less(each, shards)) {
-    const bool may_share = absl::EqualsIgnoreCase(Environment("STAYLINE_BACKEND"), "host");
-    if (named == nullptr || gpus.empty() || may_share) return parts;
-    return Error(kBadArgument, "this run has ", replicas * shards,
-                 " processes, and NCCL needs a GPU ", "for each, but ", kVisibleGpusVariable,
-                 " names ", gpus.size(),
-                 ". Start fewer; or set STAYLINE_BACKEND=host, which lets them share; or give ",
-                 "--share_gpus if the program needs none or picks its own");
+  if (std::cmp_greater_equal(each, shards)) {
+    for (int i = 0; i < replicas; ++i) {
+      plan.parts.push_back(absl::StrJoin(std::span(gpus).subspan(i * each, each), ","));
+    }
+  } else if (!gpus.empty() && !absl::EqualsIgnoreCase(Environment("STAYLINE_BACKEND"), "host")) {
+    plan.shortage = absl::StrCat(
+        "this run has ", replicas * shards, " processes, and NCCL needs a GPU for each, but ",
+        named != nullptr ? "CUDA_VISIBLE_DEVICES names " : "the machine has ", gpus.size(),
+        ". Start fewer; or set STAYLINE_BACKEND=host, which lets them share; or give --share_gpus "
+        "if not all of them need one");
+    if (named != nullptr) return Error(kBadArgument, plan.shortage);
   }
-  for (int i = 0; i < replicas; ++i) {
-    parts.push_back(absl::StrJoin(std::span(gpus).subspan(i * each, each), ","));
-  }
-  return parts;
+  return plan;
 }
 
 }  // namespace stayline::cli

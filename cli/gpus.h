@@ -13,10 +13,16 @@ namespace stayline::cli {
 
 inline constexpr const char* kVisibleGpusVariable = "CUDA_VISIBLE_DEVICES";
 
-// A value of that variable for each replica, or nothing if it is to stay as it is. Too few GPUs are
-// an error if the variable names them. Otherwise the program may need none, and if it does, its
-// group refuses two ranks on one.
-absl::StatusOr<std::vector<std::string>> DivideGpus(int replicas, int shards);
+struct GpuPlan {
+  // A value of that variable for each replica, or nothing if it is to stay as it is.
+  std::vector<std::string> parts;
+  // Says that the machine has too few. A program may need none, so that is an error only once it
+  // sets NCCL up.
+  std::string shortage;
+};
+
+// Too few GPUs are an error at once if the variable names them.
+absl::StatusOr<GpuPlan> DivideGpus(int replicas, int shards);
 
 }  // namespace stayline::cli
 

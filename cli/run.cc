@@ -135,9 +135,6 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
     options.replicas.push_back({absl::StrCat(flags.name.empty() ? stem : flags.name, "-", i)});
     RETURN_IF_ERROR(CheckName("replica's name", options.replicas.back().text));
   }
-  if (!flags.share_gpus) {
-    ASSIGN_OR_RETURN(options.gpus, DivideGpus(flags.replicas, flags.shards.value_or(1)));
-  }
   const std::string job = Setting(flags.job, kJobVariable, "default");
   RETURN_IF_ERROR(CheckName("job's name", job));
   options.life.variables = {{kJobVariable, job},
@@ -145,6 +142,11 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
                             {kMinReplicasVariable, absl::StrCat(flags.settings.min_replicas)},
                             {"PYTHONUNBUFFERED", "1"}};
   RETURN_IF_ERROR(PassOn(flags, options.life.variables));
+  if (!flags.share_gpus) {
+    ASSIGN_OR_RETURN(GpuPlan gpus, DivideGpus(flags.replicas, flags.shards.value_or(1)));
+    options.gpus = std::move(gpus.parts);
+    if (!gpus.shortage.empty()) life.variables[kGpuShortageVariable] = gpus.shortage;
+  }
   return options;
 }
 

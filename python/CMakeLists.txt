@@ -3,17 +3,26 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS
-  bindings/calls.cc bindings/group.cc bindings/inbox.cc bindings/interrupt.cc bindings/manager.cc
-  bindings/module.cc bindings/operation.cc bindings/process.cc bindings/sampler.cc)
+# python_module(TARGET FOLDER [NANOBIND_OPTION...])
+function(python_module target folder)
+  nanobind_add_module(${target} NB_SUPPRESS_WARNINGS ${ARGN}
+    bindings/calls.cc bindings/group.cc bindings/inbox.cc bindings/interrupt.cc bindings/manager.cc
+    bindings/module.cc bindings/operation.cc bindings/process.cc bindings/sampler.cc)
+  target_compile_definitions(${target}
+    PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}" STAYLINE_HAS_NCCL=$<BOOL:${NCCL_FOUND}>)
+  target_link_libraries(${target} PRIVATE stayline::stayline stayline_heal)
+  # Two copies of gRPC in one process crash unless neither can see the other, and grpcio has one.
+  set_target_properties(${target} PROPERTIES
+    STAYLINE_STATIC_GRPC ON OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${folder})
+  target_link_options(${target} PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
+endfunction()
+
+python_module(_core stayline)
 target_compile_options(nanobind-static PRIVATE -w)
-target_compile_definitions(_core
-  PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}" STAYLINE_HAS_NCCL=$<BOOL:${NCCL_FOUND}>)
-target_link_libraries(_core PRIVATE stayline::stayline stayline_heal)
-# Two copies of gRPC in one process crash unless neither can see the other, and grpcio has one.
-set_target_properties(_core PROPERTIES STAYLINE_STATIC_GRPC ON LIBRARY_OUTPUT_DIRECTORY stayline)
-target_link_options(_core PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
+# For the GPU checks, which run under whichever Python the other machine has.
+python_module(_core_abi3 abi3 BACKEND_MODULE nanobind_backend)
+set_target_properties(_core_abi3 PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)
 
 set(programs stayline-baby stayline-cli stayline-lighthouse)
 add_custom_target(stayline_python DEPENDS _core ${programs})

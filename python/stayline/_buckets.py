@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from stayline import _cuda
 from stayline._dtensors import like, local_of
 
 # How a parameter's gradient has come. Over all replicas the greatest counts.
@@ -78,6 +79,9 @@ class Slot:
         if not self._settled:
             self._accumulate(gradient, factor)
         elif self._open is None:
+            # The next replay of a CUDA graph writes to the same memory.
+            if _cuda.current_stream(gradient.device) is not None:
+                gradient = gradient.clone()
             self._open, self._open_factor = gradient, factor
         else:
             terms = self._open.to(self.view) * self._open_factor, gradient.to(self.view) * factor
@@ -105,6 +109,8 @@ class Slot:
     def settle(self) -> None:
         if self._open is not None:
             self._accumulate(self._open, self._open_factor)
+            if self._open.is_cuda:
+                self._open.record_stream(_cuda.current_stream(self._open.device))
             self._open = None
         self._settled = self.use != UNUSED
 
@@ -173,6 +179,12 @@ class Bucket:
             slot.locate()
 
 
+def gpu_of(parameters: Sequence[Tensor]) -> torch.device | None:
+    """A group drives only one GPU: that of the first parameter that is trained, or else of any."""
+    on_gpu = [parameter for parameter in parameters if parameter.is_cuda]
+    return next((p.device for p in sorted(on_gpu, key=lambda p: not p.requires_grad)), None)
+
+
 def plan(
     parameters: Sequence[Tensor],
     cap_bytes: int,
@@ -183,9 +195,9 @@ def plan(
     """Buckets in the order in which a backward pass is likely to fill them. The layout follows from
     the parameters alone, so a replica that has just started has the same as the others.
 
-    A group drives only one GPU, so all CUDA buckets are on `gpu`, by default the first in use.
+    All CUDA buckets are on `gpu`, by default `gpu_of` the parameters.
     """
-    gpu = gpu or next((p.device for p in parameters if p.is_cuda), None)
+    gpu = gpu or gpu_of(parameters)
     groups: list[tuple[list[Tensor], torch.dtype, torch.device]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):

@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from stayline import _cuda, _heap
 from stayline._buckets import UNUSED, gradient_dtype
 from stayline._gathered import GatheredParameters
 from stayline._loop import Loop, Participant
@@ -26,7 +27,7 @@ from stayline._reducer import Reducer
 from stayline._rounds import Phase, Rounds
 from stayline._shards import Shards
 from stayline._sums import Sums
-from stayline.errors import BadArgumentError
+from stayline.errors import BadArgumentError, UnsupportedError
 
 _AVERAGED_ALREADY = (
     "the gradients of the loader's batches have been averaged already; take them one at a time, "
@@ -42,6 +43,12 @@ _NOT_AVERAGED_YET = (
 def _uncompiled(hook: Callable[..., None], *args: object) -> None:
     """For hooks that run once for each tensor, which the decorator itself would slow down."""
     hook(*args)
+
+
+def _may_have_been_captured(parameters: list[Tensor]) -> bool:
+    """A capture from before the first step has met no hook, but it has left gradients behind."""
+    has_gradients = any(parameter.grad is not None for parameter in parameters)
+    return has_gradients and _heap.has_instance(torch.cuda.CUDAGraph)
 
 
 @dataclass(slots=True)
@@ -90,6 +97,7 @@ class Gradients(Participant):
         self._layout: list[tuple[bool, torch.dtype, torch.device]] = []
         self._hooks: list[RemovableHandle] = []
         self._has_early_hooks = False
+        self._may_be_graphed = False
         # Autograd has a thread for each device.
         self._lock = threading.Lock()
         # Each model's parameters by position, and those of the models that are under no_sync.
@@ -214,6 +222,8 @@ class Gradients(Participant):
 
     def begin(self) -> None:
         layout = [(p.requires_grad, gradient_dtype(p), p.device) for p in self.parameters]
+        if not self._layout:
+            self._may_be_graphed = _may_have_been_captured(self.parameters)
         if layout != self._layout:
             self._layout = layout
             self._rebuild()
@@ -221,6 +231,13 @@ class Gradients(Participant):
 
     def before_vote(self) -> None:
         self._end_phase(needs_round=True)
+        self._may_be_graphed &= not (self.passes or self._reducer.published)
+        if self._may_be_graphed and self._loop.core.error() is None:
+            raise UnsupportedError(
+                "the step has run no backward pass. If it replays one that was captured into a "
+                f"CUDA graph, nothing averages its gradients; {_cuda.GRAPH_ADVICE}. If not, clear "
+                "the gradients before the first step"
+            )
 
     def end(self, committed: bool) -> None:
         self._reset(committed)
@@ -399,6 +416,8 @@ class Gradients(Participant):
         if is_dynamo_compiling():
             return _uncompiled(self._arrive, index, parameter)
         loop = self._loop
+        if self._pass is None or not self._pass.reached:
+            _cuda.refuse_capture("a backward pass", "whose replays would average no gradients")
         if not loop.training:
             if self._pass is not None or loop.armed:
                 self._pass = None
@@ -422,7 +441,10 @@ class Gradients(Participant):
                 )
             if self.shards is not None and slot.use == UNUSED:
                 running.new.add(index)
+            if self.shards is not None and parameter.is_cpu:
+                self.shards.await_offloading()
             slot.take(self._sums.factor)
+            self._reducer.writers.note(slot.view)
             if running.overlaps and not slot.arrived:
                 running.ends_round = True
                 self._reducer.send_ready(slot, self._sums.weight)
@@ -433,6 +455,8 @@ class Gradients(Participant):
     def _end_pass(self) -> None:
         sums, rounds = self._sums, self._rounds
         running, self._pass = self._pass, None
+        self._reducer.writers.join()
+        self._reducer.writers.clear()
         used = None if sums.gathered is None else sums.gathered.end_pass()
         if running is None or not running.reached:
             # torch.autograd.grad leaves `.grad` alone.

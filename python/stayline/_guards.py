@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from stayline import _cuda
 from stayline._dtensors import local_of
 from stayline._fragments import parameters_of
 from stayline._gradients import Gradients
@@ -145,6 +146,8 @@ class Guards(Participant):
                 self.scaler_seen |= torch.amp.GradScaler.step.__code__ in callers
         if not self._seen[optimizer] and self.unregistered is not None:
             self.unregistered.check_optimizer(optimizer)
+        if self._seen[optimizer]:
+            _cuda.refuse_capture("an optimizer's step", "which would bypass the vote and healing")
         # PyTorch's distributed state_dict takes an empty step, and the audit calls it at the vote.
         loop = self._loop
         if loop.is_open and self._seen[optimizer] and not (loop.local or loop.healing):

@@ -37,6 +37,10 @@ class Heap:
         return list({id(thing): thing for thing in [*alive(self._found), *young]}.values())
 
 
+def has_instance(kind: type) -> bool:
+    return bool(_instances(_subclasses([kind]), [None]))
+
+
 def references_to(things: list[Any]) -> list[weakref.ref[Any]]:
     return [weakref.ref(thing) for thing in things if type(thing).__weakrefoffset__]
 
@@ -80,7 +84,11 @@ def _young_classes() -> set[type]:
 def _search(generations: list[int | None]) -> list[Any]:
     kinds = _subclasses([object]) if None in generations else _young_classes()
     steppers = [kind for kind in kinds if callable(vars(kind).get("step"))]
-    wanted = _subclasses([nn.Module, *steppers])
+    found = _instances(_subclasses([nn.Module, *steppers]), generations)
+    return [thing for thing in found if type(getattr(thing, "__dict__", None)) is dict]
+
+
+def _instances(wanted: set[type], generations: list[int | None]) -> list[Any]:
     # The list of all objects must be empty again before another thread runs, which may be resizing
     # one of its tuples. So it is filled, filtered and cleared in one call that runs no Python code.
     everything: list[Any] = []
@@ -89,4 +97,4 @@ def _search(generations: list[int | None]) -> list[Any]:
         itertools.compress(everything, map(wanted.__contains__, map(type, everything))),
         itertools.starmap(everything.clear, [()]),
     )
-    return [thing for thing in list(stages) if type(getattr(thing, "__dict__", None)) is dict]
+    return [thing for thing in list(stages) if thing is not None]

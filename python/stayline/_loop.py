@@ -1,6 +1,7 @@
 """The life of a step, which both styles of training loop and all that takes part in one share."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -38,6 +39,14 @@ class Participant:
 
     def end_read_only(self) -> None:
         """Follows every `begin_read_only`."""
+
+
+_loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
+
+
+def vote_is_coming() -> bool:
+    """Some step is open, and will fail if an operation does that a stream now waits for."""
+    return any(loop.is_open and not (loop.healing or loop.finished) for loop in _loops)
 
 
 class Loop:
@@ -88,6 +97,7 @@ class Loop:
         self._before_first_step: Callable[[], None] | None = before_first_step
         self._failures_in_a_row = 0
         self._disagreements = 0
+        _loops.add(self)
 
     @property
     def training(self) -> bool:

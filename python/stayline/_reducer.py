@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stayline import _buckets, _core
 from stayline._buckets import DENSE, UNUSED, Bucket, Slot
+from stayline._cuda import Writers
 from stayline._loop import Loop
 from stayline._operands import all_reduce_of, buffer_of
 
@@ -48,12 +49,13 @@ class Reducer:
         self.reduced: list[Bucket] = []
         self.published: dict[int, Tensor] = {}
         self.inspect: Callable[[Tensor], None] | None = None
+        self.writers = Writers()
+        """Of the slots, in the running backward pass."""
 
     def plan(self, cap_bytes: int) -> None:
         """Lays out the parameters that require gradients now."""
         trained = {p: i for i, p in enumerate(self._parameters) if p.requires_grad}
-        on_gpu = (p.device for p in (*trained, *self._parameters) if p.is_cuda)
-        self._gpu = next(on_gpu, None)
+        self._gpu = _buckets.gpu_of(self._parameters)
         self._buckets = self._plan(list(trained), cap_bytes)
         self.slots = {trained[s.parameter]: s for bucket in self._buckets for s in bucket.slots}
         self._planned = set(self.slots)
@@ -134,6 +136,7 @@ class Reducer:
 
     def _launch(self, bucket: Bucket, weight: int, blocking: bool) -> None:
         """Every bucket leaves through here. With no weight, its contents are ignored."""
+        self.writers.join()
         if weight:
             bucket.complete()
             if self.inspect is not None:

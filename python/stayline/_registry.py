@@ -9,6 +9,7 @@ from torch import nn
 from stayline import _core, _tree
 from stayline._loop import Loop, Participant
 from stayline._operands import buffer_of
+from stayline._places import Places
 from stayline.errors import BadArgumentError
 
 # The names of the pieces that the Manager, and LocalSGD or DiLoCo, keep for themselves.
@@ -47,7 +48,11 @@ class Piece:
         own = [] if self.name == OWN else self.flatten().leaves
         twins = {leaf.spec.name: leaf for leaf in own}
         specs = _tree.specs_in(metadata)
-        self._incoming = [_tree.Leaf.to_fill(spec, twins.get(spec.name)) for spec in specs]
+        places = Places(self.registry.modules, self.registry.parts)
+        self._incoming = [
+            _tree.Leaf.to_fill(spec, twins.get(spec.name), places.device_for(spec))
+            for spec in specs
+        ]
         return metadata, _describe(self._incoming)
 
     def load(self, metadata: str) -> None:

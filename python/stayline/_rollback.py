@@ -77,7 +77,7 @@ def _restored(old: _tree.Leaf, record: Tensor | int | None) -> Tensor:
             f"{old.spec.name} was changed after a step that did not commit; change state only "
             "`if step.committed:` or `if optimizer.committed:`"
         )
-    copy = _tree.Leaf.to_fill(old.spec, None)
+    copy = _tree.Leaf.to_fill(old.spec, None, old.tensor.device)
     copy.memory.copy_(record)
     return copy.tensor
 

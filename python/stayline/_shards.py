@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from stayline import _cuda
+
 
 @dataclass(frozen=True)
 class Shards:
@@ -28,6 +30,12 @@ class Shards:
         """This shard's places in a batch of the replica's."""
         index = self.mesh.get_local_rank()
         return range(size * index // self.count, size * (index + 1) // self.count)
+
+    def await_offloading(self) -> None:
+        """For a gradient's hook. Under CPUOffloadPolicy, PyTorch 2.11 calls that while the gradient
+        is still on its way to the host."""
+        if (stream := _cuda.current_stream(torch.device(self.mesh.device_type))) is not None:
+            stream.synchronize()
 
     def total(self, own: int) -> int:
         number = torch.tensor(own, device=self.mesh.device_type)

@@ -71,11 +71,11 @@ class Leaf:
         return Leaf(spec, tensor, memory, in_place=plain is dense)
 
     @staticmethod
-    def to_fill(spec: Spec, twin: "Leaf | None") -> "Leaf":
-        """The twin itself if it fits, so that healing needs no memory."""
+    def to_fill(spec: Spec, twin: "Leaf | None", device: torch.device) -> "Leaf":
+        """The twin itself if it fits, so that healing needs no memory. `device` is for one that has
+        no twin."""
         if twin is not None and twin.in_place and twin.spec[:4] == spec[:4]:
             return Leaf(spec, twin.tensor, twin.memory, in_place=True)
-        device = torch.device("cuda" if spec.on_gpu and torch.cuda.is_available() else "cpu")
         tensor = torch.empty_permuted(
             spec.shape,
             spec.order,

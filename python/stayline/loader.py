@@ -111,6 +111,10 @@ class Loader(Participant):
         """The batches of the open step, and this shard's part of each, loaded."""
         raise NotImplementedError
 
+    def _usual_share(self) -> int:
+        """The most samples that a replica has at once outside a trial, `micro_batch` aside."""
+        raise NotImplementedError
+
     def _serve(self) -> Iterator[Any]:
         self._restore_generators()
         self._loop.among_samples = True

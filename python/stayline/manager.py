@@ -13,8 +13,18 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from stayline import _core, _evaluation, _optimizer_state, _runtime, _settings, _signals, _stateful
+from stayline import (
+    _core,
+    _cuda,
+    _evaluation,
+    _optimizer_state,
+    _runtime,
+    _settings,
+    _signals,
+    _stateful,
+)
 from stayline._attributes import storage_of
+from stayline._buckets import gpu_of
 from stayline._buffers import Buffers
 from stayline._finite import FiniteCheck
 from stayline._fragments import parameters_of
@@ -367,7 +377,7 @@ class Manager(TorchftMethods):
         if (
             (opens or loop.armed)
             and torch.is_grad_enabled()
-            and not (loop.is_open or loop.finished)
+            and not (loop.is_open or loop.finished or _cuda.is_capturing())
         ):
             loop.open()
 
@@ -459,6 +469,9 @@ class Manager(TorchftMethods):
             self._loop.participants.append(self._finite_check(inventory, flats.values()))
         for name, value in self._settings().items():
             self._loop.core.register_setting(name, value)
+        # So NCCL is set up along with each quorum, and not in the middle of a backward pass.
+        if (gpu := gpu_of(self._gradients.parameters or self._guards.synced)) is not None:
+            self._pg._group().use_gpu(gpu.index)
 
     def _finite_check(self, inventory: Inventory, flats: Iterable[Flat]) -> FiniteCheck:
         trained = [p for o in inventory.optimizers.values() for p in parameters_of(o)]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from stayline import _core, _runtime
+from stayline._loop import vote_is_coming
 from stayline._operands import Operands
 from stayline.errors import BadArgumentError, StaylineError, UnsupportedError
 
@@ -37,14 +38,16 @@ class Work(dist.Work):
             core.on_done(self._settle)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """As with NCCL, for GPU tensors and with no timeout it is the current stream that waits."""
+        """Inside a step, for GPU tensors and with no timeout, it is the current stream that waits,
+        as with NCCL. Anywhere else no vote would catch an output that turns out to be garbage, so
+        the caller waits for the end."""
         gpu = self._operands.gpu
         if timeout is not None and timeout > timedelta():
             error = self._core.wait(timeout.total_seconds())
             if error is not None and not self._core.done():
                 raise error
             error = self._settle()
-        elif gpu is not None and not self._operands.copies:
+        elif gpu is not None and not self._operands.copies and vote_is_coming():
             error = self._core.wait(stream=torch.cuda.current_stream(gpu).cuda_stream)
         else:
             error = self._settle()

@@ -75,8 +75,11 @@ TEST(Devices, TheLauncherGivesEachReplicaItsOwn) {
     return absl::StrCat(launcher.output(), "status ", code);
   };
   EXPECT_THAT(run("4"), testing::EndsWith("status 0"));
-  EXPECT_THAT(run("5"), testing::AllOf(testing::HasSubstr("are on the same GPU"),
-                                       testing::EndsWith("status 1")));
+  EXPECT_THAT(
+      run("5"),
+      testing::AllOf(
+          testing::HasSubstr("5 processes, and NCCL needs a GPU for each, but the machine has 4"),
+          testing::EndsWith("status 1")));
 }
 
 TEST(Devices, RanksWithDifferentBackendsAreTold) {

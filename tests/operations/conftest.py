@@ -10,7 +10,8 @@ for name in list(os.environ):
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with Machine(tmp_path) as machine:
         yield machine
     for process in machine.processes:

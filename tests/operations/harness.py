@@ -23,6 +23,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "build/bin"
 PATIENCE = 90
+PROTOCOL_VERSION = 2
 TOKEN = "open-sesame-4711"
 
 
@@ -175,6 +176,7 @@ class Session:
         lighthouse._machine.callback(self._outbox.put, None)
         self.send(
             hello={
+                "protocol_version": PROTOCOL_VERSION,
                 "job": job,
                 "replica": name,
                 "shard_count": 1,

@@ -59,7 +59,7 @@ def browser():
 
 
 def test_an_operator_signs_in_kills_and_drains(browser, lighthouse):
-    a, b = (lighthouse.replica(name) for name in "ab")
+    a, b = (lighthouse.replica(name, STAYLINE_AUTO_SAVE=0) for name in "ab")
     page = Page(browser, lighthouse).sign_in("a guess")
     page.shows("#problem", "not its token")
     page.sign_in(f" {TOKEN} ")

@@ -55,6 +55,14 @@ class Ranks:
             pipe.close()
 
 
+def in_a_process(function, *arguments):
+    ranks = Ranks(1)
+    try:
+        return ranks.run(function, *arguments)[0]
+    finally:
+        ranks.close()
+
+
 def _serve(pipe, port, rank, size):
     torch.set_num_threads(1)
     torch.set_default_device(DEVICE if DEVICE.type == "cuda" else None)

@@ -51,6 +51,8 @@ class Job:
         together = threading.Barrier(count, timeout=PATIENCE)
 
         def live(index, life):
+            # Autograd has one thread for each GPU, on which the replicas would wait for each other.
+            torch.autograd.set_multithreading_enabled(False)
             manager = self.manager(group(), replica_id=f"replica-{index}", **options)
             try:
                 if life == 0:

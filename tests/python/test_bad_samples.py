@@ -95,6 +95,20 @@ def test_skipped_samples_are_left_out_of_every_epoch_also_by_a_joiner(job, how, 
         assert_near(found, oracle({13, 14}))
 
 
+@pytest.mark.parametrize("options", [{"micro_batch": 1}, {"fixed_batch": 1}])
+def test_a_trial_has_no_larger_batch_than_the_program_can_hold(job, options):
+    def one_at_a_time(model, batch):
+        if len(batch[0]) > 1:
+            raise torch.OutOfMemoryError
+        return loss_of(model, batch)
+
+    def script(replica):
+        loader = loader_of(Spoilt({13}, "nan"), max_skipped_samples=1, **options)
+        return train(replica, loader, one_at_a_time, steps=3)[0]
+
+    assert_near(job.run(script)[0], oracle({13}, steps=3))
+
+
 def test_a_sample_that_kills_its_worker_is_found(job):
     class Alone:
         """On the main thread, where PyTorch hears of a worker's death at once."""

@@ -58,9 +58,15 @@ spec:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
           resources:
             requests: {cpu: "2", memory: 4Gi}
+            # For GPUs, with as many --shards:
+            # limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: checkpoints, mountPath: /checkpoints}
+            - {name: shared-memory, mountPath: /dev/shm}
       volumes:
+        # NCCL and a loader's workers need more than a container's 64 MiB. It counts as memory.
+        - name: shared-memory
+          emptyDir: {medium: Memory}
         - name: checkpoints
           persistentVolumeClaim: {claimName: training-checkpoints}
 ---

@@ -118,6 +118,9 @@ absl::Status Engine::AwaitOutcome(int64_t number, const Job& job) {
 }
 
 absl::Status Engine::CheckGpusDiffer(absl::Time deadline) {
+  // Else whichever replica came first would train alone, and the others would die in turn.
+  const std::string shortage = Environment(kGpuShortageVariable);
+  if (!shortage.empty()) return Error(kBadArgument, shortage);
   const uint64_t own = IdentityOf(gpu_);
   ASSIGN_OR_RETURN(const std::vector<uint64_t> theirs,
                    context_.signals.Swap(peers_, {Topic::kGpu, tag_}, own, deadline));
