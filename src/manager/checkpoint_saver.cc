@@ -50,7 +50,7 @@ absl::StatusOr<CheckpointSaver::Result> CheckpointSaver::Save() {
   for (const Folder* folder : equipment_.folders()) {
     const bool asked = equipment_.job_folder.has_value() && folder == &*equipment_.job_folder;
     // A version that no quorum has committed may have come from this very folder.
-    const auto is_there = [&, version = version](auto&) {
+    const auto is_there = [&](auto&) {
       const auto last = saved_.find(folder);
       return version.committed_by.counter == 0 ? Has(*folder, version.step)
                                                : last != saved_.end() && last->second == version;

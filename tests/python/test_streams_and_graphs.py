@@ -38,9 +38,14 @@ def test_a_bucket_waits_for_the_streams_of_all_its_gradients(job, monkeypatch, b
     def script(replica):
         model = replica.model(bucket_cap_mb=bucket_cap_mb)
         replica.manager.register(model=model)
+
+        def await_what_was_sent(_):
+            replica.manager.group.barrier().wait()
+
         for step in replica.steps(1):
             with step:
                 late_streams.run_hooks_on_a_side_stream(model.module[2].bias)
+                model.module[0].weight.register_post_accumulate_grad_hook(await_what_was_sent)
                 loss_of(model, DATA[replica.index :: 2]).backward()
         return gradients_of(model)
 
@@ -106,9 +111,8 @@ def test_a_graphed_models_batches_accumulate(manager, monkeypatch):
     for step in manager.steps(1):
         with step:
             for batch in loader:
-                for _ in range(2):
-                    (loss_of(model, batch) / 4).backward()
-                (loss_of(model, batch) / 2).backward()
+                for part in 0.25, 0.75:
+                    (loss_of(model, batch) * part).backward()
     assert_near(gradients_of(model), plain_gradients())
 
 
