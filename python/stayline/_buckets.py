@@ -109,8 +109,7 @@ class Slot:
     def settle(self) -> None:
         if self._open is not None:
             self._accumulate(self._open, self._open_factor)
-            if self._open.is_cuda:
-                self._open.record_stream(_cuda.current_stream(self._open.device))
+            _cuda.keep_for_current_stream(self._open)
             self._open = None
         self._settled = self.use != UNUSED
 

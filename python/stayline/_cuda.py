@@ -18,6 +18,13 @@ def current_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
+def keep_for_current_stream(tensor: Tensor) -> None:
+    """Its memory is not reused before that has read it, whichever stream it was made on."""
+    if tensor.is_cuda:
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            part.record_stream(current_stream(part.device))
+
+
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -42,6 +43,7 @@ class Gpu {
   // How many this process sees. It makes no context.
   static absl::StatusOr<int> Count();
   static absl::StatusOr<Gpu*> Open(int index);
+  static std::vector<Gpu*> Opened();
 
   virtual int index() const = 0;
   virtual std::string name() const = 0;

@@ -48,8 +48,8 @@ absl::Status Readiness::TimedOut() {
 
 void Readiness::Abandon() const {
   if (marks_.empty()) return;
-  const absl::Status error = Error(kGpuFailed, "GPU ", marks_[0].gpu->index(),
-                                   " hangs: the work on a buffer's stream never ended");
+  const absl::Status error =
+      Error(kGpuFailed, "GPU ", marks_[0].gpu->index(), " hangs: the work on a stream never ended");
   Subscription<GpuHang>::Announce({error, *this});
 }
 

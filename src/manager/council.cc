@@ -71,18 +71,18 @@ Council::Council(const ManagerOptions& options, protocol::Hello identity, crew::
     const CheckpointOptions& own = options.checkpoints;
     rules.SetCheckpoints({own.folder, own.every, own.steps, own.keep});
   });
+  gpu_watch_.emplace(options.timeout, [this](const absl::Status& error) { OnGpuHang(error); });
   crew_.Start(*this);
   membership_.Start(*this);
-  gpu_watch_.emplace(options.timeout, [this](const absl::Status& error) { OnGpuHang(error); });
   on_cancel_.emplace(options.cancel, [this] { crew_.Lose(Error(kAborted, "it was cancelled")); });
 }
 
 Council::~Council() {
   on_cancel_.reset();
-  gpu_watch_.reset();
   signals_.reset();
   crew_.Stop();
   membership_.Stop();
+  gpu_watch_.reset();
 }
 
 absl::Status Council::Convene(const ManagerOptions& options) {
@@ -365,6 +365,7 @@ void Council::OnGpuHang(const absl::Status& error) {
 
 void Council::OnRevoked(QuorumId quorum, const absl::Status& reason) {
   crew_.Interrupt(quorum, Error(kAborted, reason.message()));
+  gpu_watch_->Probe();
 }
 
 }  // namespace stayline

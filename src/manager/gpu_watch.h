@@ -24,18 +24,29 @@ class GpuWatch {
   GpuWatch(absl::Duration timeout, std::function<void(const absl::Status&)> on_hang);
   ~GpuWatch();
 
+  // The others may have given up on this replica, whose GPU may hang with no operation behind it.
+  // So the default stream of each is looked at. It does not block.
+  void Probe();
+
  private:
+  struct Suspicion {
+    GpuHang hang;
+    absl::Time deadline;
+  };
+
+  void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
   // Drops the suspicions that have proved wrong, and returns the error of one that has proved
   // right.
-  absl::Status Review(std::vector<GpuHang>& suspicions) const;
+  static absl::Status Review(std::vector<Suspicion>& suspicions);
 
   const absl::Duration timeout_;
   const std::function<void(const absl::Status&)> on_hang_;
 
   Mutex mutex_;
   CondVar changed_;
-  std::vector<GpuHang> heard_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Suspicion> heard_ ABSL_GUARDED_BY(mutex_);
+  bool probe_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::jthread thread_;

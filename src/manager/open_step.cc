@@ -195,7 +195,11 @@ absl::Status OpenStep::AwaitOtherGroups() {
     works.swap(of_other_groups_);
   }
   for (const Work& work : works) {
-    RETURN_IF_ERROR(Annotate(work.Wait(), "an operation of another group, whose output was used"));
+    const absl::Status result = work.Wait();
+    // Its code, and whom it accuses, would be taken to be about the quorum's members.
+    if (result.ok()) continue;
+    return Error(kAborted,
+                 "an operation of another group, whose output was used: ", result.message());
   }
   return absl::OkStatus();
 }

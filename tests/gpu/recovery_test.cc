@@ -21,6 +21,20 @@ class GpuRecovery : public Cluster, public testing::WithParamInterface<Flavor> {
     variables_["WORKER_GPU"] = GetParam().nccl() ? "nccl" : "host";
     StartLighthouse();
   }
+
+ protected:
+  void HangAGpu() {
+    // It is also the time for NCCL's set-up, which the double does not need.
+    const bool real = !absl::StrContains(Must(Gpu::Open(0))->name(), "test double");
+    variables_["WORKER_TIMEOUT"] = real ? "6s" : "2s";
+    variables_["STAYLINE_WATCHDOG"] = "500ms";
+    Start("abc");
+    AwaitTraining("abc");
+    Replica('b').Signal(kGpuHangSignal);
+    EXPECT_EQ(Replica('b').Wait().code, 1);
+    EXPECT_THAT(Replica('b').output(), testing::HasSubstr("b leaves the job: GPU 0 hangs"));
+    FinishAndCheck("ac");
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(, GpuRecovery, AllFlavors(), NameOfFlavor);
@@ -76,17 +90,11 @@ TEST_P(GpuRecovery, FreezeAndThaw) {
   FinishAndCheck("abc");
 }
 
-TEST_P(GpuRecovery, AHungGpuEndsItsReplicaAndNoOther) {
-  // The first is also the time for NCCL's set-up, which the double does not need.
-  const bool real = !absl::StrContains(Must(Gpu::Open(0))->name(), "test double");
-  variables_["WORKER_TIMEOUT"] = real ? "10s" : "2s";
-  variables_["STAYLINE_WATCHDOG"] = "500ms";
-  Start("abc");
-  AwaitTraining("abc");
-  Replica('b').Signal(kGpuHangSignal);
-  EXPECT_EQ(Replica('b').Wait().code, 1);
-  EXPECT_THAT(Replica('b').output(), testing::HasSubstr("b leaves the job: GPU 0 hangs"));
-  FinishAndCheck("ac");
+TEST_P(GpuRecovery, AHungGpuEndsItsReplicaAndNoOther) { HangAGpu(); }
+
+TEST_P(GpuRecovery, AHungGpuIsFoundWithNoOperationBehindIt) {
+  variables_["WORKER_WAITS_EARLY"] = "1";
+  HangAGpu();
 }
 
 // The first replica dies, so the state that the job ends with has all come through healing.

@@ -141,14 +141,18 @@ TEST_F(NcclFaults, WorksFailAndTheNextCommunicatorIsBuiltWhileTheAbortRuns) {
   EXPECT_EQ(TakeCensus().communicators, 3);
 }
 
-TEST_F(NcclFaults, AnAbortThatLingersForGoodIsReported) {
+TEST_F(NcclFaults, AnAbortThatLingersIsAHangOnlyAtTheTimeout) {
   const HangCount hangs;
   const Groups groups = NcclGroups(2, absl::Milliseconds(50));
   groups.Configure();
   Stage(kAbortLingers, 1);
+  ConfigureOptions impatient = groups.FreshOptions();
+  impatient.timeout = absl::Seconds(2);
+  groups.Run([&](ProcessGroup& group, int /*rank*/) { ASSERT_OK(group.Configure(impatient)); });
+  ExpectSums(groups);
+  EXPECT_EQ(hangs.certain, 0);
   groups.Configure();
   Eventually("the report", [&] { return hangs.certain > 0; });
-  ExpectSums(groups);
 }
 
 TEST_F(NcclFaults, WorkThatIsQueuedAheadIsNoHangBeforeTheTimeout) {

@@ -22,10 +22,12 @@ TEST_F(Launching, FollowsTheOrderOfSubmissionAcrossGroups) {
   outer.Configure();
   inner.Configure();
   const std::array first = {Sum(outer[0]), Sum(outer[1])};
-  const std::array second = {Sum(inner[0]), Sum(inner[1])};
+  // The wait for another group does not count against their timeout.
+  const absl::Duration timeout = absl::Milliseconds(500);
+  const std::array second = {Sum(inner[0], {timeout}), Sum(inner[1], {timeout})};
   // An operation on the host shows that the one before it has been compared.
   inner.Run([](ProcessGroup& group, int /*rank*/) { EXPECT_OK(group.Broadcast({}, Rank(0))); });
-  EXPECT_THAT(second[0].work.WaitFor(absl::Milliseconds(100)), Fails(kDeadline, "still running"));
+  EXPECT_THAT(second[0].work.WaitFor(2 * timeout), Fails(kDeadline, "still running"));
   EXPECT_EQ(TakeCensus().nccl_calls, 0);
   const Sum last(outer[2]);
   for (const Sum* sum : {&first[0], &first[1], &second[0], &second[1], &last}) {

@@ -194,6 +194,7 @@ Gpu* ObeyGpuHang() {
   if (!signalled[kGpuHangSignal].exchange(false)) return nullptr;
   Gpu* const gpu = Gpu::Open(0).value();
   gpu->Notify([] { absl::SleepFor(absl::Hours(1)); }, nullptr).IgnoreError();
+  if (!Environment("WORKER_WAITS_EARLY").empty()) gpu->Synchronize(nullptr).IgnoreError();
   return gpu;
 }
 

@@ -18,7 +18,8 @@ inline constexpr int kReleaseSignal = SIGPWR;
 inline constexpr int kSlowSignal = SIGVTALRM;
 // Print "hanging" in the next step, and await release.
 inline constexpr int kHangSignal = SIGPROF;
-// Its GPU hangs ahead of the next step's contributions, and it then waits for the GPU.
+// Its GPU hangs ahead of the next step's contributions, and it then waits for the GPU: after them,
+// or with WORKER_WAITS_EARLY before.
 inline constexpr int kGpuHangSignal = SIGXFSZ;
 inline constexpr int kCorruptSignal = SIGXCPU;  // Flip a bit of the model.
 inline constexpr int kNanSignal = SIGALRM;      // Put a NaN into one gradient.

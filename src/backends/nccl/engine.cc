@@ -90,7 +90,8 @@ void Engine::Run() {
       if (number < compared_ && state.ops.at(number).compared->ok()) job = state.ops.at(number).job;
       return job != nullptr;
     };
-    status = Await(take, absl::InfiniteFuture(), "");
+    absl::Time never = absl::InfiniteFuture();
+    status = Await(take, never, "");
     if (status.ok()) status = AwaitOutcome(number, *job);
     if (!status.ok()) break;
     {
@@ -99,7 +100,7 @@ void Engine::Run() {
       done = state_->ops.extract(number);
     }
     last_end_ = SteadyNow();
-    context_.predecessors.OnSuccess();
+    if (!peers_.empty()) context_.predecessors.OnSuccess();
     job->Finish(context_.ledger, status);
   }
   context_.ledger.Fail(status);
@@ -167,22 +168,28 @@ absl::Status Engine::AwaitAll(absl::FunctionRef<bool(const LaunchState&)> condit
 }
 
 absl::Status Engine::Await(absl::FunctionRef<bool(const LaunchState&)> condition,
-                           absl::Time deadline, const std::string& otherwise) {
+                           absl::Time& deadline, const std::string& otherwise) {
   const bool idle = otherwise.empty();
   const MutexLock lock(state_->mutex);
   while (!condition(*state_)) {
     if (state_->stop) return context_.ledger.status();
     if (!idle && !state_->error.ok()) return Blame(state_->error);
-    // Messages do not wait for each other, so each has its own deadline.
-    for (const auto& [number, op] : state_->ops) {
-      if (idle || !op.place.has_value()) break;
-      deadline = std::min(deadline, op.job->entry.deadline());
-    }
-    if (!state_->changed.Wait(state_->mutex, deadline)) {
-      return Error(kDeadline, "timed out: ", otherwise);
+    if (!state_->changed.Wait(state_->mutex, idle ? deadline : Adjusted(deadline))) {
+      if (SteadyNow() >= Adjusted(deadline)) return Error(kDeadline, "timed out: ", otherwise);
     }
   }
+  if (!idle) deadline = Adjusted(deadline);
   return absl::OkStatus();
+}
+
+absl::Time Engine::Adjusted(absl::Time deadline) const {
+  for (const auto& [number, op] : state_->ops) {
+    const Ledger::Entry& entry = op.job->entry;
+    if (!op.place.has_value()) return std::max(deadline, op.excused_until + entry.timeout);
+    // Messages do not wait for each other, so each has its own deadline.
+    deadline = std::min(deadline, entry.deadline());
+  }
+  return deadline;
 }
 
 // NCCL's codes do not tell a lost peer from a fault here: a full /dev/shm and a peer's closed
@@ -194,7 +201,8 @@ absl::Status Engine::Blame(const absl::Status& error) {
   while (!state_->stop && state_->changed.Wait(state_->mutex, until)) {
   }
   if (state_->stop) return context_.ledger.status();
-  return error.code() == kPeerLost ? context_.predecessors.OnNetworkError(error) : error;
+  return error.code() == kPeerLost ? context_.predecessors.OnNetworkError(error, !state_->connected)
+                                   : error;
 }
 
 void Engine::Close() {
@@ -209,7 +217,8 @@ void Engine::Close() {
     ops = hang.ok() ? std::exchange(state_->ops, {}) : state_->ops;
   }
   if (hang.ok()) {
-    context_.predecessors.Adopt(std::move(launch_thread_), state_, ledger.roster().id());
+    context_.predecessors.Adopt(std::move(launch_thread_), state_, ledger.roster().id(),
+                                ledger.timeout());
   } else {
     Predecessors::Abandon(std::move(launch_thread_), hang, ledger.roster().id());
   }
@@ -242,7 +251,7 @@ absl::Status Engine::AwaitDrain() {
     if (SteadyNow() >= limit) {
       return inputs ? Error(kGpuFailed, "GPU ", gpu_.index(),
                             " hangs: the work ahead of an operation never ended")
-                    : context_.predecessors.AbortHangs();
+                    : Predecessors::AbortHangs(context_.predecessors.abort_timeout());
     }
     state_->changed.Wait(state_->mutex, limit);
   }

@@ -62,8 +62,10 @@ class Engine {
   // peers have said that theirs does.
   absl::Status AwaitAll(absl::FunctionRef<bool(const LaunchState&)> condition, Topic::Kind topic,
                         absl::Time deadline, const std::string& otherwise);
-  absl::Status Await(absl::FunctionRef<bool(const LaunchState&)> condition, absl::Time deadline,
+  absl::Status Await(absl::FunctionRef<bool(const LaunchState&)> condition, absl::Time& deadline,
                      const std::string& otherwise);
+  // The oldest operation's deadline, as it stands now.
+  absl::Time Adjusted(absl::Time deadline) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex);
   absl::Status Blame(const absl::Status& error) ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex);
   void Close();
   absl::Status AwaitDrain() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex);

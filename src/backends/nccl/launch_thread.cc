@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <iterator>
+#include <thread>
 #include <utility>
 
 #include "absl/functional/function_ref.h"
@@ -36,7 +37,11 @@ class Launcher final : public Queue {
   Launcher& operator=(const Launcher&) = delete;
 
   ~Launcher() {
-    comm_.reset();
+    {
+      // On a thread of its own, since nothing must keep the abort from ending the kernels.
+      const std::jthread reporter([this] { ReportDraining().IgnoreError(); });
+      comm_.reset();
+    }
     if (stream_ != nullptr) gpu_.Synchronize(stream()).IgnoreError();
   }
 
@@ -52,11 +57,9 @@ class Launcher final : public Queue {
   }
 
   // An abort ends the kernels at once, and then takes half a second to return. So the driver is to
-  // say how the stream drains.
+  // say how the stream drains. If it cannot, the end of the abort does.
   absl::Status ReportDraining() {
     using enum LaunchState::Drain;
-    // NCCL's own thread may have a kernel yet to launch.
-    if (issuing_) return absl::OkStatus();
     if (in_flight_.empty()) {
       SetDrain(*state_, kDone);
       return absl::OkStatus();
@@ -72,7 +75,8 @@ class Launcher final : public Queue {
       RETURN_IF_ERROR(tell(kKernels));
       RETURN_IF_ERROR(gpu_.WaitFor(op.end, watcher.get()));
     }
-    return tell(kDone);
+    // NCCL's own thread may have a kernel yet to launch.
+    return issuing_ ? absl::OkStatus() : tell(kDone);
   }
 
   Gpu& gpu() const override { return gpu_; }
@@ -172,10 +176,8 @@ class Launcher final : public Queue {
       const auto matches = [](const PendingOp& own) { return !own.descriptors.empty(); };
       RETURN_IF_ERROR(AwaitOp(number, matches).status());
     }
-    RETURN_IF_ERROR(Await([&] {
-      return !aborting() && sequencer.MayLaunchCollective() &&
-             (op.turn == nullptr || op.turn->due());
-    }));
+    RETURN_IF_ERROR(AwaitTurn(op));
+    RETURN_IF_ERROR(Await([&] { return !aborting() && sequencer.MayLaunchCollective(); }));
     if (predicted) {
       RETURN_IF_ERROR(Enqueue(op, {}, {.contiguous = true}));
     } else {
@@ -187,6 +189,19 @@ class Launcher final : public Queue {
     sequencer.OnLaunchedCollective();
     if (op.turn != nullptr) op.turn->Pass();
     return absl::OkStatus();
+  }
+
+  absl::Status AwaitTurn(PendingOp& op) {
+    if (op.turn == nullptr || op.turn->due()) return absl::OkStatus();
+    const auto excuse_until = [&](absl::Time time) {
+      const MutexLock lock(state_->mutex);
+      op.excused_until = time;
+      state_->changed.NotifyAll();
+    };
+    excuse_until(absl::InfiniteFuture());
+    absl::Status status = Await([&] { return op.turn->due(); });
+    excuse_until(SteadyNow());
+    return status;
   }
 
   struct Form {
@@ -287,7 +302,6 @@ void RunLaunchThread(const std::shared_ptr<LaunchState>& state, const LaunchOpti
       state->changed.NotifyAll();
       while (!state->stop) state->changed.Wait(state->mutex);
     }
-    launcher.ReportDraining().IgnoreError();  // The end of the abort says it too.
   }
   const MutexLock lock(state->mutex);
   state->drain = LaunchState::Drain::kDone;

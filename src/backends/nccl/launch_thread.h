@@ -34,6 +34,8 @@ struct PendingOp {
   std::vector<Descriptor> descriptors = {};  // All ranks', once they have matched.
   std::shared_ptr<LaunchTurn> turn = {};     // Null in a group of one.
   bool may_go_early = false;
+  // Its timeout counts from here at the earliest, for until then it was behind another group's.
+  absl::Time excused_until = absl::InfinitePast();
 
   std::optional<Place> place = {};  // Of a message.
   // From its launch on, this has the keep-alive of an operation that is `stream_ordered`.

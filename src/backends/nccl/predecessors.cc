@@ -13,9 +13,14 @@ namespace {
 constexpr int kMostNetworkErrors = 3;
 constexpr int64_t kSuccessesToForget = 1000;
 
-bool AwaitEnd(LaunchState& state, absl::Time deadline) {
+bool AwaitEnd(LaunchState& state, absl::Duration timeout, const std::stop_token& stop) {
+  const absl::Time deadline = SteadyNow() + timeout;
+  const std::stop_callback wake(stop, [&state] {
+    const MutexLock lock(state.mutex);
+    state.changed.NotifyAll();
+  });
   const MutexLock lock(state.mutex);
-  while (!state.ended && state.changed.Wait(state.mutex, deadline)) {
+  while (!state.ended && !stop.stop_requested() && state.changed.Wait(state.mutex, deadline)) {
   }
   return state.ended;
 }
@@ -23,18 +28,24 @@ bool AwaitEnd(LaunchState& state, absl::Time deadline) {
 }  // namespace
 
 void Predecessors::Adopt(std::thread thread, std::shared_ptr<LaunchState> state,
-                         const std::string& group) {
+                         const std::string& group, absl::Duration patience) {
   const MutexLock lock(mutex_);
-  if ((*running_)++ == 0) joiners_.clear();
-  joiners_.emplace_back(
-      [this, thread = std::move(thread), state = std::move(state), group]() mutable {
-        if (AwaitEnd(*state, SteadyNow() + abort_timeout_)) {
-          thread.join();
-        } else {
-          Abandon(std::move(thread), AbortHangs(), group);
-        }
-        --*running_;
-      });
+  joiners_.remove_if([](const Joiner& joiner) { return joiner.done.load(); });
+  ++*running_;
+  Joiner& joiner = joiners_.emplace_back();
+  joiner.thread = std::jthread([this, &joiner, thread = std::move(thread), state = std::move(state),
+                                group, patience](const std::stop_token& stop) mutable {
+    const absl::Time start = SteadyNow();
+    AwaitEnd(*state, abort_timeout_, {});
+    --*running_;
+    if (AwaitEnd(*state, patience, stop)) {
+      thread.join();
+    } else {
+      Abandon(std::move(thread),
+              AbortHangs(absl::Trunc(SteadyNow() - start, absl::Milliseconds(10))), group);
+    }
+    joiner.done = true;
+  });
 }
 
 void Predecessors::Abandon(std::thread thread, const absl::Status& report,
@@ -44,14 +55,14 @@ void Predecessors::Abandon(std::thread thread, const absl::Status& report,
   Subscription<GpuHang>::Announce({report});
 }
 
-absl::Status Predecessors::AbortHangs() const {
-  return Error(kGpuFailed, "NCCL's abort has not ended after ",
-               absl::FormatDuration(abort_timeout_),
+absl::Status Predecessors::AbortHangs(absl::Duration waited) {
+  return Error(kGpuFailed, "NCCL's abort has not ended after ", absl::FormatDuration(waited),
                " and is abandoned; a ProcessGroupBaby would survive that");
 }
 
-absl::Status Predecessors::OnNetworkError(const absl::Status& error) {
+absl::Status Predecessors::OnNetworkError(const absl::Status& error, bool in_set_up) {
   const MutexLock lock(mutex_);
+  if (in_set_up && has_succeeded_) return error;
   successes_ = 0;
   if (++network_errors_ < kMostNetworkErrors) return error;
   return Error(
@@ -62,6 +73,7 @@ absl::Status Predecessors::OnNetworkError(const absl::Status& error) {
 
 void Predecessors::OnSuccess() {
   const MutexLock lock(mutex_);
+  has_succeeded_ = true;
   if (++successes_ == kSuccessesToForget) network_errors_ = 0;
 }
 

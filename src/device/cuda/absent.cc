@@ -11,6 +11,8 @@ absl::Status Gpu::CheckDriver() {
 
 absl::StatusOr<int> Gpu::Count() { return CheckDriver(); }
 
+std::vector<Gpu*> Gpu::Opened() { return {}; }
+
 absl::StatusOr<Gpu*> Gpu::Open(int /*index*/) { return CheckDriver(); }
 
 }  // namespace stayline

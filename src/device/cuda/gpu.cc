@@ -273,6 +273,17 @@ class CudaGpu final : public Gpu {
   CUfunction fill_ = nullptr;
 };
 
+struct OpenGpus {
+  // Never destroyed: an abandoned thread may use them while the process exits.
+  static OpenGpus& Get() {
+    static auto& open = *new OpenGpus;
+    return open;
+  }
+
+  Mutex mutex;
+  std::map<int, Gpu*> gpus;
+};
+
 absl::StatusOr<Gpu*> OpenAnew(int index) {
   ASSIGN_OR_RETURN(const cuda::Driver* cu, cuda::Driver::Get());
   ASSIGN_OR_RETURN(const int count, Gpu::Count());
@@ -301,15 +312,21 @@ absl::StatusOr<int> Gpu::Count() {
 
 absl::StatusOr<Gpu*> Gpu::Open(int index) {
   RETURN_IF_ERROR(CheckDriver());
-  // Never destroyed: an abandoned thread may use them while the process exits.
-  static auto& mutex = *new Mutex();
-  static auto& open = *new std::map<int, Gpu*>();
+  auto& [mutex, gpus] = OpenGpus::Get();
   const MutexLock lock(mutex);
-  if (!open.contains(index)) {
+  if (!gpus.contains(index)) {
     ASSIGN_OR_RETURN(Gpu* const gpu, OpenAnew(index));
-    open[index] = gpu;
+    gpus[index] = gpu;
   }
-  return open[index];
+  return gpus[index];
+}
+
+std::vector<Gpu*> Gpu::Opened() {
+  auto& [mutex, gpus] = OpenGpus::Get();
+  const MutexLock lock(mutex);
+  std::vector<Gpu*> all;
+  for (const auto& [index, gpu] : gpus) all.push_back(gpu);
+  return all;
 }
 
 }  // namespace stayline
