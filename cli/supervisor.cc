@@ -316,7 +316,11 @@ class Supervisor {
     }
     LogWarning(obituary, "; giving up on it, as it keeps failing without getting any further");
     if (run_.failure.empty()) run_.failure = obituary;
-    if (&slot == slots_.data()) must_begin_by_ = SteadyNow() + options_.join_timeout;
+    if (&slot == slots_.data()) {
+      const auto fails = [](const Slot& any) { return any.policy.fruitless_lives() > 1; };
+      must_begin_by_ = SteadyNow();
+      if (!std::ranges::all_of(slots_, fails)) must_begin_by_ += options_.join_timeout;
+    }
     const int64_t left = std::ssize(slots_) - ++given_up_;
     if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
     // Those that have been told to wait long were so on the word of replicas that may be gone.
