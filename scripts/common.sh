@@ -64,7 +64,7 @@ python_tools() {
 # pytorch_tools: puts a Python with PyTorch on the PATH, in version $TORCH or else the current one.
 pytorch_tools() {
   python_tools "torch${TORCH:+-$TORCH}" "torch${TORCH:+==$TORCH}" numpy grpcio lightning \
-    torchmetrics nanobind pytest pytest-timeout mypy==1.18.2
+    torchmetrics nanobind pytest pytest-timeout pytest-xdist mypy==1.18.2
 }
 
 # configure FOLDER [CMAKE_FLAG...]

@@ -281,7 +281,8 @@ class Buffers(Participant):
         if not self._succeeds(_broadcast_of(message, root)) or is_root:
             return {}
         description = message[:offset].numpy().tobytes().decode()
-        leaves = [_tree.Leaf.to_fill(spec, None) for spec in _tree.specs_in(description)]
+        specs, device_for = _tree.specs_in(description), self._registry.places().device_for
+        leaves = [_tree.Leaf.to_fill(spec, None, device_for(spec)) for spec in specs]
         parts = message[offset:].split([len(leaf.memory) for leaf in leaves]) if leaves else ()
         for leaf, part in zip(leaves, parts, strict=True):
             leaf.memory.copy_(part)

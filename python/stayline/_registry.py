@@ -48,7 +48,7 @@ class Piece:
         own = [] if self.name == OWN else self.flatten().leaves
         twins = {leaf.spec.name: leaf for leaf in own}
         specs = _tree.specs_in(metadata)
-        places = Places(self.registry.modules, self.registry.parts)
+        places = self.registry.places()
         self._incoming = [
             _tree.Leaf.to_fill(spec, twins.get(spec.name), places.device_for(spec))
             for spec in specs
@@ -99,6 +99,9 @@ class Registry(Participant):
             raise BadArgumentError(f"state {name!r} is already registered")
         self._pieces[name] = Piece(name, state_dict, load_state_dict, signature, self)
         return self._pieces[name]
+
+    def places(self) -> Places:
+        return Places(self.modules, self.parts)
 
     def check_open(self, what: str) -> None:
         if self._loop.started:
