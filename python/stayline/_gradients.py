@@ -148,6 +148,11 @@ class Gradients(Participant):
                 return None
         return [bucket.mean for bucket in self._reducer.reduced]
 
+    def launch_in_turn(self, stream: torch.cuda.Stream) -> None:
+        """For shards on PyTorch's own NCCL, which launches on the caller's thread. Kernels of two
+        communicators must be launched in one order on all of them. `stream` is an idle one."""
+        self._reducer.launch_stream = stream
+
     def on_send(self, inspect: Callable[[Tensor], None] | None) -> None:
         """`inspect` is given this replica's part of each bucket, before that is averaged."""
         self._reducer.inspect = inspect

@@ -49,6 +49,8 @@ class Reducer:
         self.reduced: list[Bucket] = []
         self.published: dict[int, Tensor] = {}
         self.inspect: Callable[[Tensor], None] | None = None
+        self.launch_stream: torch.cuda.Stream | None = None
+        """An idle one. If set, each bucket is launched before the backward pass goes on."""
         self.writers = Writers()
         """Of the slots, in the running backward pass."""
 
@@ -144,7 +146,9 @@ class Reducer:
         operation = all_reduce_of(bucket.flat, _core.ReduceOp.AVG, bucket.mean)
         operation.weight = weight
         operation.blocking = blocking and bucket.flat.is_cpu
-        self._works.append((bucket, self._submit(operation)))
+        self._works.append((bucket, work := self._submit(operation)))
+        if self.launch_stream is not None and work is not None and bucket.flat.is_cuda:
+            work.wait(stream=self.launch_stream.cuda_stream)
 
     def _greatest(self, own: bytearray) -> bytearray | None:
         """Also waits for the buckets."""

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stayline._dtensors import is_dtensor
+from stayline._group import ProcessGroup
 from stayline._loop import Participant
 from stayline._shards import Shards, reshard, sharded_units
 from stayline.errors import BadArgumentError
@@ -61,6 +62,9 @@ def hybrid_shard(
 
     reshard(module)
     manager._gradients.add(module, int(bucket_cap_mb * 2**20), Shards(mesh))
+    theirs = not isinstance(mesh.get_group(), ProcessGroup)
+    if theirs and mesh.device_type == "cuda" and manager._pg._launches_nccl:
+        manager._gradients.launch_in_turn(torch.cuda.Stream())
     manager._registry.modules.append(module)
     manager._buffers.add(module)
     manager._loop.participants.append(_Resharder(module))

@@ -55,6 +55,8 @@ class ProcessGroupWrapper(ProcessGroup):
 
     _BACKEND: str | None = None
     supports_reconfigure = True
+    # NCCL runs in this process.
+    _launches_nccl = False
 
     def __init__(
         self, timeout: Duration = _TIMEOUT, *, backend: str | None = None, route_to: str = ""
@@ -130,7 +132,8 @@ class ProcessGroupWrapper(ProcessGroup):
         return self._opened
 
     def _open(self, backend: str | None, route_to: str) -> _core.Group:
-        return _core.Group.open(_uses_nccl(backend), route_to, "")
+        self._launches_nccl = _uses_nccl(backend)
+        return _core.Group.open(self._launches_nccl, route_to, "")
 
     def _submit(self, operation: _core.Operation) -> _core.Work:
         return self._group().submit(operation)
@@ -193,7 +196,9 @@ class ErrorSwallowingProcessGroupWrapper(ProcessGroupWrapper):
         self._group().abort(str(e))
 
     def _open(self, backend: str | None, route_to: str) -> _core.Group:
-        return self.parent._group(route_to).swallowing_errors()
+        group = self.parent._group(route_to)
+        self._launches_nccl = self.parent._launches_nccl
+        return group.swallowing_errors()
 
 
 class ManagedProcessGroup(ProcessGroup):

@@ -2,6 +2,7 @@
 
 ddp, baby   three replicas, through a kill and a freeze, against one plain PyTorch process
 hsdp        two replicas of two shards, through a kill, likewise
+hsdp-torch  the same, with PyTorch's own backend among the shards
 local       three replicas under LocalSGD, through a kill and a freeze
 speed       the step time of two replicas beside that of PyTorch's DDP
 """
@@ -33,7 +34,7 @@ def launch(kind, folder, replicas, shards):
 
 
 def check(kind, folder):
-    replicas, shards = {"hsdp": (2, 2), "speed": (2, 1)}.get(kind, (3, 1))
+    replicas, shards = {"hsdp": (2, 2), "hsdp-torch": (2, 2), "speed": (2, 1)}.get(kind, (3, 1))
     launch(kind, folder, replicas, shards)
     if kind == "speed":
         ours, theirs = map(json.loads((folder / "0.json").read_text()).get, ("stayline", "pytorch"))

@@ -97,7 +97,9 @@ def train(kind, folder):
     manager = stayline.Manager(stayline.ProcessGroupBaby() if kind == "baby" else None)
     faults, model = Faults(folder), Transformer().double()
     middle = model.layers[0]
-    if kind == "hsdp":
+    if kind == "hsdp-torch":
+        dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
+    if kind.startswith("hsdp"):
         stayline.hybrid_shard(manager, model, model.layers, device=DEVICE.type, bucket_cap_mb=0.05)
     else:
         model = stayline.DistributedDataParallel(manager, model, [DEVICE], bucket_cap_mb=0.05)
