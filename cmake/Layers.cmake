@@ -65,7 +65,7 @@ function(stayline_kernels target source symbol)
             -MD -MF ${stem}.d -MT ${stem}.c -o ${stem}.fatbin
     COMMAND ${nvcc} -ptx -arch=compute_75 -o ${stem}.ptx
     COMMAND sed -i -e "s/^.version .*/.version 7.0/" -e "s/^.target .*/.target sm_60/" ${stem}.ptx
-    COMMAND ${PTXAS} -arch=sm_75 ${stem}.ptx -o ${stem}.cubin
+    COMMAND ${PTXAS} -O0 -arch=sm_75 ${stem}.ptx -o ${stem}.cubin
     COMMAND ${BIN2C} --const --type longlong --name ${symbol} ${stem}.fatbin > ${stem}.c
     COMMAND ${BIN2C} --const --type longlong --padd 0 --name ${symbol}_ptx ${stem}.ptx >> ${stem}.c)
   target_sources(${target} PRIVATE ${stem}.c)

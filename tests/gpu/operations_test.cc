@@ -199,48 +199,48 @@ TEST_P(GpuOperations, GiveTheHostsAnswersWhereNcclsDiffer) {
   });
 }
 
+// Averages three parts, each at its owner, and gathers them again; and averages a fourth.
+void ExpectAverages(Seat& seat, const std::array<int, 3>& weights, bool scattered) {
+  // Where each rank's part lies, among the three.
+  const std::array<size_t, 3> places = {scattered ? 200U : 0U, 100, scattered ? 0U : 200U};
+  std::vector<float> values(800, static_cast<float>(seat.rank() + 1));
+  float sum = 0;
+  for (int rank = 0; rank < 3; ++rank) {
+    std::fill_n(&values[places.at(rank)], 100, (seat.rank() + 1) << rank);
+    if (weights.at(rank) > 0) sum += static_cast<float>(rank + 1);
+  }
+  const Mirror mirror(Buffer::Of(values));
+  const auto parts = [&](size_t first) {
+    std::vector<Buffer> three;
+    for (const size_t place : places) three.push_back(mirror.twin().Slice(first + place, 100));
+    return three;
+  };
+  const Buffer own = mirror.twin().Slice(300, 100);
+  Operation batch =
+      Operation::Batch({Operation::ReduceScatter(parts(0), own, ReduceOp::kAvg),
+                        Operation::AllGather(own, parts(400)),
+                        Operation::AllReduce(mirror.twin().Slice(700, 100), ReduceOp::kAvg)});
+  for (Operation& member : batch.batch) member.weight = weights.at(seat.rank());
+  ASSERT_OK(seat.group().Run(batch));
+  mirror.Download();
+  const float mean = sum / static_cast<float>(weights[0] + weights[1] + weights[2]);
+  for (int rank = 0; rank < 3; ++rank) {
+    EXPECT_THAT(std::span(values).subspan(400 + places.at(rank), 100),
+                testing::Each(mean * static_cast<float>(1 << rank)));
+  }
+  EXPECT_THAT(std::span(values).last(100), testing::Each(mean));
+}
+
 // NCCL launches these before the ranks have compared them, so each has to cope with what only it
 // knows: its weight, and how its buffers lie.
 TEST_P(GpuOperations, ThatRepeatMayChangeTheirWeightsAndLayouts) {
   OnEachRank(GetParam(), [](Seat& seat) {
-    std::vector<float> values(800);
-    const Mirror mirror(Buffer::Of(values));
-    const auto parts = [&](size_t first, bool scattered) {
-      std::vector<Buffer> three;
-      for (size_t i = 0; i < 3; ++i) {
-        three.push_back(mirror.twin().Slice(first + (100 * (scattered ? 2 - i : i)), 100));
-      }
-      return three;
-    };
-    for (int round = 0; round < 12; ++round) {
+    for (int round = 0; round < 3; ++round) ExpectAverages(seat, {1, 1, 1}, false);
+    for (int round = 1; round <= 6; ++round) {
       SCOPED_TRACE(round);
-      const auto weight_of = [round](int rank) {
-        return round < 3 ? 1 : (round + rank) % 3 * round;
-      };
-      const bool scattered = round >= 3 && (round + seat.rank()) % 2 == 0;
-      float sum = 0;
-      float weights = 0;
-      for (int rank = 0; rank < 3; ++rank) {
-        sum += weight_of(rank) > 0 ? static_cast<float>(rank + 1) : 0;
-        weights += static_cast<float>(weight_of(rank));
-      }
-      std::ranges::fill(values, seat.rank() + 1);
-      for (size_t i = 0; i < 300; ++i)
-        values[i] *= static_cast<float>(1 << (scattered ? 2 - i / 100 : i / 100));
-      mirror.Upload();
-      const Buffer own = mirror.twin().Slice(300, 100);
-      Operation batch =
-          Operation::Batch({Operation::ReduceScatter(parts(0, scattered), own, ReduceOp::kAvg),
-                            Operation::AllGather(own, parts(400, scattered)),
-                            Operation::AllReduce(mirror.twin().Slice(700, 100), ReduceOp::kAvg)});
-      for (Operation& member : batch.batch) member.weight = weight_of(seat.rank());
-      ASSERT_OK(seat.group().Run(batch));
-      mirror.Download();
-      for (size_t i = 0; i < 300; ++i) {
-        const auto factor = static_cast<float>(1 << (scattered ? 2 - i / 100 : i / 100));
-        ASSERT_EQ(values[400 + i], sum * factor / weights) << i;
-      }
-      EXPECT_THAT(std::span(values).last(100), testing::Each(sum / weights));
+      std::array weights = {0, round, 7};
+      std::ranges::rotate(weights, weights.begin() + (round % 3));
+      ExpectAverages(seat, weights, (round + seat.rank()) % 2 == 0);
     }
   });
 }

@@ -30,9 +30,9 @@ TEST_F(Launching, FollowsTheOrderOfSubmissionAcrossGroups) {
   EXPECT_THAT(second[0].work.WaitFor(2 * timeout), Fails(kDeadline, "still running"));
   EXPECT_EQ(TakeCensus().nccl_calls, 0);
   const Sum last(outer[2]);
-  for (const Sum* sum : {&first[0], &first[1], &second[0], &second[1], &last}) {
-    EXPECT_OK(sum->work.Wait());
-  }
+  EXPECT_OK(last.work.Wait());
+  for (const Sum& sum : first) EXPECT_OK(sum.work.Wait());
+  for (const Sum& sum : second) EXPECT_OK(sum.work.Wait());
 }
 
 TEST_F(Launching, IsNotHeldUpByAGroupThatHasFailed) {

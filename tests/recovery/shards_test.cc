@@ -94,7 +94,7 @@ TEST_F(Torchrun, TheWatchdogEndsASiblingThatIsStuckOutsideTheLibrary) {
   b_[0]->AwaitOutput("hanging");
   b_[1]->Signal(SIGKILL);
   EXPECT_EQ(b_[0]->Wait().code, 1);
-  EXPECT_THAT(b_[0]->output(), HasSubstr("the watchdog ends this shard"));
+  EXPECT_THAT(b_[0]->output(), HasSubstr("the watchdog ends this process"));
   AwaitTraining("a");
 }
 

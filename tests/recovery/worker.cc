@@ -34,6 +34,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
@@ -190,12 +191,12 @@ void ObeyCorruption(Model& model, const Shown& state) {
   state.Put();
 }
 
-Gpu* ObeyGpuHang() {
-  if (!signalled[kGpuHangSignal].exchange(false)) return nullptr;
-  Gpu* const gpu = Gpu::Open(0).value();
-  gpu->Notify([] { absl::SleepFor(absl::Hours(1)); }, nullptr).IgnoreError();
-  if (!Environment("WORKER_WAITS_EARLY").empty()) gpu->Synchronize(nullptr).IgnoreError();
-  return gpu;
+void ObeyGpuHang(absl::FunctionRef<void()> contribute) {
+  if (!signalled[kGpuHangSignal].exchange(false)) return contribute();
+  Gpu& gpu = *Gpu::Open(0).value();
+  gpu.Notify([] { absl::SleepFor(absl::Hours(1)); }, nullptr).IgnoreError();
+  if (Environment("WORKER_WAITS_EARLY").empty()) contribute();
+  gpu.Synchronize(nullptr).IgnoreError();
 }
 
 // Returns whether the sample in `variable` is in the share.
@@ -273,10 +274,10 @@ absl::Status Train(size_t words, int64_t steps) {
     ObeyInStep(*manager, *group);
     ObeySamples(*manager, share, done);
     ObeyExit(*manager, "in", done);
-    Gpu* const hung = ObeyGpuHang();
-    manager->Contribute(gradient.buffer(), total.buffer(), Average::kNone);
-    real.Contribute(*manager);
-    if (hung != nullptr) hung->Synchronize(nullptr).IgnoreError();
+    ObeyGpuHang([&, &replica = *manager] {
+      replica.Contribute(gradient.buffer(), total.buffer(), Average::kNone);
+      real.Contribute(replica);
+    });
     const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
     if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());

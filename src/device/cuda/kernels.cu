@@ -58,6 +58,9 @@ __device__ void Combine(const CombineKernel& kernel) {
       return Apply(ReduceOp::kProduct, value, static_cast<T>(static_cast<Scale>(kernel.scale)));
     };
     T value = left == nullptr ? right(0) : Apply(kernel.op, static_cast<T>(left[i]), right(0));
+#ifdef __CUDACC__
+#pragma unroll 1  // Else compiling takes twice as long.
+#endif
     for (uint64_t addend = 1; addend < kernel.addends; ++addend) {
       value = Apply(kernel.op, value, right(addend));
     }
