@@ -188,7 +188,7 @@ TEST(Checksum, SeesEveryBitAndEveryPlace) {
   std::set<uint64_t> seen = {Must(Checksum(Buffer::Of(bytes))),
                              Must(Checksum(Buffer::Of(bytes.data(), bytes.size() - 1)))};
   for (size_t bit = 0; bit < 8 * bytes.size(); ++bit) {
-    bytes[bit / 8] = 1 << (bit % 8);
+    bytes[bit / 8] = static_cast<uint8_t>(1 << (bit % 8));
     seen.insert(Must(Checksum(Buffer::Of(bytes))));
     bytes[bit / 8] = 0;
   }
