@@ -59,6 +59,13 @@ def test_any_address_will_do_with_a_token_or_insecure(machine, flags, token):
     assert lighthouse.cli("status", STAYLINE_LIGHTHOUSE=address)[0] == 0
 
 
+def command_lines(pid):
+    """Of a process and all its descendants."""
+    yield Path(f"/proc/{pid}/cmdline").read_text()
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        yield from command_lines(child)
+
+
 def test_only_the_token_admits_and_it_is_shown_nowhere(machine, lighthouse):
     strangers = {
         "it wants a token": lighthouse.replica("none", STAYLINE_TOKEN=""),
@@ -79,9 +86,8 @@ def test_only_the_token_admits_and_it_is_shown_nowhere(machine, lighthouse):
         assert lighthouse.http("kill", "POST", headers, replica=names[0])[0] == 401
     assert lighthouse.job()["failures"] == 0
 
-    children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-    assert len(children) == 2
-    shown = [Path(f"/proc/{pid}/cmdline").read_text() for pid in children]
+    shown = list(command_lines(launcher.pid))
+    assert sum(line.startswith(str(PROGRAMS / "recovery_worker")) for line in shown) == 2
     shown += [lighthouse.http(route)[1] for route in ("", "status", "metrics", "timeline")]
     launcher.terminate()
     launcher.result()
