@@ -7,7 +7,7 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 # The layers, from the bottom up. Each uses only those above it in this file.
 
 stayline_layer(base
-  SOURCES base/exit_status.cc base/hash.cc base/ids.cc base/janitor.cc base/library.cc base/log.cc
+  SOURCES base/exit_status.cc base/hash.cc base/ids.cc base/deferred_deleter.cc base/library.cc base/log.cc
           base/random.cc base/shared_memory.cc base/status.cc base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
@@ -19,7 +19,7 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/checksum.cc device/copy.cc device/dock.cc device/finite.cc
+  SOURCES device/buffer.cc device/checksum.cc device/copy.cc device/bounce_buffer.cc device/finite.cc
           device/fold.cc device/gpu_reduce.cc device/memory.cc device/quantize.cc device/readiness.cc
           device/reduce.cc
   USES stayline_base absl::inlined_vector
@@ -40,17 +40,17 @@ endif()
 
 stayline_layer(group
   SOURCES group/alone.cc group/communicator.cc group/descriptor.cc group/device_claim.cc
-          group/flight_recorder.cc group/ledger.cc group/operation.cc group/process_group.cc
+          group/flight_recorder.cc group/communicator_state.cc group/operation.cc group/process_group.cc
           group/quantized.cc group/roster.cc group/shape.cc group/slices.cc group/suspects.cc
           group/task.cc group/work.cc
   USES stayline_device)
 
 stayline_layer(host
   SOURCES backends/host/algorithms.cc backends/host/connect.cc backends/host/copies.cc
-          backends/host/courier.cc backends/host/exchanges.cc backends/host/host_communicator.cc
+          backends/host/p2p_engine.cc backends/host/exchanges.cc backends/host/host_communicator.cc
           backends/host/lane.cc backends/host/memory_channel.cc backends/host/mesh.cc
-          backends/host/pinned_ferries.cc backends/host/postbox.cc backends/host/reductions.cc
-          backends/host/socket_channel.cc backends/host/switchboard.cc
+          backends/host/pinned_stagers.cc backends/host/peer_messages.cc backends/host/reductions.cc
+          backends/host/socket_channel.cc backends/host/connector.cc
   USES stayline_group stayline_net)
 
 stayline_layer(nccl

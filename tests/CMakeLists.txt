@@ -40,7 +40,7 @@ stayline_suite(conformance
   SOURCES extras_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc operations_test.cc
           quantized_test.cc team.cc)
 
-stayline_suite(baby SOURCES child_test.cc memory_test.cc USES stayline_baby_cord)
+stayline_suite(baby SOURCES child_test.cc memory_test.cc USES stayline_baby_channel)
 
 set_source_files_properties(conformance/scenario.cc support/reference.cc
   PROPERTIES COMPILE_OPTIONS -O3)

@@ -9,8 +9,7 @@
 
 namespace stayline {
 
-absl::StatusOr<host::Switchboard> OpenSwitchboard(const BackendOptions& options,
-                                                  DeviceClaim& claim) {
+absl::StatusOr<host::Connector> OpenConnector(const BackendOptions& options, DeviceClaim& claim) {
   if (options.kind > BackendKind::kNccl) return Error(kUnsupported, "unknown backend");
   if (options.abort_timeout <= absl::ZeroDuration()) {
     return Error(kBadArgument, "abort_timeout must be positive");
@@ -20,7 +19,7 @@ absl::StatusOr<host::Switchboard> OpenSwitchboard(const BackendOptions& options,
     RETURN_IF_ERROR(nccl::Library::Load().status());
   }
   RETURN_IF_ERROR(claim.Name(options.device_ids));
-  return host::Switchboard::Open(options.network, options.kind, LastLaneOf(options.kind));
+  return host::Connector::Open(options.network, options.kind, LastLaneOf(options.kind));
 }
 
 host::Lane LastLaneOf(BackendKind kind) {
@@ -30,7 +29,7 @@ host::Lane LastLaneOf(BackendKind kind) {
 absl::StatusOr<std::unique_ptr<Communicator>> Backend::Open(host::Connections connections,
                                                             Gpu* gpu) {
   if (kind_ == BackendKind::kHost) return host::HostCommunicator::Open(std::move(connections));
-  return nccl::OpenCommunicator(std::move(connections), gpu, ferried_, predecessors_);
+  return nccl::OpenCommunicator(std::move(connections), gpu, staged_, predecessors_);
 }
 
 }  // namespace stayline

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "backends/nccl/predecessors.h"
 #include "group/communicator.h"
 #include "group/device_claim.h"
@@ -16,24 +16,23 @@
 namespace stayline {
 
 // Checks `options`, has `claim` take the GPU that they name, and opens the group's listener.
-absl::StatusOr<host::Switchboard> OpenSwitchboard(const BackendOptions& options,
-                                                  DeviceClaim& claim);
+absl::StatusOr<host::Connector> OpenConnector(const BackendOptions& options, DeviceClaim& claim);
 
 host::Lane LastLaneOf(BackendKind kind);
 
 // Opens one communicator of a group after another, and outlives them.
 class Backend {
  public:
-  // `ferried` is for a Baby group's child, whose buffers may come by ferry.
-  Backend(const BackendOptions& options, bool ferried)
-      : kind_(options.kind), ferried_(ferried), predecessors_(options.abort_timeout) {}
+  // `staged` is for a Baby group's child, whose buffers may come by stager.
+  Backend(const BackendOptions& options, bool staged)
+      : kind_(options.kind), staged_(staged), predecessors_(options.abort_timeout) {}
 
   // `gpu` is the group's, if it has taken one.
   absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Connections connections, Gpu* gpu);
 
  private:
   const BackendKind kind_;
-  const bool ferried_;
+  const bool staged_;
   nccl::Predecessors predecessors_;
 };
 

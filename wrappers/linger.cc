@@ -33,14 +33,14 @@ bool Settle(const net::Socket& socket, absl::Time deadline) {
 
 absl::StatusOr<std::unique_ptr<Linger>> Linger::Open(const host::Connections& connections) {
   std::vector<net::Socket> sockets;
-  for (const Rank peer : connections.ledger->roster().peers()) {
+  for (const Rank peer : connections.comm_state->roster().peers()) {
     const net::Socket& socket = connections.lanes[host::kMessageLane][peer].socket;
     if (socket.is_local()) continue;
     Fd shared(fcntl(socket.fd(), F_DUPFD_CLOEXEC, 0));
     if (!shared.valid()) return ErrnoError("cannot duplicate a socket", errno);
     sockets.push_back(net::Socket::Adopt(std::move(shared)));
   }
-  return std::make_unique<Linger>(std::move(sockets), connections.ledger->failed());
+  return std::make_unique<Linger>(std::move(sockets), connections.comm_state->failed());
 }
 
 Linger::Linger(std::vector<net::Socket> sockets, std::stop_token failed)

@@ -16,7 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "net/socket.h"
 
 namespace stayline {
@@ -24,8 +24,8 @@ namespace stayline {
 // For one thread at a time.
 class Linger {
  public:
-  // Shares the TCP sockets of the message lane. If the ledger fails before BeginClosing, they are
-  // shut down at once, and nothing is waited for.
+  // Shares the TCP sockets of the message lane. If the communicator fails before BeginClosing, they
+  // are shut down at once, and nothing is waited for.
   static absl::StatusOr<std::unique_ptr<Linger>> Open(const host::Connections& connections);
 
   Linger(std::vector<net::Socket> sockets, std::stop_token failed);

@@ -9,9 +9,9 @@
 
 namespace stayline {
 
-Rebuilder::Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open,
+Rebuilder::Rebuilder(host::Connector connector, std::shared_ptr<DeviceClaim> claim, Opener open,
                      absl::Duration linger_timeout)
-    : switchboard_(std::move(switchboard)),
+    : connector_(std::move(connector)),
       claim_(std::move(claim)),
       open_(std::move(open)),
       linger_timeout_(linger_timeout) {}
@@ -27,7 +27,7 @@ absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
 
   ConfigureOptions cancellable = options;
   cancellable.cancel = cancel.get_token();
-  absl::StatusOr<std::unique_ptr<Communicator>> made = switchboard_.Connect(
+  absl::StatusOr<std::unique_ptr<Communicator>> made = connector_.Connect(
       cancellable,
       [this](host::Connections connections) -> absl::StatusOr<std::unique_ptr<Communicator>> {
         ASSIGN_OR_RETURN(std::unique_ptr<Linger> linger, Linger::Open(connections));
@@ -49,7 +49,7 @@ absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
 }
 
 std::optional<int> Rebuilder::nccl_gpu() const {
-  const Gpu* gpu = switchboard_.backend() == BackendKind::kNccl ? claim_->gpu() : nullptr;
+  const Gpu* gpu = connector_.backend() == BackendKind::kNccl ? claim_->gpu() : nullptr;
   return gpu != nullptr ? std::optional(gpu->index()) : std::nullopt;
 }
 
@@ -71,7 +71,7 @@ Work Rebuilder::Submit(Operation operation) {
 void Rebuilder::Abort(const std::string& reason) {
   const MutexLock lock(mutex_);
   if (communicator_ != nullptr) {
-    communicator_->ledger().Abort(reason);
+    communicator_->comm_state().Abort(reason);
   } else if (!std::exchange(failed_, true)) {
     error_ = Error(kAborted, "aborted: ", reason);
     cancel_.request_stop();
@@ -80,12 +80,12 @@ void Rebuilder::Abort(const std::string& reason) {
 
 absl::Status Rebuilder::status() const {
   const MutexLock lock(mutex_);
-  return communicator_ != nullptr ? communicator_->ledger().status() : error_;
+  return communicator_ != nullptr ? communicator_->comm_state().status() : error_;
 }
 
 std::string Rebuilder::FlightRecord() const {
   const MutexLock lock(mutex_);
-  return communicator_ != nullptr ? communicator_->ledger().FlightRecord() : "";
+  return communicator_ != nullptr ? communicator_->comm_state().FlightRecord() : "";
 }
 
 Rank Rebuilder::rank() const {
@@ -113,7 +113,7 @@ void Rebuilder::Retire(const std::stop_source& cancel, const std::string& reason
   cancel_ = cancel;
   failed_ = false;
   error_ = Error(kAborted, reason);
-  if (old != nullptr) old->ledger().Abort(reason);
+  if (old != nullptr) old->comm_state().Abort(reason);
   while (submitting_ > 0) idle_.Wait(mutex_);
 }
 

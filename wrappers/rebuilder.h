@@ -7,7 +7,7 @@
 #include <stop_token>
 #include <string>
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "base/mutex.h"
 #include "group/communicator.h"
 #include "group/device_claim.h"
@@ -23,11 +23,11 @@ class Rebuilder final : public ProcessGroup {
 
   // When a communicator that has not failed is closed or replaced, its last messages get
   // `linger_timeout` to reach their receivers.
-  Rebuilder(host::Switchboard switchboard, std::shared_ptr<DeviceClaim> claim, Opener open,
+  Rebuilder(host::Connector connector, std::shared_ptr<DeviceClaim> claim, Opener open,
             absl::Duration linger_timeout);
   ~Rebuilder() override;
 
-  std::string handle() const override { return switchboard_.handle(); }
+  std::string handle() const override { return connector_.handle(); }
   absl::Status Configure(const ConfigureOptions& options) override;
   absl::Status UseGpu(int index) override { return claim_->Take(index).status(); }
   std::optional<int> nccl_gpu() const override;
@@ -45,7 +45,7 @@ class Rebuilder final : public ProcessGroup {
   // Retires it, and then waits up to `timeout` for its last messages, unless `cancel` is stopped.
   void Close(const std::stop_source& cancel, const std::string& reason, absl::Duration timeout);
 
-  host::Switchboard switchboard_;
+  host::Connector connector_;
   const std::shared_ptr<DeviceClaim> claim_;
   const Opener open_;
   const absl::Duration linger_timeout_;

@@ -15,8 +15,8 @@
 namespace stayline::checkpoint {
 namespace {
 
+using heal::ChunkHeader;
 using heal::Request;
-using heal::Seal;
 
 constexpr std::array kMagic = {'S', 'T', 'A', 'Y', 'C', 'K', 'P', 'T'};
 
@@ -32,8 +32,8 @@ absl::Status Put(std::FILE* file, Bytes bytes) {
   return ErrnoError("cannot write", errno);
 }
 
-absl::Status PutSealed(std::FILE* file, Bytes bytes, const Request& request = {}) {
-  RETURN_IF_ERROR(Put(file, BytesOf(Seal::Of(bytes, request))));
+absl::Status PutChunk(std::FILE* file, Bytes bytes, const Request& request = {}) {
+  RETURN_IF_ERROR(Put(file, BytesOf(ChunkHeader::Of(bytes, request))));
   return Put(file, bytes);
 }
 
@@ -53,13 +53,13 @@ absl::StatusOr<wire::CheckpointHeader> GetHeader(std::FILE* file) {
     return Error(kUnsupported, "it has format ", preamble.format, ", and this release reads ",
                  kFormat);
   }
-  Seal seal;
-  RETURN_IF_ERROR(Get(file, MutableBytesOf(seal)));
-  if (seal.size > heal::kMaxManifestBytes) return Error(kCorrupt, "its header is damaged");
-  std::string bytes(seal.size, '\0');
+  ChunkHeader chunk_header;
+  RETURN_IF_ERROR(Get(file, MutableBytesOf(chunk_header)));
+  if (chunk_header.size > heal::kMaxManifestBytes) return Error(kCorrupt, "its header is damaged");
+  std::string bytes(chunk_header.size, '\0');
   RETURN_IF_ERROR(Get(file, MutableBytesOf(bytes)));
   wire::CheckpointHeader header;
-  if (seal != Seal::Of(BytesOf(bytes)) || !header.ParseFromString(bytes)) {
+  if (chunk_header != ChunkHeader::Of(BytesOf(bytes)) || !header.ParseFromString(bytes)) {
     return Error(kCorrupt, "its header is damaged");
   }
   return header;
@@ -82,7 +82,7 @@ absl::Status Write(const std::string& path, const Owner& owner, const heal::Snap
   const File file(std::fopen(path.c_str(), "wxe"), std::fclose);
   if (file == nullptr) return ErrnoError("cannot create it", errno);
   RETURN_IF_ERROR(Put(file.get(), BytesOf(Preamble())));
-  RETURN_IF_ERROR(PutSealed(file.get(), BytesOf(header.SerializeAsString())));
+  RETURN_IF_ERROR(PutChunk(file.get(), BytesOf(header.SerializeAsString())));
   heal::Staging staging;
   const std::vector<StateBuffer> buffers = snapshot.Buffers();
   RETURN_IF_ERROR(heal::ForEachChunk(buffers, [&](const Request& request, const Buffer& chunk) {
@@ -90,7 +90,7 @@ absl::Status Write(const std::string& path, const Owner& owner, const heal::Snap
                                 request.offset + request.size, heal::kChunkBytes);
     ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk, next));
     on_progress();
-    return PutSealed(file.get(), bytes, request);
+    return PutChunk(file.get(), bytes, request);
   }));
   if (std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0) {
     return ErrnoError("cannot write", errno);
@@ -130,10 +130,10 @@ absl::Status Reader::Into(const std::vector<StateBuffer>& targets,
       chunk = Buffer::Of(scratch);
     }
     ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
-    Seal seal;
-    RETURN_IF_ERROR(Get(file_.get(), MutableBytesOf(seal)));
+    ChunkHeader chunk_header;
+    RETURN_IF_ERROR(Get(file_.get(), MutableBytesOf(chunk_header)));
     RETURN_IF_ERROR(Get(file_.get(), bytes));
-    if (seal != Seal::Of(bytes, request)) {
+    if (chunk_header != ChunkHeader::Of(bytes, request)) {
       return Error(kCorrupt, "'", Printable(targets[request.buffer].name),
                    "' fails its checksum at byte ", request.offset);
     }

@@ -15,7 +15,7 @@ namespace stayline {
 // All of ProcessGroup::Submit, for a group that has no communicator.
 absl::Status SubmitAlone(Operation&& operation, DeviceClaim& claim);
 
-// Returns when it is over. `task` has no ferry.
+// Returns when it is over. `task` has no stager.
 absl::Status RunAlone(const Task& task, absl::Time deadline, const std::stop_token& stop);
 
 // The same for operands on the host; and on a GPU, where it is only queued on `stream`.

@@ -9,12 +9,12 @@ Work Communicator::Submit(Operation&& operation, DeviceClaim* claim) {
       Dispatch(std::move(operation), roster().rank(), roster().size(), claim,
                [this](Task&& task) { return Start(std::move(task)); });
   if (work.ok()) return *std::move(work);
-  if (!IsMisuse(work.status())) ledger().Fail(work.status());
+  if (!IsMisuse(work.status())) comm_state().Fail(work.status());
   return Work(work.status());
 }
 
-void Job::Finish(Ledger& ledger, const absl::Status& result) {
-  const absl::Status outcome = ledger.End(entry, result);
+void AsyncTask::Finish(CommunicatorState& comm_state, const absl::Status& result) {
+  const absl::Status outcome = comm_state.End(entry, result);
   if (!outcome.ok()) task.ready.Abandon();
   task = {};
   promise.Complete(outcome);

@@ -8,7 +8,7 @@
 
 #include "absl/status/status.h"
 
-#include "group/ledger.h"
+#include "group/communicator_state.h"
 #include "group/promise.h"
 #include "group/task.h"
 
@@ -17,12 +17,13 @@ namespace stayline {
 // One fixed membership. It never recovers from an error; it is replaced. Thread-safe.
 class Communicator {
  public:
-  explicit Communicator(std::shared_ptr<Ledger> ledger) : ledger_(std::move(ledger)) {}
+  explicit Communicator(std::shared_ptr<CommunicatorState> comm_state)
+      : comm_state_(std::move(comm_state)) {}
   // Aborts, and returns when all Works are done.
   virtual ~Communicator() = default;
 
-  Ledger& ledger() const { return *ledger_; }
-  const Roster& roster() const { return ledger_->roster(); }
+  CommunicatorState& comm_state() const { return *comm_state_; }
+  const Roster& roster() const { return comm_state_->roster(); }
 
   // As ProcessGroup::Submit. Without `claim`, GPU buffers are refused.
   Work Submit(Operation&& operation, DeviceClaim* claim = nullptr);
@@ -30,17 +31,17 @@ class Communicator {
   virtual Work Start(Task&& task) = 0;
 
  private:
-  const std::shared_ptr<Ledger> ledger_;
+  const std::shared_ptr<CommunicatorState> comm_state_;
 };
 
 // A task that ends on another thread than the one that started it.
-struct Job {
+struct AsyncTask {
   Task task;
   Promise promise = {};
-  Ledger::Entry entry = {};
+  CommunicatorState::Entry entry = {};
 
   // Lets go of the buffers, and completes the Work. With no lock held.
-  void Finish(Ledger& ledger, const absl::Status& result);
+  void Finish(CommunicatorState& comm_state, const absl::Status& result);
 };
 
 }  // namespace stayline

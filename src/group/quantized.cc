@@ -33,8 +33,8 @@ absl::Status ReduceRound(Medium& medium, size_t rank, std::span<const Descriptor
   const OwnedRun own = RunOf(rank, ranks, count, packed);
   const bool contributes = descriptors[rank].weight > 0;
 
-  std::vector<Medium::Parcel> inputs(ranks);
-  std::vector<Medium::Parcel> results(ranks);
+  std::vector<Medium::Exchange> inputs(ranks);
+  std::vector<Medium::Exchange> results(ranks);
   size_t addends = 0;
   double total_weight = 0;
   for (size_t peer = 0; peer < ranks; ++peer) {

@@ -25,13 +25,13 @@ namespace stayline {
 class Medium {
  public:
   // What goes to one rank, and what comes from it. This rank's own is a copy.
-  struct Parcel {
+  struct Exchange {
     Bytes sent;
     MutableBytes received;
   };
 
   virtual absl::Status Run(const QuantizeKernel& kernel) = 0;
-  virtual absl::Status Swap(std::span<const Parcel> parcels) = 0;  // One for each rank.
+  virtual absl::Status Swap(std::span<const Exchange> exchanges) = 0;  // One for each rank.
 
  protected:
   ~Medium() = default;

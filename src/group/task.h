@@ -9,8 +9,8 @@
 #include "device/gpu.h"
 #include "device/readiness.h"
 #include "group/device_claim.h"
-#include "group/ferry.h"
 #include "group/shape.h"
+#include "group/stager.h"
 #include "stayline/work.h"
 
 namespace stayline {
@@ -21,7 +21,7 @@ struct Task {
   Operands operands = {};
   Gpu* gpu = nullptr;  // Where they are, if not on the host.
   Readiness ready = {};
-  std::shared_ptr<Ferry> ferry = {};  // If set, the only way to their contents.
+  std::shared_ptr<Stager> stager = {};  // If set, the only way to their contents.
 };
 
 // Checks `operation`, and gives it or each of its members to `start`. With an error, none has been

@@ -71,18 +71,18 @@ absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
   Staging staging;
   for (;;) {
     for (std::optional<Request> next; asked.size() < kWindow && (next = queue.Take());) {
-      RETURN_IF_ERROR(source.Send(BytesOf(Ask{asked.emplace_back(*next)}), waiter));
+      RETURN_IF_ERROR(source.Send(BytesOf(WireRequest{asked.emplace_back(*next)}), waiter));
     }
     if (asked.empty()) return staging.Flush();
     const Request& request = asked.front();
     const StateBuffer& target = targets[request.buffer];
     const Buffer chunk = ChunkOf(targets, request);
     ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
-    Seal seal;
+    ChunkHeader chunk_header;
     RETURN_IF_ERROR(waiter.Check());
-    RETURN_IF_ERROR(source.Receive(MutableBytesOf(seal), waiter));
+    RETURN_IF_ERROR(source.Receive(MutableBytesOf(chunk_header), waiter));
     RETURN_IF_ERROR(source.Receive(bytes, waiter));
-    if (seal != Seal::Of(bytes, request)) {
+    if (chunk_header != ChunkHeader::Of(bytes, request)) {
       return Error(kCorrupt, "'", target.name, "' fails its checksum at byte ", request.offset);
     }
     RETURN_IF_ERROR(staging.Write(chunk));
@@ -96,12 +96,12 @@ absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
 absl::StatusOr<bool> PullOverGpuLink(const GpuLink& link, Rank peer, const net::Socket& source,
                                      const Request& request, const Buffer& chunk,
                                      const net::Waiter& waiter, const std::stop_token& stop) {
-  Seal seal;
-  RETURN_IF_ERROR(source.Send(BytesOf(Ask{request, link.rank}), waiter));
-  RETURN_IF_ERROR(source.Receive(MutableBytesOf(seal), waiter));
-  if (seal.size == 0 || !link.receive(chunk, peer, stop).ok()) return false;
+  ChunkHeader chunk_header;
+  RETURN_IF_ERROR(source.Send(BytesOf(WireRequest{request, link.rank}), waiter));
+  RETURN_IF_ERROR(source.Receive(MutableBytesOf(chunk_header), waiter));
+  if (chunk_header.size == 0 || !link.receive(chunk, peer, stop).ok()) return false;
   ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
-  return seal == Seal{request.size, checksum};
+  return chunk_header == ChunkHeader{request.size, checksum};
 }
 
 // One filling of the targets, with a thread for each source.
@@ -138,7 +138,7 @@ class Transfer {
   }
 
  private:
-  struct Line {
+  struct SourceConnection {
     std::stop_source cut;
     absl::Time heard_at;  // In the future while it has nothing to deliver.
   };
@@ -211,7 +211,7 @@ class Transfer {
   }
 
   void CutSilent(absl::Duration span) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    for (Line& line : lines_) {
+    for (SourceConnection& line : lines_) {
       if (SteadyNow() >= line.heard_at + span) line.cut.request_stop();
     }
   }
@@ -225,7 +225,7 @@ class Transfer {
 
   Mutex mutex_;
   CondVar ended_;
-  std::vector<Line> lines_ ABSL_GUARDED_BY(mutex_);
+  std::vector<SourceConnection> lines_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
 };
@@ -237,15 +237,16 @@ absl::StatusOr<Snapshot> Greet(const PullOptions& options, const std::string& ha
   ASSIGN_OR_RETURN(net::Call call, net::Call::Place(handle, {.session = SessionOf(options.quorum)},
                                                     options.transport, waiter));
   ASSIGN_OR_RETURN(socket, std::move(call).AwaitAnswer(waiter));
-  Seal seal;
-  RETURN_IF_ERROR(socket.Receive(MutableBytesOf(seal), waiter));
-  if (seal.size > kMaxManifestBytes) {
-    return Error(kCorrupt, "the manifest has ", seal.size, " bytes; the limit is ",
+  ChunkHeader chunk_header;
+  RETURN_IF_ERROR(socket.Receive(MutableBytesOf(chunk_header), waiter));
+  if (chunk_header.size > kMaxManifestBytes) {
+    return Error(kCorrupt, "the manifest has ", chunk_header.size, " bytes; the limit is ",
                  kMaxManifestBytes);
   }
-  std::string bytes(seal.size, '\0');
+  std::string bytes(chunk_header.size, '\0');
   RETURN_IF_ERROR(socket.Receive(MutableBytesOf(bytes), waiter));
-  if (seal != Seal::Of(BytesOf(bytes))) return Error(kCorrupt, "the manifest fails its checksum");
+  if (chunk_header != ChunkHeader::Of(BytesOf(bytes)))
+    return Error(kCorrupt, "the manifest fails its checksum");
   ASSIGN_OR_RETURN(Snapshot manifest, DecodeManifest(bytes));
   if (manifest.version != options.version) {
     return Error(kCorrupt, "it is not at the quorum's version");

@@ -13,9 +13,9 @@
 namespace stayline::heal {
 namespace {
 
-absl::Status SendSealed(const net::Socket& socket, Bytes bytes, const Request& request,
-                        const net::Waiter& waiter) {
-  RETURN_IF_ERROR(socket.Send(BytesOf(Seal::Of(bytes, request)), waiter));
+absl::Status SendChunk(const net::Socket& socket, Bytes bytes, const Request& request,
+                       const net::Waiter& waiter) {
+  RETURN_IF_ERROR(socket.Send(BytesOf(ChunkHeader::Of(bytes, request)), waiter));
   return socket.Send(bytes, waiter);
 }
 
@@ -58,11 +58,11 @@ absl::Status Source::AcceptJoiners(net::Listener& listener, QuorumId quorum,
 
 absl::Status Source::Serve(const net::Socket& joiner, const std::stop_token& stop) const {
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::InfiniteDuration(), stop));
-  RETURN_IF_ERROR(SendSealed(joiner, BytesOf(manifest_), {}, waiter));
+  RETURN_IF_ERROR(SendChunk(joiner, BytesOf(manifest_), {}, waiter));
   Staging staging;
-  for (std::optional<Ask> next;;) {
-    ASSIGN_OR_RETURN(const Ask ask, next.has_value() ? *std::exchange(next, std::nullopt)
-                                                     : ReceiveAsk(joiner, waiter));
+  for (std::optional<WireRequest> next;;) {
+    ASSIGN_OR_RETURN(const WireRequest ask, next.has_value() ? *std::exchange(next, std::nullopt)
+                                                             : ReceiveAsk(joiner, waiter));
     RETURN_IF_ERROR(waiter.Check());
     if (ask.gpu_link_to >= 0) {
       RETURN_IF_ERROR(SendOverGpuLink(joiner, ask, waiter, stop));
@@ -75,12 +75,13 @@ absl::Status Source::Serve(const net::Socket& joiner, const std::stop_token& sto
       if (next->gpu_link_to < 0) ahead = ChunkOf(buffers_, next->request);
     }
     ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk, ahead));
-    RETURN_IF_ERROR(SendSealed(joiner, bytes, ask.request, waiter));
+    RETURN_IF_ERROR(SendChunk(joiner, bytes, ask.request, waiter));
   }
 }
 
-absl::StatusOr<Ask> Source::ReceiveAsk(const net::Socket& joiner, const net::Waiter& waiter) const {
-  Ask ask;
+absl::StatusOr<WireRequest> Source::ReceiveAsk(const net::Socket& joiner,
+                                               const net::Waiter& waiter) const {
+  WireRequest ask;
   RETURN_IF_ERROR(joiner.Receive(MutableBytesOf(ask), waiter));
   const auto& [buffer, offset, size] = ask.request;
   const uint64_t most = ask.gpu_link_to >= 0 ? kGpuChunkBytes : kChunkBytes;
@@ -91,13 +92,13 @@ absl::StatusOr<Ask> Source::ReceiveAsk(const net::Socket& joiner, const net::Wai
   return ask;
 }
 
-absl::Status Source::SendOverGpuLink(const net::Socket& joiner, const Ask& ask,
+absl::Status Source::SendOverGpuLink(const net::Socket& joiner, const WireRequest& ask,
                                      const net::Waiter& waiter, const std::stop_token& stop) const {
   const Buffer chunk = ChunkOf(buffers_, ask.request);
   if (!gpu_link_.has_value() || !gpu_link_->Carries(chunk))
-    return joiner.Send(BytesOf(Seal()), waiter);
+    return joiner.Send(BytesOf(ChunkHeader()), waiter);
   ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
-  RETURN_IF_ERROR(joiner.Send(BytesOf(Seal{chunk.bytes(), checksum}), waiter));
+  RETURN_IF_ERROR(joiner.Send(BytesOf(ChunkHeader{chunk.bytes(), checksum}), waiter));
   // The joiner sees a failure too, and asks again.
   gpu_link_->send(chunk, Rank(static_cast<int>(ask.gpu_link_to)), stop).IgnoreError();
   return absl::OkStatus();

@@ -34,9 +34,10 @@ class Source {
   absl::Status AcceptJoiners(net::Listener& listener, QuorumId quorum,
                              const std::stop_token& stop) const;
   absl::Status Serve(const net::Socket& joiner, const std::stop_token& stop) const;
-  absl::StatusOr<Ask> ReceiveAsk(const net::Socket& joiner, const net::Waiter& waiter) const;
-  absl::Status SendOverGpuLink(const net::Socket& joiner, const Ask& ask, const net::Waiter& waiter,
-                               const std::stop_token& stop) const;
+  absl::StatusOr<WireRequest> ReceiveAsk(const net::Socket& joiner,
+                                         const net::Waiter& waiter) const;
+  absl::Status SendOverGpuLink(const net::Socket& joiner, const WireRequest& ask,
+                               const net::Waiter& waiter, const std::stop_token& stop) const;
   void Report(const absl::Status& ending) const;
 
   const std::function<void(const absl::Status&)> on_error_;

@@ -27,33 +27,33 @@ absl::StatusOr<Bytes> Staging::Read(const Buffer& chunk, const Buffer& next) {
   turn_ = 1 - turn_;
   const MutableBytes fetched = std::exchange(fetched_, {});
   if (fetched.data() != chunk.data || fetched.size() != chunk.bytes()) {
-    RETURN_IF_ERROR(Begin(Trip::Way::kFetch, chunk, turn_));
+    RETURN_IF_ERROR(Begin(CopyOp::Way::kFetch, chunk, turn_));
   }
   if (next.device == chunk.device) {
-    RETURN_IF_ERROR(Begin(Trip::Way::kFetch, next, 1 - turn_));
+    RETURN_IF_ERROR(Begin(CopyOp::Way::kFetch, next, 1 - turn_));
     fetched_ = MemoryOf(next);
   }
-  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn_));
-  RETURN_IF_ERROR(dock->Finish());
-  return dock->window().first(chunk.bytes());
+  ASSIGN_OR_RETURN(const BounceBuffer* bounce, BounceBufferFor(chunk, turn_));
+  RETURN_IF_ERROR(bounce->Finish());
+  return bounce->window().first(chunk.bytes());
 }
 
 absl::StatusOr<MutableBytes> Staging::RoomFor(const Buffer& chunk) {
   if (!OnGpu(chunk)) return MemoryOf(chunk);
   turn_ = 1 - turn_;
   fetched_ = {};
-  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn_));
-  RETURN_IF_ERROR(dock->Finish());
-  return dock->window().first(chunk.bytes());
+  ASSIGN_OR_RETURN(const BounceBuffer* bounce, BounceBufferFor(chunk, turn_));
+  RETURN_IF_ERROR(bounce->Finish());
+  return bounce->window().first(chunk.bytes());
 }
 
 absl::Status Staging::Write(const Buffer& chunk) {
-  return OnGpu(chunk) ? Begin(Trip::Way::kDeliver, chunk, turn_) : absl::OkStatus();
+  return OnGpu(chunk) ? Begin(CopyOp::Way::kDeliver, chunk, turn_) : absl::OkStatus();
 }
 
 absl::Status Staging::Flush() {
   absl::Status status;
-  for (const auto& [key, dock] : docks_) status.Update(dock.Finish());
+  for (const auto& [key, bounce] : bounce_buffers_) status.Update(bounce.Finish());
   return status;
 }
 
@@ -72,20 +72,20 @@ absl::Status Staging::Copy(const Buffer& from, const Buffer& to) {
   return Flush();
 }
 
-absl::StatusOr<const Dock*> Staging::DockFor(const Buffer& chunk, int turn) {
+absl::StatusOr<const BounceBuffer*> Staging::BounceBufferFor(const Buffer& chunk, int turn) {
   const std::pair key(chunk.device.index, turn);
-  if (!docks_.contains(key)) {
+  if (!bounce_buffers_.contains(key)) {
     ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Open(chunk.device.index));
-    ASSIGN_OR_RETURN(Dock dock, Dock::Open(*gpu, kChunkBytes));
-    docks_.emplace(key, std::move(dock));
+    ASSIGN_OR_RETURN(BounceBuffer bounce, BounceBuffer::Open(*gpu, kChunkBytes));
+    bounce_buffers_.emplace(key, std::move(bounce));
   }
-  return &docks_.at(key);
+  return &bounce_buffers_.at(key);
 }
 
-absl::Status Staging::Begin(Trip::Way way, const Buffer& chunk, int turn) {
-  ASSIGN_OR_RETURN(const Dock* dock, DockFor(chunk, turn));
-  const Trip trip = {.way = way, .far = MemoryOf(chunk).data(), .bytes = chunk.bytes()};
-  return dock->Begin({&trip, 1});
+absl::Status Staging::Begin(CopyOp::Way way, const Buffer& chunk, int turn) {
+  ASSIGN_OR_RETURN(const BounceBuffer* bounce, BounceBufferFor(chunk, turn));
+  const CopyOp copy = {.way = way, .far = MemoryOf(chunk).data(), .bytes = chunk.bytes()};
+  return bounce->Begin({&copy, 1});
 }
 
 }  // namespace stayline::heal

@@ -15,7 +15,7 @@
 #include "absl/time/time.h"
 
 #include "base/bytes.h"
-#include "device/dock.h"
+#include "device/bounce_buffer.h"
 #include "stayline/state.h"
 
 namespace stayline::heal {
@@ -47,12 +47,12 @@ class Staging {
 
  private:
   // Opens it if need be.
-  absl::StatusOr<const Dock*> DockFor(const Buffer& chunk, int turn);
-  absl::Status Begin(Trip::Way way, const Buffer& chunk, int turn);
+  absl::StatusOr<const BounceBuffer*> BounceBufferFor(const Buffer& chunk, int turn);
+  absl::Status Begin(CopyOp::Way way, const Buffer& chunk, int turn);
 
-  std::map<std::pair<int, int>, Dock> docks_;  // By GPU and turn.
+  std::map<std::pair<int, int>, BounceBuffer> bounce_buffers_;  // By GPU and turn.
   int turn_ = 0;
-  MutableBytes fetched_;  // What the dock whose turn is next has been sent for.
+  MutableBytes fetched_;  // What the bounce buffer whose turn is next has been sent for.
 };
 
 }  // namespace stayline::heal

@@ -1,6 +1,6 @@
-// What travels on a healing connection, after the handshake. The source sends a Seal and the
-// manifest. Then the joiner sends requests, and the source answers each in turn with a Seal and the
-// bytes. The bytes of a large request go from GPU to GPU instead, by a GpuLink.
+// What travels on a healing connection, after the handshake. The source sends a ChunkHeader and the
+// manifest. Then the joiner sends requests, and the source answers each in turn with a ChunkHeader
+// and the bytes. The bytes of a large request go from GPU to GPU instead, by a GpuLink.
 
 #ifndef STAYLINE_HEAL_TRANSFER_H_
 #define STAYLINE_HEAL_TRANSFER_H_
@@ -45,23 +45,23 @@ struct Request {
 };
 
 // A request as it is sent.
-struct Ask {
+struct WireRequest {
   Request request;
   // The joiner's rank, for the bytes to go over the GpuLink. The source may decline with an empty
-  // Seal.
+  // ChunkHeader.
   int64_t gpu_link_to = -1;
 };
 
-struct Seal {
+struct ChunkHeader {
   uint64_t size = 0;
   uint64_t checksum = 0;
 
   // The checksum covers the request too, so bytes from the wrong place do not pass.
-  static Seal Of(Bytes bytes, const Request& request = {}) {
+  static ChunkHeader Of(Bytes bytes, const Request& request = {}) {
     return {.size = bytes.size(), .checksum = Hash(bytes, Hash(BytesOf(request)))};
   }
 
-  friend bool operator==(const Seal&, const Seal&) = default;
+  friend bool operator==(const ChunkHeader&, const ChunkHeader&) = default;
 };
 
 // The memory that `request` stands for, which must lie within `buffers`.

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "base/environment.h"
 #include "base/hash.h"
 #include "base/log.h"
@@ -57,9 +57,8 @@ absl::StatusOr<std::filesystem::path> FindRunFolder(const ManagerOptions& option
 
 absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
                                 const ManagerOptions& options) {
-  ASSIGN_OR_RETURN(
-      host::Switchboard votes,
-      host::Switchboard::Open(options.network, BackendKind::kHost, host::kCollectiveLane));
+  ASSIGN_OR_RETURN(host::Connector votes, host::Connector::Open(options.network, BackendKind::kHost,
+                                                                host::kCollectiveLane));
   ASSIGN_OR_RETURN(net::Listener heal_listener, net::Listener::Open(options.network));
   EventLog events;
   if (options.shard == 0) {  // Events are the replica's, so one shard tells them.

@@ -7,7 +7,7 @@
 
 #include "absl/time/time.h"
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "checkpoint/folder.h"
 #include "events/event_log.h"
 #include "events/status_page.h"
@@ -23,7 +23,7 @@ namespace stayline {
 struct Equipment {
   std::shared_ptr<ProcessGroup> group;
   // Votes do not use `group`, where a swallowed error would read as yes.
-  host::Switchboard votes;
+  host::Connector votes;
   net::Listener heal_listener;
   std::optional<Life> life;
   EventLog events;

@@ -9,10 +9,10 @@
 
 namespace stayline {
 
-absl::Status LinkWatch::Start(const host::Links& links, absl::Duration timeout,
+absl::Status LinkWatch::Start(const host::PeerSockets& links, absl::Duration timeout,
                               std::function<void(Rank)> on_down) {
   std::vector<pollfd> fds;  // By rank. With no events asked for, poll reports only a broken socket.
-  for (const host::Link& link : links) {
+  for (const host::PeerSocket& link : links) {
     const bool remote = link.socket.valid() && !link.socket.is_local();
     if (remote) link.socket.SetLinkTimeout(timeout);
     fds.push_back({remote ? link.socket.fd() : -1});

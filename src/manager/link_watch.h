@@ -20,7 +20,7 @@ class LinkWatch {
  public:
   // `on_down` is called at most once, on a thread of this object's. The sockets of `links` must
   // stay open until Stop.
-  absl::Status Start(const host::Links& links, absl::Duration timeout,
+  absl::Status Start(const host::PeerSockets& links, absl::Duration timeout,
                      std::function<void(Rank)> on_down);
   void Stop();
   ~LinkWatch() { Stop(); }

@@ -109,7 +109,7 @@ absl::Status Term::Connect() {
   abort_on_interruption_.emplace(interrupted_, [this] {
     const std::string reason(council_.crew().interruption(quorum_.id).message());
     equipment_.group->Abort(reason);
-    votes_->ledger().Abort(reason);
+    votes_->comm_state().Abort(reason);
   });
   return absl::OkStatus();
 }

@@ -182,15 +182,15 @@ TEST(BabyMemory, AChildCannotReachBeyondTheOperation) {
   Task task = {Operation::Barrier()};
   task.operands = {{Buffer::Of(memory).Slice(0, 10)}, {Buffer::Of(memory).Slice(10, 10)}};
   wire::baby::Run run;
-  const baby::Parcel parcel = Must(packer.Pack(task, false, run));
+  const baby::PackedOperands packed = Must(packer.Pack(task, false, run));
   const auto deliver = [&](size_t start, uint64_t bytes, uint64_t offset = 0) {
-    wire::baby::Crossing crossing;
-    wire::baby::Crossing::Trip& trip = *crossing.add_trips();
-    trip.set_deliver(true);
-    trip.set_far(reinterpret_cast<uintptr_t>(&memory.at(start)));
-    trip.set_bytes(bytes);
-    trip.set_offset(offset);
-    return baby::MakeCrossing(crossing, task.operands, parcel).code();
+    wire::baby::CopyRequest copy_request;
+    wire::baby::CopyRequest::CopyOp& copy = *copy_request.add_copies();
+    copy.set_deliver(true);
+    copy.set_far(reinterpret_cast<uintptr_t>(&memory.at(start)));
+    copy.set_bytes(bytes);
+    copy.set_offset(offset);
+    return baby::RunCopies(copy_request, task.operands, packed).code();
   };
   EXPECT_EQ(deliver(10, 10), absl::StatusCode::kOk);
   EXPECT_EQ(deliver(0, 10), kCorrupt);

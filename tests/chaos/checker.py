@@ -17,16 +17,16 @@ def require(condition, message):
 
 
 def read(folder):
-    """Returns the events, and the ledger's lines as lists of words."""
+    """Returns the events, and the trace's lines as lists of words."""
     events = [json.loads(line) for line in (folder / "events.jsonl").read_text().splitlines()]
-    return events, [line.split() for line in (folder / "ledger").read_text().splitlines()]
+    return events, [line.split() for line in (folder / "trace").read_text().splitlines()]
 
 
-def states_of(ledger, one_history):
+def states_of(trace, one_history):
     """Returns (word, parent, cubes) by (quorum, step). Unless steps are kept, every history has the
     same batches, and so the same states."""
     states, by_step = {}, {}
-    for kind, quorum, step, *rest in ledger:
+    for kind, quorum, step, *rest in trace:
         if kind == "state":
             require(
                 states.setdefault((quorum, int(step)), rest) == rest
@@ -36,10 +36,10 @@ def states_of(ledger, one_history):
     return states
 
 
-def committed_batches(events, ledger):
+def committed_batches(events, trace):
     """Returns (epoch, samples) by (quorum, step)."""
     shares = collections.defaultdict(list)
-    for kind, quorum, step, *rest in ledger:
+    for kind, quorum, step, *rest in trace:
         if kind == "share" and len(rest) > 1:
             shares[quorum, int(step)].append((int(rest[0]), [int(word) for word in rest[1:]]))
     batches = {}
@@ -107,29 +107,29 @@ def check_no_going_back(events, births):
             reached[life] = event["step"] + (event["event"] == "commit")
 
 
-def check(events, ledger, births, steps, keep_steps):
+def check(events, trace, births, steps, keep_steps):
     """Returns the number of epochs."""
-    states = states_of(ledger, one_history=not keep_steps)
+    states = states_of(trace, one_history=not keep_steps)
     check_no_going_back(events, births)
-    batches = committed_batches(events, ledger)
+    batches = committed_batches(events, trace)
     # A shard may have noted a commit of which its replica did not live to tell.
     states = {key: state for key, state in states.items() if key in batches}
     return check_samples(batches, states, surviving_history(states, steps), skipped(events))
 
 
-def check_the_checker(events, ledger, births, steps, keep_steps):
+def check_the_checker(events, trace, births, steps, keep_steps):
     """Spoils the logs of a good run in one way after another. Each must be caught."""
     last = next(e for e in reversed(events) if e["event"] == "commit" and e["step"] < steps)
     here = [last["quorum"], str(last["step"])]
 
     def changed(kind, change):
-        return [change(row) if row[:3] == [kind, *here] else row for row in ledger]
+        return [change(row) if row[:3] == [kind, *here] else row for row in trace]
 
     spoilt = {
-        "G1": (events, [*ledger, ["state", *here, "0", "0", "0"]]),
-        "G2": (events, [*ledger, ["share", *here, "0", "1"]]),
+        "G1": (events, [*trace, ["state", *here, "0", "0", "0"]]),
+        "G2": (events, [*trace, ["share", *here, "0", "1"]]),
         "G3": (events, changed("state", lambda row: [*row[:-1], "0"])),
-        "G4": ([*events, {**last, "event": "heal", "step": 0}], ledger),
+        "G4": ([*events, {**last, "event": "heal", "step": 0}], trace),
         "G7": (events, changed("share", lambda row: row + row[4:])),
     }
     for guarantee, logs in spoilt.items():

@@ -93,7 +93,7 @@ class Cluster:
             "XDG_STATE_HOME": str(self.folder / "state"),
             **BAD_SAMPLES,
             "STAYLINE_KEEP_STEPS": str(self.keep_steps),
-            "WORKER_LEDGER": str(self.folder / "ledger"),
+            "WORKER_TRACE": str(self.folder / "trace"),
             "WORKER_STEP": "5ms",
         }
         command = [self.programs / "recovery_worker", WORDS, *arguments]

@@ -147,9 +147,9 @@ def run(options, folder):
         cluster.await_training(len(cluster.names))
         tally, footprints = inject(cluster, random.Random(options.seed), options.faults)
         steps = finish(cluster)
-    events, ledger = checker.read(folder)
-    epochs = checker.check(events, ledger, cluster.births, steps, options.keep_steps)
-    checker.check_the_checker(events, ledger, cluster.births, steps, options.keep_steps)
+    events, trace = checker.read(folder)
+    epochs = checker.check(events, trace, cluster.births, steps, options.keep_steps)
+    checker.check_the_checker(events, trace, cluster.births, steps, options.keep_steps)
     check_weights(cluster, steps)
     check_findings(events, tally)
     for kind, count in sorted(tally.items()):

@@ -40,12 +40,12 @@ Operation Pick(int choice, Values& in, Values& out, Rank peer) {
 // A communicator, and the far ends of its two lanes.
 struct Rig {
   Rig(Rank rank, bool shared) {
-    host::Connections connections = {.ledger = std::make_shared<Ledger>(Roster("fuzz", rank, 2, {}),
-                                                                        absl::Seconds(20),
-                                                                        Ledger::Logging::kNone)};
+    host::Connections connections = {
+        .comm_state = std::make_shared<CommunicatorState>(
+            Roster("fuzz", rank, 2, {}), absl::Seconds(20), CommunicatorState::Logging::kNone)};
     for (int lane = 0; lane < 2; ++lane) {
       auto [near, far] = net::Socket::Pair().value();
-      host::Link& link = connections.lanes.emplace_back(2)[1 - rank];
+      host::PeerSocket& link = connections.lanes.emplace_back(2)[1 - rank];
       link.socket = std::move(near);
       sockets.push_back(std::move(far));
       if (!shared) continue;

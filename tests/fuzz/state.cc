@@ -57,13 +57,14 @@ std::string ValidCheckpoint() {
 // A header that is spoilt and then sealed anew gets past its checksum.
 std::string SpoilHeader(FuzzedDataProvider& input, const std::string& valid) {
   constexpr size_t kPreamble = 16;
-  heal::Seal seal;
-  valid.copy(reinterpret_cast<char*>(&seal), sizeof(seal), kPreamble);
-  const std::string header = Spoil(input, valid.substr(kPreamble + sizeof(seal), seal.size));
-  const heal::Seal fresh = heal::Seal::Of(BytesOf(header));
+  heal::ChunkHeader chunk_header;
+  valid.copy(reinterpret_cast<char*>(&chunk_header), sizeof(chunk_header), kPreamble);
+  const std::string header =
+      Spoil(input, valid.substr(kPreamble + sizeof(chunk_header), chunk_header.size));
+  const heal::ChunkHeader fresh = heal::ChunkHeader::Of(BytesOf(header));
   return valid.substr(0, kPreamble) +
          std::string(reinterpret_cast<const char*>(&fresh), sizeof(fresh)) + header +
-         valid.substr(kPreamble + sizeof(seal) + seal.size);
+         valid.substr(kPreamble + sizeof(chunk_header) + chunk_header.size);
 }
 
 void FuzzCheckpoint(FuzzedDataProvider& input) {

@@ -52,7 +52,7 @@ TEST_P(GpuRecovery, Kill) {
 TEST_P(GpuRecovery, KeepsTheStep) {
   const TempFolder folder;
   variables_["STAYLINE_KEEP_STEPS"] = "1";
-  variables_["WORKER_LEDGER"] = folder / "ledger";
+  variables_["WORKER_TRACE"] = folder / "trace";
   Start("abc");
   AwaitTraining("abc");
   Replica('b').Signal(kHangSignal);
@@ -68,8 +68,8 @@ TEST_P(GpuRecovery, KeepsTheStep) {
   ASSERT_THAT(kept.reason, testing::HasSubstr("keeps the step"));
   uint64_t dealt = 0;
   std::vector<uint64_t> reduced;
-  std::ifstream ledger(folder / "ledger");
-  for (std::string line; std::getline(ledger, line);) {
+  std::ifstream trace(folder / "trace");
+  for (std::string line; std::getline(trace, line);) {
     const std::vector<std::string> words = absl::StrSplit(line, ' ', absl::SkipEmpty());
     if (words[1] != ToString(kept.quorum) || std::stoll(words[2]) != kept.step) continue;
     if (words[0] == "state") reduced.push_back(std::stoull(words.back()));

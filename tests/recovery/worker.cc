@@ -13,7 +13,7 @@
 // WORKER_DEADLY_SAMPLE      A sample on which it crashes.
 // WORKER_EXIT="WHERE STEP STATUS"  From that step on it exits "in" a step, "after" one, after one
 //                           as the "leader", or past the "finish".
-// WORKER_LEDGER             A file to which it appends "share QUORUM STEP EPOCH SAMPLE..." before
+// WORKER_TRACE              A file to which it appends "share QUORUM STEP EPOCH SAMPLE..." before
 //                           each vote, and after each commit "state QUORUM STEP WORD PARENT CUBES":
 //                           the state's first word after and before it, and the reduced sum of
 //                           (sample + 1)^3.
@@ -247,11 +247,11 @@ absl::Status Train(size_t words, int64_t steps) {
   int owner = shard;  // Shows if state crosses from one shard to another.
   RETURN_IF_ERROR(manager->RegisterBuffer("owner", Buffer::Of(&owner, 1)));
   const absl::Duration step_time = Span("WORKER_STEP", absl::Milliseconds(2));
-  std::ofstream ledger(Environment("WORKER_LEDGER"), std::ios::app);
+  std::ofstream trace(Environment("WORKER_TRACE"), std::ios::app);
   const auto note = [&](const char* what, const StepInfo& step, const auto&... rest) {
-    ledger << absl::StrCat(what, " ", ToString(step.quorum), " ", step.number.value(), " ", rest...,
-                           "\n")
-           << std::flush;
+    trace << absl::StrCat(what, " ", ToString(step.quorum), " ", step.number.value(), " ", rest...,
+                          "\n")
+          << std::flush;
   };
 
   for (int64_t done = 0;;) {

@@ -53,7 +53,7 @@ struct Replica {
 net::Socket AnswerAs(Replica& source, const net::Waiter& waiter) {
   net::Socket socket = Must(source.listener.Accept(SessionOf(kQuorum), waiter)).socket;
   const std::string manifest = EncodeManifest(Must(source.registry.Capture(kVersion)));
-  EXPECT_OK(socket.Send(BytesOf(Seal::Of(BytesOf(manifest))), waiter));
+  EXPECT_OK(socket.Send(BytesOf(ChunkHeader::Of(BytesOf(manifest))), waiter));
   EXPECT_OK(socket.Send(BytesOf(manifest), waiter));
   return socket;
 }
@@ -149,7 +149,7 @@ TEST(Heal, GoesOnFromTheRestIfASourceIsLostOrFallsSilent) {
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
     const net::Socket socket = AnswerAs(silent, waiter);
-    Ask ask;
+    WireRequest ask;
     EXPECT_OK(socket.Receive(MutableBytesOf(ask), waiter));
     asked.set_value();
     revocation.request_stop();
@@ -190,10 +190,10 @@ TEST(Heal, AFlippedBitFailsAndAStagedReplicaKeepsItsState) {
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
     const net::Socket socket = AnswerAs(a, waiter);
-    Ask ask;
+    WireRequest ask;
     ASSERT_OK(socket.Receive(MutableBytesOf(ask), waiter));
     const MutableBytes bytes = MemoryOf(Buffer::Of(a.statistics)).first(ask.request.size);
-    ASSERT_OK(socket.Send(BytesOf(Seal::Of(bytes, ask.request)), waiter));
+    ASSERT_OK(socket.Send(BytesOf(ChunkHeader::Of(bytes, ask.request)), waiter));
     bytes[100] ^= std::byte{1};
     ASSERT_OK(socket.Send(bytes, waiter));
     while (socket.Receive(MutableBytesOf(ask), waiter).ok()) {

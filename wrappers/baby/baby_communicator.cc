@@ -31,36 +31,37 @@ absl::Status Unanswered(absl::Duration timeout) {
 BabyCommunicator::BabyCommunicator(host::Connections& connections,
                                    std::unique_ptr<ChildProcess> child, Arena& arena,
                                    const BackendOptions& options)
-    : Communicator(connections.ledger),
+    : Communicator(connections.comm_state),
       patience_(options.abort_timeout),
       lanes_(std::move(connections.lanes)),
       child_(std::move(child)),
-      replies_(child_->cord().InboxOf(kReplies)),
-      queues_{Queue{child_->cord().OutboxOf(kCollectives)},
-              Queue{child_->cord().OutboxOf(kOthers)}},
+      replies_(child_->channel().InboxOf(kReplies)),
+      queues_{Queue{child_->channel().OutboxOf(kCollectives)},
+              Queue{child_->channel().OutboxOf(kOthers)}},
       packer_(std::make_shared<Packer>(arena, options.kind)),
-      loans_([this](uint64_t region) { Forget(region); }),
-      janitor_(patience_),
-      on_failure_(ledger().failed(),
+      leases_([this](uint64_t region) { Forget(region); }),
+      deleter_(patience_),
+      on_failure_(comm_state().failed(),
                   [this] {
                     child_->Kill();
-                    child_->cord().socket().Shutdown();
+                    child_->channel().socket().Shutdown();
                     ShutdownLanes();
                     replies_.Wake();
                   }),
       thread_([this] {
-        ledger().Fail(Tend());
+        comm_state().Fail(Tend());
         Close();
       }) {}
 
 BabyCommunicator::~BabyCommunicator() {
-  ledger().Abort("the group was closed");
+  comm_state().Abort("the group was closed");
   thread_.join();
 }
 
 absl::Status BabyCommunicator::Configure(const wire::baby::Prepare& prepare,
                                          const host::Connections& connections) {
-  const std::stop_callback on_cancel(connections.cancel, [this] { ledger().Abort("cancelled"); });
+  const std::stop_callback on_cancel(connections.cancel,
+                                     [this] { comm_state().Abort("cancelled"); });
   const absl::Duration left = connections.deadline - SteadyNow();
   wire::baby::Command command;
   command.set_id(kConfigureId);
@@ -78,28 +79,28 @@ absl::Status BabyCommunicator::Configure(const wire::baby::Prepare& prepare,
   replies_.Wake();
 
   // If the child does not take them it is dead or late, and that is found out below.
-  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(left, ledger().failed()));
+  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(left, comm_state().failed()));
   absl::Status sent;
-  for (const host::Links& links : lanes_) {
+  for (const host::PeerSockets& links : lanes_) {
     for (const Rank peer : roster().peers()) {
       const auto& [socket, memory] = links[peer];
-      if (sent.ok()) sent = child_->cord().socket().SendFd(socket.descriptor(), waiter);
-      if (sent.ok()) sent = child_->cord().socket().SendFd(memory, waiter);
+      if (sent.ok()) sent = child_->channel().socket().SendFd(socket.descriptor(), waiter);
+      if (sent.ok()) sent = child_->channel().socket().SendFd(memory, waiter);
     }
   }
   const Work done = configured_.work();
   done.WaitFor(connections.deadline + kGrace - SteadyNow()).IgnoreError();
-  if (!done.done()) ledger().Fail(Unanswered(ledger().timeout()));
-  return done.done() ? done.Wait() : ledger().status();
+  if (!done.done()) comm_state().Fail(Unanswered(comm_state().timeout()));
+  return done.done() ? done.Wait() : comm_state().status();
 }
 
 Work BabyCommunicator::Start(Task&& task) {
   const bool brief = task.operation.blocking && task.operands.any().bytes() <= kBriefBytes;
-  const auto order = std::make_shared<Order>(Order{.job = {std::move(task)}});
-  const Work work = order->job.promise.work();
+  const auto order = std::make_shared<Order>(Order{.pending = {std::move(task)}});
+  const Work work = order->pending.promise.work();
   if (const absl::Status placed = Place(order); !placed.ok()) {
     Begin(*order);
-    order->job.Finish(ledger(), placed);
+    order->pending.Finish(comm_state(), placed);
   }
   replies_.Wake();
   for (Spinner spinner; brief && !work.done() && spinner.Spin(false);) {
@@ -108,18 +109,19 @@ Work BabyCommunicator::Start(Task&& task) {
 }
 
 absl::Status BabyCommunicator::Place(const std::shared_ptr<Order>& order) {
-  const Task& task = order->job.task;
+  const Task& task = order->pending.task;
   const bool message = IsPointToPoint(task.operation.kind);
   const MutexLock lock(mutex_);
   Queue& queue = queues_[message ? kOthers : kCollectives];
   order->descriptor = Descriptor::Of(task.operation, task.operands, message ? 0 : sequence_++);
-  RETURN_IF_ERROR(ledger().status());  // Always an error once it is closed.
+  RETURN_IF_ERROR(comm_state().status());  // Always an error once it is closed.
   order->descriptor.over_nccl = packer_->ForNccl(task);
 
   wire::baby::Run& run = *order->command.mutable_run();
-  run.set_timeout_ns(absl::ToInt64Nanoseconds(task.operation.timeout.value_or(ledger().timeout())));
-  ASSIGN_OR_RETURN(order->parcel, packer_->Pack(task, !message && queue.orders.empty(), run));
-  for (const std::shared_ptr<const Region>& region : order->parcel.regions) loans_.Lend(*region);
+  run.set_timeout_ns(
+      absl::ToInt64Nanoseconds(task.operation.timeout.value_or(comm_state().timeout())));
+  ASSIGN_OR_RETURN(order->packed, packer_->Pack(task, !message && queue.orders.empty(), run));
+  for (const std::shared_ptr<const Region>& region : order->packed.regions) leases_.Grant(*region);
 
   if (message || queue.orders.empty()) Begin(*order);
   order->command.set_id(++last_id_);
@@ -144,7 +146,7 @@ void BabyCommunicator::ShutdownLanes() const {
 
 void BabyCommunicator::Begin(Order& order) {
   if (std::exchange(order.begun, true)) return;
-  order.job.entry = ledger().Begin(order.descriptor, order.job.task.operation);
+  order.pending.entry = comm_state().Begin(order.descriptor, order.pending.task.operation);
 }
 
 // A killed child's wait for one of our events, or ours for one of its, might never end. So streams
@@ -152,12 +154,13 @@ void BabyCommunicator::Begin(Order& order) {
 absl::StatusOr<bool> BabyCommunicator::Release(Queue& queue) {
   for (; !queue.held.empty(); queue.held.pop_front()) {
     Order& order = *queue.held.front();
-    ASSIGN_OR_RETURN(const bool ready, order.job.task.ready.Reached());
+    ASSIGN_OR_RETURN(const bool ready, order.pending.task.ready.Reached());
     if (!ready) break;
     // Time spent here is not the child's to spend again, or it would be killed before it could say
     // who is late.
-    if (order.begun && SteadyNow() - order.job.entry.begun > kGrace / 2) {
-      const absl::Duration left = std::max(order.job.entry.deadline() - SteadyNow(), kGrace / 2);
+    if (order.begun && SteadyNow() - order.pending.entry.begun > kGrace / 2) {
+      const absl::Duration left =
+          std::max(order.pending.entry.deadline() - SteadyNow(), kGrace / 2);
       order.command.mutable_run()->set_timeout_ns(absl::ToInt64Nanoseconds(left));
     }
     queue.outbox.Post(order.command);
@@ -183,7 +186,7 @@ absl::Status BabyCommunicator::Tend() {
   Spinner spinner;
   Pacer pacer;
   bool ended = false;
-  for (int64_t replies = 0; !ledger().failed().stop_requested();) {
+  for (int64_t replies = 0; !comm_state().failed().stop_requested();) {
     ASSIGN_OR_RETURN(const bool heard, replies_.Take(reply));
     if (heard) RETURN_IF_ERROR(Hear(reply));
     if (heard && ++replies % kRepliesBetweenReviews == 0) RETURN_IF_ERROR(Review({}).status());
@@ -195,10 +198,10 @@ absl::Status BabyCommunicator::Tend() {
     if (spinner.Spin(heard)) continue;
     replies_.Doze();
     ASSIGN_OR_RETURN(const absl::Time wake_at, Review(pacer.Next()));
-    if (!ledger().failed().stop_requested()) ended = replies_.Sleep(wake_at, child_->exit_fd());
+    if (!comm_state().failed().stop_requested()) ended = replies_.Sleep(wake_at, child_->exit_fd());
     if (wake_at == absl::InfiniteFuture()) pacer = Pacer();
   }
-  return ledger().status();
+  return comm_state().status();
 }
 
 absl::Status BabyCommunicator::Hear(const wire::baby::Reply& reply) {
@@ -220,18 +223,18 @@ absl::Status BabyCommunicator::Hear(const wire::baby::Reply& reply) {
     forgotten = forgetting_.extract(id);
   }
   if (!forgotten.empty()) {
-    janitor_.Drop(loans_.Returned(forgotten.mapped()));
+    deleter_.Drop(leases_.Returned(forgotten.mapped()));
     return absl::OkStatus();
   }
   if (order == nullptr) return Error(kCorrupt, "the group's child answers what nobody asked");
 
-  const Parcel& parcel = order->parcel;
-  if (reply.has_crossing()) {
-    RETURN_IF_ERROR(MakeCrossing(reply.crossing(), order->job.task.operands, parcel));
-    if (parcel.window != nullptr) ++child_->cord().shared().crossings[parcel.window->number];
+  const PackedOperands& packed = order->packed;
+  if (reply.has_copy_request()) {
+    RETURN_IF_ERROR(RunCopies(reply.copy_request(), order->pending.task.operands, packed));
+    if (packed.window != nullptr) ++child_->channel().shared().copies_done[packed.window->number];
     return absl::OkStatus();
   }
-  if (!parcel.deliveries.empty()) RETURN_IF_ERROR(parcel.window->dock.Carry(parcel.deliveries));
+  if (!packed.deliveries.empty()) RETURN_IF_ERROR(packed.window->bounce.Copy(packed.deliveries));
   Complete(id, *order);
   return absl::OkStatus();
 }
@@ -244,8 +247,8 @@ void BabyCommunicator::Complete(uint64_t id, Order& order) {
     const Orders& collectives = queues_[kCollectives].orders;
     if (!collectives.empty()) Begin(*collectives.begin()->second);
   }
-  order.parcel = {};
-  order.job.Finish(ledger(), absl::OkStatus());
+  order.packed = {};
+  order.pending.Finish(comm_state(), absl::OkStatus());
 }
 
 absl::StatusOr<absl::Time> BabyCommunicator::Review(absl::Duration pause) {
@@ -257,7 +260,7 @@ absl::StatusOr<absl::Time> BabyCommunicator::Review(absl::Duration pause) {
     if (waiting) wake_at = std::min(wake_at, now + pause);
     for (const auto& [id, order] : queue.orders) {
       if (!order->begun) break;
-      const Ledger::Entry& entry = order->job.entry;
+      const CommunicatorState::Entry& entry = order->pending.entry;
       const bool held = !queue.held.empty() && id >= queue.held.front()->command.id();
       const absl::Time deadline = entry.deadline() + (held ? absl::ZeroDuration() : kGrace);
       if (now >= deadline) return held ? Readiness::TimedOut() : Unanswered(entry.timeout);
@@ -281,15 +284,15 @@ void BabyCommunicator::Close() {
   }
   // All that the child can reach is in these, so the callers' keep-alives need not wait for it.
   auto in_use = std::make_shared<std::tuple<std::shared_ptr<void>, std::shared_ptr<void>>>(
-      loans_.WriteOff(), std::move(packer));
-  Bury(child_, patience_, in_use);
-  if (!configured_.work().done()) configured_.Complete(ledger().status());
+      leases_.EndAll(), std::move(packer));
+  Reap(child_, patience_, in_use);
+  if (!configured_.work().done()) configured_.Complete(comm_state().status());
   for (const std::shared_ptr<Order>& order : orders) {
     Begin(*order);
-    order->parcel = {};
-    order->job.Finish(ledger(), ledger().status());
+    order->packed = {};
+    order->pending.Finish(comm_state(), comm_state().status());
   }
-  janitor_.Drop(std::move(in_use));
+  deleter_.Drop(std::move(in_use));
 }
 
 }  // namespace stayline::baby

@@ -12,13 +12,13 @@
 #include <thread>
 #include <vector>
 
-#include "backends/host/switchboard.h"
-#include "base/janitor.h"
+#include "backends/host/connector.h"
+#include "base/deferred_deleter.h"
 #include "base/mutex.h"
 #include "group/communicator.h"
 #include "wrappers/baby/child_process.h"
-#include "wrappers/baby/loans.h"
 #include "wrappers/baby/packer.h"
+#include "wrappers/baby/region_leases.h"
 
 namespace stayline::baby {
 
@@ -40,10 +40,10 @@ class BabyCommunicator final : public Communicator {
  private:
   // An operation that the child has yet to finish.
   struct Order {
-    Job job;
+    AsyncTask pending;
     Descriptor descriptor;
-    bool begun = false;  // In the ledger. A collective is once those before it have ended.
-    Parcel parcel;
+    bool begun = false;  // In `comm_state()`. A collective is once those before it have ended.
+    PackedOperands packed;
     wire::baby::Command command;
   };
   using Orders = std::map<uint64_t, std::shared_ptr<Order>>;  // By the command's id.
@@ -72,21 +72,22 @@ class BabyCommunicator final : public Communicator {
   void Close();
 
   const absl::Duration patience_;
-  const std::vector<host::Links> lanes_;  // Kept, to close them sooner than a dying child does.
+  const std::vector<host::PeerSockets>
+      lanes_;  // Kept, to close them sooner than a dying child does.
   const std::shared_ptr<ChildProcess> child_;
   Inbox replies_;
   const Promise configured_;
 
   Mutex mutex_;
-  std::array<Queue, 2> queues_ ABSL_GUARDED_BY(mutex_);  // By Line.
+  std::array<Queue, 2> queues_ ABSL_GUARDED_BY(mutex_);  // By RingId.
   std::shared_ptr<Packer> packer_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t sequence_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<uint64_t, uint64_t> forgetting_ ABSL_GUARDED_BY(mutex_);  // Regions, by command.
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 
-  Loans loans_;
-  Janitor janitor_;  // The thread's.
+  RegionLeases leases_;
+  DeferredDeleter deleter_;  // The thread's.
   const std::stop_callback<std::function<void()>> on_failure_;
   std::thread thread_;
 };

@@ -59,17 +59,18 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Spawn(const std::str
   ASSIGN_OR_RETURN(auto sockets, net::Socket::Pair());
   // A new socket has room for these few descriptors, so nothing waits.
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::ZeroDuration(), {}));
-  ASSIGN_OR_RETURN(Cord cord, Cord::Tie(std::move(sockets.first), arena, waiter));
+  ASSIGN_OR_RETURN(ChildChannel channel,
+                   ChildChannel::Create(std::move(sockets.first), arena, waiter));
   ASSIGN_OR_RETURN(const pid_t pid, Launch(program, sockets.second.fd()));
   Fd exit(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
-  if (exit.valid()) return std::make_unique<ChildProcess>(pid, std::move(exit), std::move(cord));
+  if (exit.valid()) return std::make_unique<ChildProcess>(pid, std::move(exit), std::move(channel));
   const int error = errno;
   if (error != ESRCH && kill(pid, SIGKILL) == 0) TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
   return ErrnoError("cannot watch a process", error);
 }
 
-ChildProcess::ChildProcess(pid_t pid, Fd exit, Cord cord)
-    : pid_(pid), exit_(std::move(exit)), cord_(std::move(cord)) {}
+ChildProcess::ChildProcess(pid_t pid, Fd exit, ChildChannel channel)
+    : pid_(pid), exit_(std::move(exit)), channel_(std::move(channel)) {}
 
 ChildProcess::~ChildProcess() {
   Kill();
@@ -93,7 +94,7 @@ std::string ChildProcess::Reap() const {
   return ExitStatus{.signal = ending.si_status}.ToString();
 }
 
-void Bury(std::shared_ptr<ChildProcess> child, absl::Duration patience,
+void Reap(std::shared_ptr<ChildProcess> child, absl::Duration patience,
           std::shared_ptr<void> in_use) {
   child->Kill();
   if (child->AwaitExit(SteadyNow() + patience)) {

@@ -10,7 +10,7 @@
 #include "absl/time/time.h"
 
 #include "base/fd.h"
-#include "wrappers/baby/cord.h"
+#include "wrappers/baby/child_channel.h"
 
 namespace stayline::baby {
 
@@ -20,12 +20,12 @@ class ChildProcess {
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Spawn(const std::string& program,
                                                              const Fd& arena);
 
-  ChildProcess(pid_t pid, Fd exit, Cord cord);
+  ChildProcess(pid_t pid, Fd exit, ChildChannel channel);
   // Kills it, and waits for its end however long that takes.
   ~ChildProcess();
 
   pid_t pid() const { return pid_; }
-  const Cord& cord() const { return cord_; }
+  const ChildChannel& channel() const { return channel_; }
 
   // Becomes readable when the process has ended.
   int exit_fd() const { return exit_.get(); }
@@ -43,12 +43,12 @@ class ChildProcess {
   const pid_t parent_ = getpid();
   // The program may reap our children for us, and then a pid could pass to a stranger.
   const Fd exit_;
-  const Cord cord_;
+  const ChildChannel channel_;
 };
 
 // Kills `child`, and reaps it here if it ends within `patience`. Otherwise it leaves that to a
 // thread of its own, along with `in_use`.
-void Bury(std::shared_ptr<ChildProcess> child, absl::Duration patience,
+void Reap(std::shared_ptr<ChildProcess> child, absl::Duration patience,
           std::shared_ptr<void> in_use = nullptr);
 
 }  // namespace stayline::baby

@@ -60,12 +60,13 @@ bool Holds(uintptr_t start, size_t size, uintptr_t part, size_t part_size) {
 
 }  // namespace
 
-absl::StatusOr<Parcel> Packer::Pack(const Task& task, bool first_in_line, wire::baby::Run& run) {
+absl::StatusOr<PackedOperands> Packer::Pack(const Task& task, bool first_in_line,
+                                            wire::baby::Run& run) {
   DescribeOptions(task, run);
   run.set_gpu(ForNccl(task) ? task.gpu->index() : -1);
   run.set_window(-1);
 
-  Parcel parcel;
+  PackedOperands packed;
   size_t unshared_bytes = 0;
   task.operands.ForEach([&](const Buffer& buffer) {
     if (buffer.count == 0) return;
@@ -73,67 +74,68 @@ absl::StatusOr<Parcel> Packer::Pack(const Task& task, bool first_in_line, wire::
     if (task.gpu == nullptr || ForNccl(task)) region = arena_.Find(buffer);
     if (region == nullptr) {
       unshared_bytes += buffer.bytes();
-    } else if (std::ranges::count(parcel.regions, region) == 0) {
-      parcel.regions.push_back(std::move(region));
+    } else if (std::ranges::count(packed.regions, region) == 0) {
+      packed.regions.push_back(std::move(region));
     }
   });
   if (unshared_bytes == 0) {
-    DescribeMemory(task.operands, parcel.regions, false, run);
-    return parcel;
+    DescribeMemory(task.operands, packed.regions, false, run);
+    return packed;
   }
 
   // The outputs of one that is copied ahead are delivered after the child has gone on, so they must
   // not be memory in which it could find the next one's inputs.
   const bool ahead = first_in_line && task.gpu == nullptr && unshared_bytes <= kSmallBytes &&
-                     parcel.regions.empty();
-  ASSIGN_OR_RETURN(parcel.window, WindowFor(task));
-  parcel.regions.insert(parcel.regions.begin(), parcel.window->region);
+                     packed.regions.empty();
+  ASSIGN_OR_RETURN(packed.window, WindowFor(task));
+  packed.regions.insert(packed.regions.begin(), packed.window->region);
   if (!ahead) {
-    run.set_window(parcel.window->number);
-    DescribeMemory(task.operands, {parcel.window->region}, true, run);
-    return parcel;
+    run.set_window(packed.window->number);
+    DescribeMemory(task.operands, {packed.window->region}, true, run);
+    return packed;
   }
-  Cargo cargo(task.operands, parcel.window->dock.window().data());
-  RETURN_IF_ERROR(parcel.window->dock.Carry(cargo.fetches));
-  parcel.deliveries = std::move(cargo.deliveries);
-  DescribeMemory(cargo.near, parcel.regions, false, run);
-  return parcel;
+  StagedOperands staged(task.operands, packed.window->bounce.window().data());
+  RETURN_IF_ERROR(packed.window->bounce.Copy(staged.fetches));
+  packed.deliveries = std::move(staged.deliveries);
+  DescribeMemory(staged.near, packed.regions, false, run);
+  return packed;
 }
 
 absl::StatusOr<const Window*> Packer::WindowFor(const Task& task) {
-  const int number = (2 * BerthOf(task.operation)) + (task.gpu != nullptr ? 1 : 0);
+  const int number = (2 * StagingSlotOf(task.operation)) + (task.gpu != nullptr ? 1 : 0);
   if (const auto known = windows_.find(number); known != windows_.end()) return &known->second;
 
   const size_t bytes = WindowBytes(task.operation.kind, ForNccl(task));
   ASSIGN_OR_RETURN(const auto region,
                    arena_.Allocate(bytes, ForNccl(task) ? task.gpu : nullptr, true));
-  Window window = {.number = number, .region = region, .dock = Dock(region->memory, bytes)};
+  Window window = {
+      .number = number, .region = region, .bounce = BounceBuffer(region->memory, bytes)};
   if (task.gpu != nullptr && !ForNccl(task)) {
-    ASSIGN_OR_RETURN(window.pinning, task.gpu->Pin(window.dock.window()));
+    ASSIGN_OR_RETURN(window.pinning, task.gpu->Pin(window.bounce.window()));
   }
   if (task.gpu != nullptr) {
-    ASSIGN_OR_RETURN(window.dock, Dock::Open(*task.gpu, bytes, region->memory));
+    ASSIGN_OR_RETURN(window.bounce, BounceBuffer::Open(*task.gpu, bytes, region->memory));
   }
   return &windows_.emplace(number, std::move(window)).first->second;
 }
 
-absl::Status MakeCrossing(const wire::baby::Crossing& crossing, const Operands& operands,
-                          const Parcel& parcel) {
-  std::vector<Trip> trips;
-  for (const wire::baby::Crossing::Trip& trip : crossing.trips()) {
-    const auto holds = [&trip](const Buffer& buffer) {
-      return Holds(reinterpret_cast<uintptr_t>(buffer.data), buffer.bytes(), trip.far(),
-                   trip.bytes());
+absl::Status RunCopies(const wire::baby::CopyRequest& copy_request, const Operands& operands,
+                       const PackedOperands& packed) {
+  std::vector<CopyOp> copies;
+  for (const wire::baby::CopyRequest::CopyOp& copy : copy_request.copies()) {
+    const auto holds = [&copy](const Buffer& buffer) {
+      return Holds(reinterpret_cast<uintptr_t>(buffer.data), buffer.bytes(), copy.far(),
+                   copy.bytes());
     };
-    if (parcel.window == nullptr ||
-        !Holds(0, parcel.window->dock.window().size(), trip.offset(), trip.bytes()) ||
-        std::ranges::none_of(trip.deliver() ? operands.outputs : operands.inputs, holds)) {
+    if (packed.window == nullptr ||
+        !Holds(0, packed.window->bounce.window().size(), copy.offset(), copy.bytes()) ||
+        std::ranges::none_of(copy.deliver() ? operands.outputs : operands.inputs, holds)) {
       return Error(kCorrupt, "the group's child asked for memory that is not the operation's");
     }
-    trips.push_back({trip.deliver() ? Trip::Way::kDeliver : Trip::Way::kFetch,
-                     std::bit_cast<std::byte*>(trip.far()), trip.offset(), trip.bytes()});
+    copies.push_back({copy.deliver() ? CopyOp::Way::kDeliver : CopyOp::Way::kFetch,
+                      std::bit_cast<std::byte*>(copy.far()), copy.offset(), copy.bytes()});
   }
-  return trips.empty() ? absl::OkStatus() : parcel.window->dock.Carry(trips);
+  return copies.empty() ? absl::OkStatus() : packed.window->bounce.Copy(copies);
 }
 
 }  // namespace stayline::baby

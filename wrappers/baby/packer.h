@@ -11,7 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#include "device/dock.h"
+#include "device/bounce_buffer.h"
 #include "group/task.h"
 #include "stayline/backend_options.h"
 #include "stayline/wire/baby.pb.h"
@@ -23,17 +23,17 @@ struct Window {
   int number = 0;
   std::shared_ptr<const Region> region;
   Gpu::Memory pinning;
-  Dock dock;
+  BounceBuffer bounce;
 };
 
 // An operation's buffers, as the child is to see them.
-struct Parcel {
+struct PackedOperands {
   std::vector<std::shared_ptr<const Region>> regions;  // Those that the command names.
   const Window* window = nullptr;                      // If they are staged.
-  std::vector<Trip> deliveries;                        // To make once the child is done.
+  std::vector<CopyOp> deliveries;                      // To make once the child is done.
 };
 
-// For one thread at a time. It outlives its parcels.
+// For one thread at a time. It outlives its packed operands.
 class Packer {
  public:
   Packer(Arena& arena, BackendKind backend) : arena_(arena), backend_(backend) {}
@@ -46,7 +46,7 @@ class Packer {
 
   // Fills in `run`, all but the timeout. `first_in_line` says that the task is a collective, and
   // that all before it have ended.
-  absl::StatusOr<Parcel> Pack(const Task& task, bool first_in_line, wire::baby::Run& run);
+  absl::StatusOr<PackedOperands> Pack(const Task& task, bool first_in_line, wire::baby::Run& run);
 
  private:
   absl::StatusOr<const Window*> WindowFor(const Task& task);
@@ -58,8 +58,8 @@ class Packer {
 
 // Makes the copies that the child asks for. kCorrupt unless they keep to the task's buffers and the
 // window: a backend that has gone wrong must not reach the rest of this process.
-absl::Status MakeCrossing(const wire::baby::Crossing& crossing, const Operands& operands,
-                          const Parcel& parcel);
+absl::Status RunCopies(const wire::baby::CopyRequest& copy_request, const Operands& operands,
+                       const PackedOperands& packed);
 
 }  // namespace stayline::baby
 

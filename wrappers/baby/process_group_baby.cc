@@ -10,7 +10,7 @@
 #include "base/environment.h"
 #include "base/status.h"
 #include "wrappers/baby/baby_communicator.h"
-#include "wrappers/baby/nursery.h"
+#include "wrappers/baby/child_spawner.h"
 #include "wrappers/backends.h"
 #include "wrappers/forwarding.h"
 #include "wrappers/rebuilder.h"
@@ -32,28 +32,28 @@ std::string DefaultProgram() {
 }
 
 // What a group's children have in common.
-class Family {
+class SharedResources {
  public:
-  Family(BackendOptions backend, const BabyOptions& options, std::shared_ptr<DeviceClaim> claim,
-         std::shared_ptr<baby::Arena> arena)
+  SharedResources(BackendOptions backend, const BabyOptions& options,
+                  std::shared_ptr<DeviceClaim> claim, std::shared_ptr<baby::Arena> arena)
       : backend_(std::move(backend)),
         spare_(options.spare),
         claim_(std::move(claim)),
         arena_(std::move(arena)),
-        nursery_([this, program = Setting(options.program, kBabyVariable,
+        spawner_([this, program = Setting(options.program, kBabyVariable,
                                           DefaultProgram())] { return Spawn(program); },
                  backend_.abort_timeout) {}
 
-  absl::Status AwaitFirstChild() { return nursery_.AwaitSpare(SteadyNow() + kDefaultTimeout, {}); }
+  absl::Status AwaitFirstChild() { return spawner_.AwaitSpare(SteadyNow() + kDefaultTimeout, {}); }
 
   absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Connections connections) {
     ASSIGN_OR_RETURN(std::unique_ptr<baby::ChildProcess> child,
-                     nursery_.Take(connections.deadline, connections.cancel));
+                     spawner_.Take(connections.deadline, connections.cancel));
     const pid_t pid = child->pid();
     auto communicator =
         std::make_unique<baby::BabyCommunicator>(connections, std::move(child), *arena_, backend_);
     const absl::Status configured = communicator->Configure(Preparation(), connections);
-    if (spare_) nursery_.Restock();
+    if (spare_) spawner_.PrepareSpare();
     RETURN_IF_ERROR(configured);
     child_pid_ = pid;
     return communicator;
@@ -82,13 +82,13 @@ class Family {
     return prepare;
   }
 
-  baby::Nursery::Spawned Spawn(const std::string& program) const {
-    baby::Nursery::Spawned child = baby::ChildProcess::Spawn(program, arena_->file());
+  baby::ChildSpawner::Spawned Spawn(const std::string& program) const {
+    baby::ChildSpawner::Spawned child = baby::ChildProcess::Spawn(program, arena_->file());
     RETURN_IF_ERROR(
         Annotate(child.status(), "the group's helper program, which ", kBabyVariable, " may name"));
     wire::baby::Command command;
     *command.mutable_prepare() = Preparation();
-    (*child)->cord().OutboxOf(baby::kCollectives).Post(command);
+    (*child)->channel().OutboxOf(baby::kCollectives).Post(command);
     return child;
   }
 
@@ -97,21 +97,21 @@ class Family {
   const std::shared_ptr<DeviceClaim> claim_;
   const std::shared_ptr<baby::Arena> arena_;
   std::atomic<int> child_pid_ = 0;
-  baby::Nursery nursery_;
+  baby::ChildSpawner spawner_;
 };
 
 class Baby final : public Forwarding<ProcessGroupBaby> {
  public:
-  Baby(std::shared_ptr<Rebuilder> rebuilder, Family& family)
-      : Forwarding(std::move(rebuilder)), family_(family) {}
+  Baby(std::shared_ptr<Rebuilder> rebuilder, SharedResources& resources)
+      : Forwarding(std::move(rebuilder)), resources_(resources) {}
 
   absl::StatusOr<std::shared_ptr<void>> AllocateBytes(size_t bytes, Device device) override {
-    return family_.Allocate(bytes, device);
+    return resources_.Allocate(bytes, device);
   }
-  int child_pid() const override { return family_.child_pid(); }
+  int child_pid() const override { return resources_.child_pid(); }
 
  private:
-  Family& family_;  // The rebuilder owns it.
+  SharedResources& resources_;  // The rebuilder owns it.
 };
 
 }  // namespace
@@ -119,14 +119,17 @@ class Baby final : public Forwarding<ProcessGroupBaby> {
 absl::StatusOr<std::shared_ptr<ProcessGroupBaby>> ProcessGroupBaby::Create(
     const BackendOptions& backend, const BabyOptions& options) {
   const auto claim = std::make_shared<DeviceClaim>();
-  ASSIGN_OR_RETURN(host::Switchboard switchboard, OpenSwitchboard(backend, *claim));
+  ASSIGN_OR_RETURN(host::Connector connector, OpenConnector(backend, *claim));
   ASSIGN_OR_RETURN(std::shared_ptr<baby::Arena> arena, baby::Arena::Create());
-  const auto family = std::make_shared<Family>(backend, options, claim, std::move(arena));
-  RETURN_IF_ERROR(family->AwaitFirstChild());
-  const auto open = [family](host::Connections made) { return family->Open(std::move(made)); };
+  const auto resources =
+      std::make_shared<SharedResources>(backend, options, claim, std::move(arena));
+  RETURN_IF_ERROR(resources->AwaitFirstChild());
+  const auto open = [resources](host::Connections made) {
+    return resources->Open(std::move(made));
+  };
   return std::make_shared<Baby>(
-      std::make_shared<Rebuilder>(std::move(switchboard), claim, open, backend.abort_timeout),
-      *family);
+      std::make_shared<Rebuilder>(std::move(connector), claim, open, backend.abort_timeout),
+      *resources);
 }
 
 }  // namespace stayline

@@ -14,9 +14,9 @@ namespace stayline::host {
 namespace {
 
 // Runs in phases. Each sends all that it has to say before it listens, so no order of ranks blocks.
-class Connector {
+class LaneConnector {
  public:
-  Connector(const Roster& roster, const net::Waiter& waiter)
+  LaneConnector(const Roster& roster, const net::Waiter& waiter)
       : roster_(roster),
         waiter_(waiter),
         memory_bytes_(MemoryChannelBytes(ChunkBytes(roster.size()))),
@@ -66,7 +66,7 @@ class Connector {
   }
 
   // Once this returns, all ranks are connected.
-  absl::StatusOr<Links> Conclude() && {
+  absl::StatusOr<PeerSockets> Conclude() && {
     RETURN_IF_ERROR(
         WithEachPeer([&](Rank, const net::Socket& socket) { return SendFlag(socket, true); }));
     RETURN_IF_ERROR(WithEachPeer(
@@ -161,16 +161,16 @@ class Connector {
   const size_t memory_bytes_;
   std::vector<net::Call> calls_;  // To the ranks below.
   std::vector<pollfd> hang_ups_;  // Of those calls, until they are answered.
-  Links links_;
+  PeerSockets links_;
 };
 
 }  // namespace
 
-absl::StatusOr<Links> ConnectLane(net::Listener& listener, const Roster& roster,
-                                  const std::vector<std::string>& handles, int number,
-                                  const net::Waiter& waiter) {
+absl::StatusOr<PeerSockets> ConnectLane(net::Listener& listener, const Roster& roster,
+                                        const std::vector<std::string>& handles, int number,
+                                        const net::Waiter& waiter) {
   if (waiter.Check().code() == kAborted) return waiter.Check();
-  Connector connector(roster, waiter);
+  LaneConnector connector(roster, waiter);
   RETURN_IF_ERROR(connector.OpenSockets(listener, handles, number));
   RETURN_IF_ERROR(connector.ShareMemory());
   return std::move(connector).Conclude();

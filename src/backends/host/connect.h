@@ -16,9 +16,9 @@
 namespace stayline::host {
 
 // Returns when all ranks have connected. `number` tells the lanes of one group apart.
-absl::StatusOr<Links> ConnectLane(net::Listener& listener, const Roster& roster,
-                                  const std::vector<std::string>& handles, int number,
-                                  const net::Waiter& waiter);
+absl::StatusOr<PeerSockets> ConnectLane(net::Listener& listener, const Roster& roster,
+                                        const std::vector<std::string>& handles, int number,
+                                        const net::Waiter& waiter);
 
 }  // namespace stayline::host
 

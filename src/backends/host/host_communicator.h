@@ -11,61 +11,61 @@
 
 #include "absl/status/statusor.h"
 
-#include "backends/host/courier.h"
+#include "backends/host/connector.h"
 #include "backends/host/mesh.h"
-#include "backends/host/pinned_ferries.h"
-#include "backends/host/switchboard.h"
+#include "backends/host/p2p_engine.h"
+#include "backends/host/pinned_stagers.h"
 #include "base/mutex.h"
 #include "group/communicator.h"
 
 namespace stayline::host {
 
-// Takes over the jobs on GPU buffers, of which a HostCommunicator then only compares descriptors.
+// Takes over the tasks on GPU buffers, of which a HostCommunicator then only compares descriptors.
 // None of the calls may wait.
-class Handover {
+class GpuDelegate {
  public:
   // For each collective, in order and with a lock held. Its entry is not begun until OnCompared.
-  virtual void OnQueued(const std::shared_ptr<Job>& job) = 0;
+  virtual void OnQueued(const std::shared_ptr<AsyncTask>& pending) = 0;
   // For each in the same order, with all ranks' descriptors if they match. If this returns false,
-  // the group has failed and the job is left to the caller.
+  // the group has failed and the task is left to the caller.
   virtual bool OnCompared(const absl::Status& result, std::span<const Descriptor> descriptors) = 0;
   // For a receive that has met its send, and a send of which the receiver has been told.
-  virtual void OnMatched(const std::shared_ptr<Job>& job) = 0;
+  virtual void OnMatched(const std::shared_ptr<AsyncTask>& pending) = 0;
 
  protected:
-  ~Handover() = default;
+  ~GpuDelegate() = default;
 };
 
 // Runs collectives on a Mesh, one after another: on its own thread, or on the caller's if that is
-// going to wait anyway and nothing is ahead of it. Sends and receives go to a Courier.
+// going to wait anyway and nothing is ahead of it. Sends and receives go to a P2pEngine.
 class HostCommunicator final : public Communicator {
  public:
   // Uses the first two lanes. Without the second, sends and receives are kUnsupported. Without
-  // `handover`, which outlives it, GPU buffers pass through pinned memory.
+  // `gpu_delegate`, which outlives it, GPU buffers pass through pinned memory.
   static absl::StatusOr<std::unique_ptr<Communicator>> Open(Connections connections,
-                                                            Handover* handover = nullptr);
+                                                            GpuDelegate* gpu_delegate = nullptr);
 
-  HostCommunicator(std::shared_ptr<Ledger> ledger, Channels collectives,
-                   std::unique_ptr<Courier> courier, Handover* handover);
+  HostCommunicator(std::shared_ptr<CommunicatorState> comm_state, Channels collectives,
+                   std::unique_ptr<P2pEngine> p2p, GpuDelegate* gpu_delegate);
   ~HostCommunicator() override;
 
   Work Start(Task&& task) override;
 
  private:
-  bool ForNccl(const Task& task) const { return task.gpu != nullptr && handover_ != nullptr; }
+  bool ForNccl(const Task& task) const { return task.gpu != nullptr && gpu_delegate_ != nullptr; }
 
   Work StartTransfer(Task&& task);
 
   void RunQueue();
   // Waits for the next collective and takes the mesh for it. Null when it is time to stop.
-  std::shared_ptr<Job> TakeNext();
+  std::shared_ptr<AsyncTask> TakeNext();
   // For the thread that has taken the mesh.
-  void RunAndYield(const std::shared_ptr<Job>& job);
-  absl::Status Run(const Task& task, Ledger::Entry& entry);
+  void RunAndYield(const std::shared_ptr<AsyncTask>& pending);
+  absl::Status Run(const Task& task, CommunicatorState::Entry& entry);
   void Yield();
 
-  Handover* const handover_;
-  PinnedFerries ferries_;
+  GpuDelegate* const gpu_delegate_;
+  PinnedStagers stagers_;
 
   // These two belong to the thread that set `busy_`.
   Mesh mesh_;
@@ -74,11 +74,11 @@ class HostCommunicator final : public Communicator {
 
   Mutex mutex_;
   CondVar wake_;
-  std::deque<std::shared_ptr<Job>> queue_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<AsyncTask>> queue_ ABSL_GUARDED_BY(mutex_);
   bool busy_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  const std::unique_ptr<Courier> courier_;
+  const std::unique_ptr<P2pEngine> p2p_;
   std::thread thread_;
 };
 

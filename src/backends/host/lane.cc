@@ -18,7 +18,7 @@ size_t ChunkBytes(int ranks) {
   return std::clamp(std::bit_floor(1536 * kKiB / ranks), 16 * kKiB, 256 * kKiB);
 }
 
-absl::StatusOr<Channels> OpenChannels(Links links, const Roster& roster) {
+absl::StatusOr<Channels> OpenChannels(PeerSockets links, const Roster& roster) {
   const size_t chunk_bytes = ChunkBytes(roster.size());
   Channels channels(roster.size());
   for (const Rank peer : roster.peers()) {

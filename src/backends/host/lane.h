@@ -17,19 +17,19 @@
 
 namespace stayline::host {
 
-struct Link {
+struct PeerSocket {
   net::Socket socket;
   Fd memory;  // Valid if the pair shares memory. It has MemoryChannelBytes.
 };
 
 // By rank. This rank's own place is empty.
-using Links = std::vector<Link>;
+using PeerSockets = std::vector<PeerSocket>;
 using Channels = std::vector<std::unique_ptr<Channel>>;
 
 // The most that an algorithm may Peek at once.
 size_t ChunkBytes(int ranks);
 
-absl::StatusOr<Channels> OpenChannels(Links links, const Roster& roster);
+absl::StatusOr<Channels> OpenChannels(PeerSockets links, const Roster& roster);
 
 }  // namespace stayline::host
 

@@ -76,12 +76,12 @@ class MeshMedium final : public Medium {
     return absl::OkStatus();
   }
 
-  absl::Status Swap(std::span<const Parcel> parcels) override {
+  absl::Status Swap(std::span<const Exchange> exchanges) override {
     for (const Rank peer : mesh_.roster().peers()) {
-      mesh_.Send(peer, parcels[peer].sent);
-      mesh_.Receive(peer, parcels[peer].received);
+      mesh_.Send(peer, exchanges[peer].sent);
+      mesh_.Receive(peer, exchanges[peer].received);
     }
-    const Parcel& own = parcels[mesh_.roster().rank()];
+    const Exchange& own = exchanges[mesh_.roster().rank()];
     std::ranges::copy(own.sent, own.received.begin());
     return mesh_.Flush();
   }

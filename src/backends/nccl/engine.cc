@@ -29,7 +29,7 @@ Engine::Engine(const Context& context, Gpu& gpu, std::vector<Rank> members, int6
       members_(std::move(members)),
       peers_(members_),
       tag_(tag),
-      on_failure_(context.ledger.failed(), [this] {
+      on_failure_(context.comm_state.failed(), [this] {
         const MutexLock lock(state_->mutex);
         state_->stop = true;
         state_->drain_since = SteadyNow();
@@ -38,7 +38,7 @@ Engine::Engine(const Context& context, Gpu& gpu, std::vector<Rank> members, int6
         }
         state_->changed.NotifyAll();
       }) {
-  const auto self = std::ranges::find(peers_, context.ledger.roster().rank());
+  const auto self = std::ranges::find(peers_, context.comm_state.roster().rank());
   const LaunchOptions options = {.nccl = context.nccl,
                                  .gpu = gpu,
                                  .rank = static_cast<int>(self - peers_.begin()),
@@ -85,14 +85,15 @@ bool Engine::OnCompared(const absl::Status& result, std::span<const Descriptor> 
 void Engine::Run() {
   absl::Status status;
   for (int64_t number = 0; status.ok(); ++number) {
-    std::shared_ptr<Job> job;
+    std::shared_ptr<AsyncTask> pending;
     const auto take = [&](const LaunchState& state) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-      if (number < compared_ && state.ops.at(number).compared->ok()) job = state.ops.at(number).job;
-      return job != nullptr;
+      if (number < compared_ && state.ops.at(number).compared->ok())
+        pending = state.ops.at(number).pending;
+      return pending != nullptr;
     };
     absl::Time never = absl::InfiniteFuture();
     status = Await(take, never, "");
-    if (status.ok()) status = AwaitOutcome(number, *job);
+    if (status.ok()) status = AwaitOutcome(number, *pending);
     if (!status.ok()) break;
     {
       std::map<int64_t, PendingOp>::node_type done;  // Its keep-alive goes after the lock.
@@ -101,16 +102,17 @@ void Engine::Run() {
     }
     last_end_ = SteadyNow();
     if (!peers_.empty()) context_.predecessors.OnSuccess();
-    job->Finish(context_.ledger, status);
+    pending->Finish(context_.comm_state, status);
   }
-  context_.ledger.Fail(status);
+  context_.comm_state.Fail(status);
   Close();
 }
 
-absl::Status Engine::AwaitOutcome(int64_t number, const Job& job) {
-  const bool message = IsPointToPoint(job.entry.descriptor.kind);
+absl::Status Engine::AwaitOutcome(int64_t number, const AsyncTask& pending) {
+  const bool message = IsPointToPoint(pending.entry.descriptor.kind);
   const absl::Time deadline =
-      message ? job.entry.deadline() : std::max(job.entry.begun, last_end_) + job.entry.timeout;
+      message ? pending.entry.deadline()
+              : std::max(pending.entry.begun, last_end_) + pending.entry.timeout;
   RETURN_IF_ERROR(Connect(deadline));
   return AwaitAll([number](const LaunchState& state)
                       ABSL_NO_THREAD_SAFETY_ANALYSIS { return state.completed > number; },
@@ -127,7 +129,7 @@ absl::Status Engine::CheckGpusDiffer(absl::Time deadline) {
                    context_.signals.Swap(peers_, {Topic::kGpu, tag_}, own, deadline));
   const auto same = std::ranges::find(theirs, own);
   if (same == theirs.end()) return absl::OkStatus();
-  const Roster& roster = context_.ledger.roster();
+  const Roster& roster = context_.comm_state.roster();
   return Error(kBadArgument, roster.Describe(roster.rank()), " and ",
                roster.Describe(peers_[same - theirs.begin()]), " are on the same GPU, and NCCL ",
                "needs one for each. Start no more processes than there are GPUs, with each shard ",
@@ -139,8 +141,8 @@ absl::Status Engine::CheckGpusDiffer(absl::Time deadline) {
 absl::Status Engine::ShareId(absl::Time deadline) {
   const Topic topic = {Topic::kId, tag_};
   UniqueId id = {};
-  if (members_[0] == context_.ledger.roster().rank()) {
-    RETURN_IF_ERROR(context_.ledger.status());
+  if (members_[0] == context_.comm_state.roster().rank()) {
+    RETURN_IF_ERROR(context_.comm_state.status());
     ASSIGN_OR_RETURN(id, context_.nccl.MakeId());
     for (const Rank peer : peers_) context_.signals.Tell(peer, topic, BytesOf(id));
   } else {
@@ -172,7 +174,7 @@ absl::Status Engine::Await(absl::FunctionRef<bool(const LaunchState&)> condition
   const bool idle = otherwise.empty();
   const MutexLock lock(state_->mutex);
   while (!condition(*state_)) {
-    if (state_->stop) return context_.ledger.status();
+    if (state_->stop) return context_.comm_state.status();
     if (!idle && !state_->error.ok()) return Blame(state_->error);
     if (!state_->changed.Wait(state_->mutex, idle ? deadline : Adjusted(deadline))) {
       if (SteadyNow() >= Adjusted(deadline)) return Error(kDeadline, "timed out: ", otherwise);
@@ -184,7 +186,7 @@ absl::Status Engine::Await(absl::FunctionRef<bool(const LaunchState&)> condition
 
 absl::Time Engine::Adjusted(absl::Time deadline) const {
   for (const auto& [number, op] : state_->ops) {
-    const Ledger::Entry& entry = op.job->entry;
+    const CommunicatorState::Entry& entry = op.pending->entry;
     if (!op.place.has_value()) return std::max(deadline, op.excused_until + entry.timeout);
     // Messages do not wait for each other, so each has its own deadline.
     deadline = std::min(deadline, entry.deadline());
@@ -200,13 +202,13 @@ absl::Status Engine::Blame(const absl::Status& error) {
       SteadyNow() + (peers_.empty() ? absl::ZeroDuration() : kTimeToHearOfALoss);
   while (!state_->stop && state_->changed.Wait(state_->mutex, until)) {
   }
-  if (state_->stop) return context_.ledger.status();
+  if (state_->stop) return context_.comm_state.status();
   return error.code() == kPeerLost ? context_.predecessors.OnNetworkError(error, !state_->connected)
                                    : error;
 }
 
 void Engine::Close() {
-  Ledger& ledger = context_.ledger;
+  CommunicatorState& comm_state = context_.comm_state;
   std::map<int64_t, PendingOp> ops;
   absl::Status hang;
   {
@@ -217,19 +219,19 @@ void Engine::Close() {
     ops = hang.ok() ? std::exchange(state_->ops, {}) : state_->ops;
   }
   if (hang.ok()) {
-    context_.predecessors.Adopt(std::move(launch_thread_), state_, ledger.roster().id(),
-                                ledger.timeout());
+    context_.predecessors.Adopt(std::move(launch_thread_), state_, comm_state.roster().id(),
+                                comm_state.timeout());
   } else {
-    Predecessors::Abandon(std::move(launch_thread_), hang, ledger.roster().id());
+    Predecessors::Abandon(std::move(launch_thread_), hang, comm_state.roster().id());
   }
   for (auto& [number, op] : ops) {
-    const absl::Status result = op.compared->ok() ? ledger.status() : *op.compared;
+    const absl::Status result = op.compared->ok() ? comm_state.status() : *op.compared;
     op.held.reset();
     if (hang.ok()) {
-      op.job->Finish(ledger, result);
+      op.pending->Finish(comm_state, result);
     } else {
-      const absl::Status cause = ledger.End(op.job->entry, result);
-      op.job->promise.Complete(Error(kGpuFailed, cause.message(), "; ", hang.message()));
+      const absl::Status cause = comm_state.End(op.pending->entry, result);
+      op.pending->promise.Complete(Error(kGpuFailed, cause.message(), "; ", hang.message()));
     }
   }
 }
@@ -240,9 +242,9 @@ absl::Status Engine::AwaitDrain() {
   using enum LaunchState::Drain;
   absl::Time inputs_due = SteadyNow();
   for (const auto& [number, op] : state_->ops) {
-    const Ledger::Entry& entry = op.job->entry;
+    const CommunicatorState::Entry& entry = op.pending->entry;
     inputs_due =
-        std::max(inputs_due, entry.begun + std::min(entry.timeout, context_.ledger.timeout()));
+        std::max(inputs_due, entry.begun + std::min(entry.timeout, context_.comm_state.timeout()));
   }
   while (state_->drain != kDone) {
     const bool inputs = state_->drain == kInputs;

@@ -29,7 +29,7 @@ class Engine {
  public:
   // What the engines of one group share. All of it outlives them.
   struct Context {
-    Ledger& ledger;
+    CommunicatorState& comm_state;
     Signals& signals;
     const Library& nccl;
     Predecessors& predecessors;
@@ -50,12 +50,12 @@ class Engine {
   // For each collective that was given to Enqueue, in order. Returns the same as that did.
   bool OnCompared(const absl::Status& result, std::span<const Descriptor> descriptors);
 
-  // Returns when the ledger has failed and all Works are done. Call it before the destructor.
+  // Returns when the communicator has failed and all Works are done. Call it before the destructor.
   void Join() { thread_.join(); }
 
  private:
   void Run();
-  absl::Status AwaitOutcome(int64_t number, const Job& job);
+  absl::Status AwaitOutcome(int64_t number, const AsyncTask& pending);
   absl::Status CheckGpusDiffer(absl::Time deadline);
   absl::Status ShareId(absl::Time deadline);
   // Waits until `condition` holds, which is called with the state's lock held, and then until all

@@ -162,7 +162,7 @@ class Launcher final : public Queue {
 
   absl::Status LaunchInTurn(int64_t number, PendingOp& op) {
     Sequencer& sequencer = *options_.sequencer;
-    const Task& task = op.job->task;
+    const Task& task = op.pending->task;
     if (op.place.has_value()) {
       RETURN_IF_ERROR(Await([&] { return !aborting() && sequencer.MayLaunch(*op.place); }));
       // The two ends see no descriptor of each other's, so they always cut.
@@ -210,10 +210,10 @@ class Launcher final : public Queue {
   };
 
   absl::Status Enqueue(PendingOp& op, std::span<const Descriptor> descriptors, Form form) {
-    Task& task = op.job->task;
+    Task& task = op.pending->task;
     const auto run = [&](const Operands& operands) {
       RETURN_IF_ERROR(Start({*this, task.operation, operands, descriptors, form.contiguous}));
-      return task.ferry != nullptr ? AwaitStream() : absl::OkStatus();
+      return task.stager != nullptr ? AwaitStream() : absl::OkStatus();
     };
     issues_ = 0;
     in_flight_.push_back({task.ready});
@@ -227,7 +227,7 @@ class Launcher final : public Queue {
       releasable = op.held = std::make_shared<std::atomic<std::shared_ptr<void>>>(
           std::move(task.operation.keep_alive));
     }
-    op.job->promise.Launch([gpu = &gpu_, end, releasable](void* other) {
+    op.pending->promise.Launch([gpu = &gpu_, end, releasable](void* other) {
       RETURN_IF_ERROR(gpu->WaitFor(end, other));
       if (const auto held = releasable.lock()) held->store(nullptr);
       return absl::OkStatus();

@@ -26,8 +26,8 @@ namespace stayline::nccl {
 
 // An operation from its submission to its end.
 struct PendingOp {
-  std::shared_ptr<Job> job;
-  // The job's entry is begun, and the peers have been heard or the group has failed.
+  std::shared_ptr<AsyncTask> pending;
+  // The task's entry is begun, and the peers have been heard or the group has failed.
   std::optional<absl::Status> compared = {};
 
   // Of a collective.
@@ -60,7 +60,8 @@ struct LaunchState {
 
   // From the thread.
   bool connected ABSL_GUARDED_BY(mutex) = false;
-  // So many operations ended on the GPU before any error or abort here. It is done with their jobs.
+  // So many operations ended on the GPU before any error or abort here. It is done with their
+  // tasks.
   int64_t completed ABSL_GUARDED_BY(mutex) = 0;
   absl::Status error ABSL_GUARDED_BY(mutex);
   Drain drain ABSL_GUARDED_BY(mutex) = Drain::kKernels;

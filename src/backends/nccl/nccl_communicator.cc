@@ -21,41 +21,42 @@ namespace {
 
 // The bits of Topic::kTraits.
 constexpr uint64_t kLacksGpu = 1;
-constexpr uint64_t kFerried = 2;
+constexpr uint64_t kStaged = 2;
 
 // No message can be put before a collective that has been launched. So after a message, this many
 // collectives wait until all ranks have come.
 constexpr int kCollectivesAfterAMessage = 64;
 
-class NcclCommunicator final : public Communicator, host::Handover {
+class NcclCommunicator final : public Communicator, host::GpuDelegate {
  public:
-  NcclCommunicator(std::shared_ptr<Ledger> shared, std::unique_ptr<host::Courier> courier,
+  NcclCommunicator(std::shared_ptr<CommunicatorState> shared, std::unique_ptr<host::P2pEngine> p2p,
                    const Library& nccl, Predecessors& predecessors)
       : Communicator(std::move(shared)),
-        signals_(ledger(), std::move(courier)),
-        context_{ledger(), signals_, nccl, predecessors, sequencer_} {}
+        signals_(comm_state(), std::move(p2p)),
+        context_{comm_state(), signals_, nccl, predecessors, sequencer_} {}
 
   ~NcclCommunicator() override {
-    ledger().Abort("the group was closed");
+    comm_state().Abort("the group was closed");
     host_.reset();
     std::vector<Engine*> engines;
     {
       const MutexLock lock(mutex_);
-      for (const auto& [berth, engine] : engines_) engines.push_back(engine.get());
+      for (const auto& [staging_slot, engine] : engines_) engines.push_back(engine.get());
     }
     for (Engine* engine : engines) engine->Join();
   }
 
-  absl::Status Connect(host::Connections connections, Gpu* gpu, bool ferried) {
+  absl::Status Connect(host::Connections connections, Gpu* gpu, bool staged) {
     const absl::Time deadline = connections.deadline;
-    const std::stop_callback on_cancel(connections.cancel, [this] { ledger().Abort("cancelled"); });
+    const std::stop_callback on_cancel(connections.cancel,
+                                       [this] { comm_state().Abort("cancelled"); });
     ASSIGN_OR_RETURN(host_, host::HostCommunicator::Open(std::move(connections), this));
-    uint64_t traits = (gpu == nullptr ? kLacksGpu : 0) | (ferried ? kFerried : 0);
+    uint64_t traits = (gpu == nullptr ? kLacksGpu : 0) | (staged ? kStaged : 0);
     ASSIGN_OR_RETURN(const std::vector<uint64_t> of_peers,
                      signals_.Swap(roster().peers(), {Topic::kTraits}, traits, deadline));
     for (const uint64_t theirs : of_peers) traits |= theirs;
-    // A ferry may need a collective cut into slices, which the others would not know in time.
-    context_.predicts = (traits & kFerried) == 0;
+    // A stager may need a collective cut into slices, which the others would not know in time.
+    context_.predicts = (traits & kStaged) == 0;
     if (gpu == nullptr || (traits & kLacksGpu) != 0) return absl::OkStatus();
     Engine* engine = nullptr;
     {
@@ -83,14 +84,14 @@ class NcclCommunicator final : public Communicator, host::Handover {
   }
 
  private:
-  void OnQueued(const std::shared_ptr<Job>& job) override {
-    Gpu& gpu = *job->task.gpu;
+  void OnQueued(const std::shared_ptr<AsyncTask>& pending) override {
+    Gpu& gpu = *pending->task.gpu;
     const MutexLock lock(mutex_);
-    last_gpu_collective_ = job->promise.work();
-    if (!ledger().status().ok()) return;
-    collectives_ = &EngineFor(job->task.operation, gpu);
+    last_gpu_collective_ = pending->promise.work();
+    if (!comm_state().status().ok()) return;
+    collectives_ = &EngineFor(pending->task.operation, gpu);
     collectives_->Enqueue(
-        {.job = job,
+        {.pending = pending,
          .turn = roster().size() > 1 ? std::make_shared<LaunchTurn>(gpu) : nullptr,
          .may_go_early = collectives_to_hold_ == 0});
     collectives_to_hold_ = std::max(collectives_to_hold_ - 1, 0);
@@ -101,54 +102,57 @@ class NcclCommunicator final : public Communicator, host::Handover {
     return collectives_ != nullptr && collectives_->OnCompared(result, descriptors);
   }
 
-  void OnMatched(const std::shared_ptr<Job>& job) override {
-    job->task.operation.kind == OpKind::kSend ? PlaceSend(job) : PlaceReceive(job);
+  void OnMatched(const std::shared_ptr<AsyncTask>& pending) override {
+    pending->task.operation.kind == OpKind::kSend ? PlaceSend(pending) : PlaceReceive(pending);
   }
 
-  void PlaceReceive(const std::shared_ptr<Job>& job) {
-    const Operation& receive = job->task.operation;
+  void PlaceReceive(const std::shared_ptr<AsyncTask>& pending) {
+    const Operation& receive = pending->task.operation;
     const Place bid = sequencer_->Bid();
     const auto place = std::make_shared<Place>();
     signals_.Tell(receive.root, {Topic::kBid, receive.tag}, BytesOf(bid));
-    signals_.Expect(receive.root, {Topic::kPlace, receive.tag}, MutableBytesOf(*place), &job->entry)
+    signals_
+        .Expect(receive.root, {Topic::kPlace, receive.tag}, MutableBytesOf(*place), &pending->entry)
         .OnDone([=, this](const absl::Status& result) {
-          Settle(job, bid, result.ok() ? *place : bid);
+          Settle(pending, bid, result.ok() ? *place : bid);
         });
   }
 
-  void PlaceSend(const std::shared_ptr<Job>& job) {
-    const Rank peer = job->task.operation.root;
-    const int64_t tag = job->task.operation.tag;
+  void PlaceSend(const std::shared_ptr<AsyncTask>& pending) {
+    const Rank peer = pending->task.operation.root;
+    const int64_t tag = pending->task.operation.tag;
     const auto theirs = std::make_shared<Place>();
-    signals_.Expect(peer, {Topic::kBid, tag}, MutableBytesOf(*theirs), &job->entry)
+    signals_.Expect(peer, {Topic::kBid, tag}, MutableBytesOf(*theirs), &pending->entry)
         .OnDone([=, this](const absl::Status& result) {
-          if (!result.ok()) return job->Finish(ledger(), result);
+          if (!result.ok()) return pending->Finish(comm_state(), result);
           const Place bid = sequencer_->Bid();
           const Place place = std::max(bid, *theirs);
           signals_.Tell(peer, {Topic::kPlace, tag}, BytesOf(place));
-          Settle(job, bid, place);
+          Settle(pending, bid, place);
         });
   }
 
   // Every bid is settled, if only after a failure, so that no message is left behind it.
-  void Settle(const std::shared_ptr<Job>& settled, Place bid, Place place) {
-    std::vector<std::shared_ptr<Job>> refused;
+  void Settle(const std::shared_ptr<AsyncTask>& settled, Place bid, Place place) {
+    std::vector<std::shared_ptr<AsyncTask>> refused;
     {
       const MutexLock lock(mutex_);
       messages_.emplace(place, settled);
       for (const Place next : sequencer_->Settle(bid, place)) {
-        const std::shared_ptr<Job> job = std::move(messages_.extract(next).mapped());
-        const bool taken = ledger().status().ok() &&
-                           EngineFor(job->task.operation, *job->task.gpu)
-                               .Enqueue({.job = job, .compared = absl::OkStatus(), .place = next});
-        if (!taken) refused.push_back(job);
+        const std::shared_ptr<AsyncTask> pending = std::move(messages_.extract(next).mapped());
+        const bool taken =
+            comm_state().status().ok() &&
+            EngineFor(pending->task.operation, *pending->task.gpu)
+                .Enqueue({.pending = pending, .compared = absl::OkStatus(), .place = next});
+        if (!taken) refused.push_back(pending);
       }
     }
-    for (const std::shared_ptr<Job>& job : refused) job->Finish(ledger(), ledger().status());
+    for (const std::shared_ptr<AsyncTask>& pending : refused)
+      pending->Finish(comm_state(), comm_state().status());
   }
 
   Engine& EngineFor(const Operation& operation, Gpu& gpu) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    std::unique_ptr<Engine>& engine = engines_[BerthOf(operation)];
+    std::unique_ptr<Engine>& engine = engines_[StagingSlotOf(operation)];
     if (engine != nullptr) return *engine;
     const bool message = IsPointToPoint(operation.kind);
     std::vector<Rank> members;
@@ -165,8 +169,8 @@ class NcclCommunicator final : public Communicator, host::Handover {
   Work last_gpu_collective_ ABSL_GUARDED_BY(mutex_);
   int collectives_to_hold_ ABSL_GUARDED_BY(mutex_) = 0;
   // Those that are settled, while an earlier bid is not.
-  std::map<Place, std::shared_ptr<Job>> messages_ ABSL_GUARDED_BY(mutex_);
-  // By berth. None is added after a failure.
+  std::map<Place, std::shared_ptr<AsyncTask>> messages_ ABSL_GUARDED_BY(mutex_);
+  // By staging slot. None is added after a failure.
   std::map<int, std::unique_ptr<Engine>> engines_ ABSL_GUARDED_BY(mutex_);
   Engine* collectives_ ABSL_GUARDED_BY(mutex_) = nullptr;
 
@@ -178,17 +182,17 @@ class NcclCommunicator final : public Communicator, host::Handover {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(host::Connections connections,
-                                                               Gpu* gpu, bool ferried,
+                                                               Gpu* gpu, bool staged,
                                                                Predecessors& predecessors) {
   ASSIGN_OR_RETURN(const Library* nccl, Library::Load());
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<host::Courier> courier,
-      host::Courier::Open(*connections.ledger, std::move(connections.lanes[host::kSignalLane])));
-  auto communicator = std::make_unique<NcclCommunicator>(connections.ledger, std::move(courier),
+  ASSIGN_OR_RETURN(std::unique_ptr<host::P2pEngine> p2p,
+                   host::P2pEngine::Open(*connections.comm_state,
+                                         std::move(connections.lanes[host::kSignalLane])));
+  auto communicator = std::make_unique<NcclCommunicator>(connections.comm_state, std::move(p2p),
                                                          *nccl, predecessors);
-  const absl::Status connected = communicator->Connect(std::move(connections), gpu, ferried);
+  const absl::Status connected = communicator->Connect(std::move(connections), gpu, staged);
   // On record now, since the destructor may wait for the GPU.
-  if (!connected.ok()) communicator->ledger().Fail(connected);
+  if (!connected.ok()) communicator->comm_state().Fail(connected);
   RETURN_IF_ERROR(connected);
   return communicator;
 }

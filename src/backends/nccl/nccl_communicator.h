@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 #include "backends/nccl/predecessors.h"
 #include "device/gpu.h"
 #include "group/communicator.h"
@@ -14,10 +14,10 @@ namespace stayline::nccl {
 
 // A communicator that gives GPU buffers to NCCL, and host buffers to the host backend. It takes all
 // three lanes. `gpu` is null if the group has yet to see a GPU buffer. If no rank's is, NCCL is set
-// up here, and otherwise in the first collective that needs it. `ferried` says that buffers may
-// come by ferry. `predecessors` outlives the communicator.
+// up here, and otherwise in the first collective that needs it. `staged` says that buffers may
+// come by stager. `predecessors` outlives the communicator.
 absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(host::Connections connections,
-                                                               Gpu* gpu, bool ferried,
+                                                               Gpu* gpu, bool staged,
                                                                Predecessors& predecessors);
 
 }  // namespace stayline::nccl

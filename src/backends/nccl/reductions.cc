@@ -21,7 +21,7 @@
 namespace stayline::nccl {
 namespace {
 
-// The operator of NCCL's that does the job, if there is one.
+// The operator of NCCL's that does the task, if there is one.
 std::optional<ReduceOp> NativeOperator(ReduceOp op, DType dtype) {
   if (dtype == DType::kBool && op != ReduceOp::kBitXor) {
     return AsLogic(op) == ReduceOp::kBitOr ? ReduceOp::kMax : ReduceOp::kMin;
@@ -169,16 +169,16 @@ class QueueMedium final : public Medium {
     return queue_.gpu().Launch(kernel, queue_.stream());
   }
 
-  absl::Status Swap(std::span<const Parcel> parcels) override {
+  absl::Status Swap(std::span<const Exchange> exchanges) override {
     std::vector<Call> calls;
-    for (int peer = 0; peer < std::ssize(parcels); ++peer) {
+    for (int peer = 0; peer < std::ssize(exchanges); ++peer) {
       if (peer == queue_.rank()) continue;
-      const auto& [sent, received] = parcels[peer];
+      const auto& [sent, received] = exchanges[peer];
       calls.push_back({OpKind::kSend, sent.data(), nullptr, sent.size(), peer});
       calls.push_back({OpKind::kRecv, nullptr, received.data(), received.size(), peer});
     }
     RETURN_IF_ERROR(queue_.Issue(calls));
-    const auto& [sent, received] = parcels[queue_.rank()];
+    const auto& [sent, received] = exchanges[queue_.rank()];
     return queue_.gpu().Copy(received.data(), sent.data(), sent.size(), queue_.stream());
   }
 

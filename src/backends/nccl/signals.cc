@@ -12,7 +12,8 @@ Work Signals::Tell(Rank peer, Topic topic, Bytes note) {
   return Post(OpKind::kSend, peer, topic, {.bytes = *copy}, copy);
 }
 
-Work Signals::Expect(Rank peer, Topic topic, MutableBytes note, const Ledger::Entry* entry) {
+Work Signals::Expect(Rank peer, Topic topic, MutableBytes note,
+                     const CommunicatorState::Entry* entry) {
   host::Transfer transfer = {.bytes = note};
   if (entry != nullptr) {
     transfer.deadline = entry->deadline();
@@ -30,11 +31,12 @@ absl::Status Signals::Await(std::span<const Rank> peers, std::span<const Work> w
   }
   absl::Status result;
   if (!late.empty()) {
-    result = Error(kDeadline, "timed out: ", ledger_.roster().Describe(late), " did not ", did_not);
-    ledger_.Fail(result);
+    result =
+        Error(kDeadline, "timed out: ", comm_state_.roster().Describe(late), " did not ", did_not);
+    comm_state_.Fail(result);
   }
   for (const Work& work : works) result.Update(work.Wait());
-  return result.ok() ? result : ledger_.status();
+  return result.ok() ? result : comm_state_.status();
 }
 
 absl::StatusOr<std::vector<uint64_t>> Signals::Swap(std::span<const Rank> peers, Topic topic,
@@ -60,10 +62,10 @@ Work Signals::Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,
                          .kind = kind,
                          .dtype = DType::kUint8};
   transfer.done = [this, promise, kept = std::move(keep_alive)](const absl::Status& result) {
-    if (!result.ok()) ledger_.Fail(result);
+    if (!result.ok()) comm_state_.Fail(result);
     promise.Complete(result);
   };
-  courier_->Post(std::move(transfer));
+  p2p_->Post(std::move(transfer));
   return promise.work();
 }
 

@@ -14,8 +14,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "backends/host/courier.h"
-#include "group/ledger.h"
+#include "backends/host/p2p_engine.h"
+#include "group/communicator_state.h"
 #include "stayline/work.h"
 
 namespace stayline::nccl {
@@ -36,19 +36,20 @@ struct Topic {
   int64_t tag = 0;
 };
 
-// A note that fails, fails the ledger. So expecting one is also how a peer's death is noticed.
-// Thread-safe.
+// A note that fails, fails the communicator. So expecting one is also how a peer's death is
+// noticed. Thread-safe.
 class Signals {
  public:
-  Signals(Ledger& ledger, std::unique_ptr<host::Courier> courier)
-      : ledger_(ledger), courier_(std::move(courier)) {}
+  Signals(CommunicatorState& comm_state, std::unique_ptr<host::P2pEngine> p2p)
+      : comm_state_(comm_state), p2p_(std::move(p2p)) {}
 
   Work Tell(Rank peer, Topic topic, Bytes note = {});
   // `note` is in use until the Work is done. It has a deadline only if it is for an operation.
-  Work Expect(Rank peer, Topic topic, MutableBytes note = {}, const Ledger::Entry* entry = nullptr);
+  Work Expect(Rank peer, Topic topic, MutableBytes note = {},
+              const CommunicatorState::Entry* entry = nullptr);
 
-  // Returns when `works`, one for each of `peers`, are done. At `deadline` it fails the ledger with
-  // kDeadline, the names of those that are late, and what they `did_not` do.
+  // Returns when `works`, one for each of `peers`, are done. At `deadline` it fails the
+  // communicator with kDeadline, the names of those that are late, and what they `did_not` do.
   absl::Status Await(std::span<const Rank> peers, std::span<const Work> works, absl::Time deadline,
                      const std::string& did_not);
 
@@ -60,8 +61,8 @@ class Signals {
   Work Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,
             std::shared_ptr<void> keep_alive);
 
-  Ledger& ledger_;
-  const std::unique_ptr<host::Courier> courier_;
+  CommunicatorState& comm_state_;
+  const std::unique_ptr<host::P2pEngine> p2p_;
 };
 
 }  // namespace stayline::nccl

@@ -1,4 +1,4 @@
-// stayline-baby, the child of a ProcessGroupBaby. See cord.h for how it is started.
+// stayline-baby, the child of a ProcessGroupBaby. See child_channel.h for how it is started.
 
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "wrappers/baby/child/servant.h"
+#include "wrappers/baby/child/child_worker.h"
 
 namespace stayline::baby {
 namespace {
@@ -33,10 +33,11 @@ absl::Status Run(const std::vector<std::string>& arguments) {
 
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(absl::InfiniteDuration(), {}));
   Fd arena;
-  ASSIGN_OR_RETURN(Cord cord, Cord::Accept(net::Socket::Adopt(Fd(kSocketFd)), arena, waiter));
-  Servant servant(std::move(cord), std::move(arena));
-  const std::jthread others([&servant] { servant.Serve(kOthers); });
-  servant.Serve(kCollectives);
+  ASSIGN_OR_RETURN(ChildChannel channel,
+                   ChildChannel::Accept(net::Socket::Adopt(Fd(kSocketFd)), arena, waiter));
+  ChildWorker worker(std::move(channel), std::move(arena));
+  const std::jthread others([&worker] { worker.Serve(kOthers); });
+  worker.Serve(kCollectives);
 }
 
 }  // namespace

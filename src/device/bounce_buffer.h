@@ -1,7 +1,7 @@
 // Copies between a window that some code can address and memory that it cannot.
 
-#ifndef STAYLINE_DEVICE_DOCK_H_
-#define STAYLINE_DEVICE_DOCK_H_
+#ifndef STAYLINE_DEVICE_BOUNCE_BUFFER_H_
+#define STAYLINE_DEVICE_BOUNCE_BUFFER_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -16,7 +16,7 @@
 
 namespace stayline {
 
-struct Trip {
+struct CopyOp {
   enum class Way : uint8_t { kFetch, kDeliver };  // Into the window, and out of it.
 
   Way way = Way::kFetch;
@@ -27,19 +27,19 @@ struct Trip {
 
 // A window, and the means to fill and empty it. Copies refer to the same one. For one thread at a
 // time.
-class Dock {
+class BounceBuffer {
  public:
   // For far memory on the host.
-  Dock(Gpu::Memory window, size_t bytes) : window_(std::move(window)), bytes_(bytes) {}
+  BounceBuffer(Gpu::Memory window, size_t bytes) : window_(std::move(window)), bytes_(bytes) {}
   // For far memory on `gpu`. The window is on it too, or pinned; by default the latter.
-  static absl::StatusOr<Dock> Open(Gpu& gpu, size_t bytes, Gpu::Memory window = nullptr);
+  static absl::StatusOr<BounceBuffer> Open(Gpu& gpu, size_t bytes, Gpu::Memory window = nullptr);
 
   MutableBytes window() const { return {window_.get(), bytes_}; }
 
-  // Makes the trips in order, and returns when they are over. The far memory must be ready.
-  absl::Status Carry(std::span<const Trip> trips) const;
+  // Makes the copies in order, and returns when they are over. The far memory must be ready.
+  absl::Status Copy(std::span<const CopyOp> copies) const;
   // Its two halves. Finish follows Begin also after an error, so that no copy outlasts it.
-  absl::Status Begin(std::span<const Trip> trips) const;
+  absl::Status Begin(std::span<const CopyOp> copies) const;
   absl::Status Finish() const;
 
  private:
@@ -51,4 +51,4 @@ class Dock {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_DEVICE_DOCK_H_
+#endif  // STAYLINE_DEVICE_BOUNCE_BUFFER_H_

@@ -1,4 +1,4 @@
-#include "wrappers/baby/nursery.h"
+#include "wrappers/baby/child_spawner.h"
 
 #include <utility>
 
@@ -6,27 +6,27 @@
 
 namespace stayline::baby {
 
-Nursery::Nursery(std::function<Spawned()> spawn, absl::Duration patience)
+ChildSpawner::ChildSpawner(std::function<Spawned()> spawn, absl::Duration patience)
     : spawn_(std::move(spawn)), patience_(patience), thread_([this] { Serve(); }) {}
 
-Nursery::~Nursery() {
+ChildSpawner::~ChildSpawner() {
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.NotifyAll();
   thread_.join();
-  if (spare_.has_value() && spare_->ok()) Bury(**std::move(spare_), patience_);
+  if (spare_.has_value() && spare_->ok()) Reap(**std::move(spare_), patience_);
 }
 
-void Nursery::Restock() {
+void ChildSpawner::PrepareSpare() {
   const MutexLock lock(mutex_);
   wanted_ = !spare_.has_value();
   changed_.NotifyAll();
 }
 
-absl::Status Nursery::AwaitSpare(absl::Time deadline, const std::stop_token& stop) {
-  Restock();
+absl::Status ChildSpawner::AwaitSpare(absl::Time deadline, const std::stop_token& stop) {
+  PrepareSpare();
   const std::stop_callback on_stop(stop, [this] {
     const MutexLock lock(mutex_);
     changed_.NotifyAll();
@@ -41,7 +41,7 @@ absl::Status Nursery::AwaitSpare(absl::Time deadline, const std::stop_token& sto
   return spare_->status();
 }
 
-Nursery::Spawned Nursery::Take(absl::Time deadline, const std::stop_token& stop) {
+ChildSpawner::Spawned ChildSpawner::Take(absl::Time deadline, const std::stop_token& stop) {
   const auto take = [&]() -> Spawned {
     absl::Status there = AwaitSpare(deadline, stop);
     const MutexLock lock(mutex_);
@@ -53,7 +53,7 @@ Nursery::Spawned Nursery::Take(absl::Time deadline, const std::stop_token& stop)
   return take();
 }
 
-void Nursery::Serve() {
+void ChildSpawner::Serve() {
   for (;;) {
     {
       const MutexLock lock(mutex_);

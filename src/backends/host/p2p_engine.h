@@ -1,8 +1,8 @@
 // Runs sends and receives. They have their own channels and their own thread, so that they and the
 // collectives never hold each other up.
 
-#ifndef STAYLINE_BACKENDS_HOST_COURIER_H_
-#define STAYLINE_BACKENDS_HOST_COURIER_H_
+#ifndef STAYLINE_BACKENDS_HOST_P2P_ENGINE_H_
+#define STAYLINE_BACKENDS_HOST_P2P_ENGINE_H_
 
 #include <functional>
 #include <memory>
@@ -12,23 +12,26 @@
 #include <vector>
 
 #include "backends/host/lane.h"
-#include "backends/host/postbox.h"
+#include "backends/host/peer_messages.h"
 #include "base/fd.h"
 #include "base/mutex.h"
-#include "group/ledger.h"
+#include "group/communicator_state.h"
 
 namespace stayline::host {
 
 // Thread-safe.
-class Courier {
+class P2pEngine {
  public:
-  // `ledger` outlives the courier. Once it fails the channels are closed, and all transfers fail.
-  static absl::StatusOr<std::unique_ptr<Courier>> Open(const Ledger& ledger, Links links);
+  // `comm_state` outlives the P2P engine. Once it fails the channels are closed, and all transfers
+  // fail.
+  static absl::StatusOr<std::unique_ptr<P2pEngine>> Open(const CommunicatorState& comm_state,
+                                                         PeerSockets links);
 
   // `doorbell` is an eventfd.
-  Courier(const Ledger& ledger, Channels channels, Fd doorbell);
-  // Returns when all transfers have ended. The ledger must have failed, unless there were none.
-  ~Courier();
+  P2pEngine(const CommunicatorState& comm_state, Channels channels, Fd doorbell);
+  // Returns when all transfers have ended. The communicator must have failed, unless there were
+  // none.
+  ~P2pEngine();
 
   void Post(Transfer transfer);
 
@@ -49,7 +52,7 @@ class Courier {
   const Fd doorbell_;
 
   // The serving thread's.
-  std::vector<std::optional<Postbox>> boxes_;  // By rank.
+  std::vector<std::optional<PeerMessages>> peers_;  // By rank.
   Transfers done_;
   absl::Status error_;
   bool sending_ = false;
@@ -65,4 +68,4 @@ class Courier {
 
 }  // namespace stayline::host
 
-#endif  // STAYLINE_BACKENDS_HOST_COURIER_H_
+#endif  // STAYLINE_BACKENDS_HOST_P2P_ENGINE_H_

@@ -1,5 +1,5 @@
-#ifndef STAYLINE_GROUP_LEDGER_H_
-#define STAYLINE_GROUP_LEDGER_H_
+#ifndef STAYLINE_GROUP_COMMUNICATOR_STATE_H_
+#define STAYLINE_GROUP_COMMUNICATOR_STATE_H_
 
 #include <cstdint>
 #include <stop_token>
@@ -17,7 +17,7 @@ namespace stayline {
 
 // What all parts of one communicator share: who is in it, how its operations went, and its first
 // error. Thread-safe.
-class Ledger {
+class CommunicatorState {
  public:
   // At which first errors the flight record is logged. Never at an abort.
   enum class Logging : uint8_t { kAll, kAllButLosses, kNone };
@@ -31,7 +31,7 @@ class Ledger {
     absl::Time deadline() const { return begun + timeout; }
   };
 
-  Ledger(Roster roster, absl::Duration timeout, Logging logging);
+  CommunicatorState(Roster roster, absl::Duration timeout, Logging logging);
 
   const Roster& roster() const { return roster_; }
   // For an operation that has none of its own.
@@ -66,4 +66,4 @@ class Ledger {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_GROUP_LEDGER_H_
+#endif  // STAYLINE_GROUP_COMMUNICATOR_STATE_H_

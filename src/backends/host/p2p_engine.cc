@@ -1,4 +1,4 @@
-#include "backends/host/courier.h"
+#include "backends/host/p2p_engine.h"
 
 #include <sys/eventfd.h>
 
@@ -11,22 +11,23 @@
 
 namespace stayline::host {
 
-absl::StatusOr<std::unique_ptr<Courier>> Courier::Open(const Ledger& ledger, Links links) {
-  ASSIGN_OR_RETURN(Channels channels, OpenChannels(std::move(links), ledger.roster()));
+absl::StatusOr<std::unique_ptr<P2pEngine>> P2pEngine::Open(const CommunicatorState& comm_state,
+                                                           PeerSockets links) {
+  ASSIGN_OR_RETURN(Channels channels, OpenChannels(std::move(links), comm_state.roster()));
   ASSIGN_OR_RETURN(Fd doorbell, net::OpenEvent());
-  return std::make_unique<Courier>(ledger, std::move(channels), std::move(doorbell));
+  return std::make_unique<P2pEngine>(comm_state, std::move(channels), std::move(doorbell));
 }
 
-Courier::Courier(const Ledger& ledger, Channels channels, Fd doorbell)
-    : roster_(ledger.roster()),
+P2pEngine::P2pEngine(const CommunicatorState& comm_state, Channels channels, Fd doorbell)
+    : roster_(comm_state.roster()),
       channels_(std::move(channels)),
       doorbell_(std::move(doorbell)),
-      boxes_(roster_.size()),
-      on_failure_(ledger.failed(), [this] { Shutdown(); }) {
-  for (const Rank peer : roster_.peers()) boxes_[peer].emplace(*channels_[peer]);
+      peers_(roster_.size()),
+      on_failure_(comm_state.failed(), [this] { Shutdown(); }) {
+  for (const Rank peer : roster_.peers()) peers_[peer].emplace(*channels_[peer]);
 }
 
-Courier::~Courier() {
+P2pEngine::~P2pEngine() {
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
@@ -35,21 +36,21 @@ Courier::~Courier() {
   if (thread_.joinable()) thread_.join();
 }
 
-void Courier::Post(Transfer transfer) {
+void P2pEngine::Post(Transfer transfer) {
   const MutexLock lock(mutex_);
   posted_.push_back(std::move(transfer));
   if (!thread_.joinable()) thread_ = std::thread([this] { Serve(); });
   eventfd_write(doorbell_.get(), 1);
 }
 
-void Courier::Shutdown() {
+void P2pEngine::Shutdown() {
   const MutexLock lock(mutex_);
   shut_down_ = true;
   for (const Rank peer : roster_.peers()) channels_[peer]->ShutdownWrites();
   eventfd_write(doorbell_.get(), 1);
 }
 
-void Courier::Serve() {
+void P2pEngine::Serve() {
   // Steady traffic with one peer must not hide that a transfer with another is late or stuck.
   constexpr int kPollsBetweenChecks = 4096;
   Spinner spinner;
@@ -62,31 +63,31 @@ void Courier::Serve() {
     for (; !done_.empty(); done_.pop_front()) done_.front().done(absl::OkStatus());
     if (error_.ok()) continue;
 
-    for (const Rank peer : roster_.peers()) boxes_[peer]->MoveAllTo(done_);
+    for (const Rank peer : roster_.peers()) peers_[peer]->MoveAllTo(done_);
     for (; !done_.empty(); done_.pop_front()) done_.front().done(error_);
     if (running) Sleep().IgnoreError();
   }
 }
 
-bool Courier::TakePosted() {
+bool P2pEngine::TakePosted() {
   const MutexLock lock(mutex_);
-  while (!posted_.empty()) boxes_[posted_.front().descriptor.root]->Post(posted_, posted_.begin());
+  while (!posted_.empty()) peers_[posted_.front().descriptor.root]->Post(posted_, posted_.begin());
   if (shut_down_) error_.Update(Error(kAborted, "aborted"));
   return !stopping_;
 }
 
-bool Courier::Advance() {
+bool P2pEngine::Advance() {
   bool moved = false;
-  for (const Rank peer : roster_.peers()) moved |= boxes_[peer]->Advance(false, done_);
+  for (const Rank peer : roster_.peers()) moved |= peers_[peer]->Advance(false, done_);
   return moved;
 }
 
 // A receive may be queued behind such a message. And a send may wait for a rank that is itself
 // sending, to this one or to one that is: whoever takes the message in breaks the cycle.
-bool Courier::NeedsRoom(Rank peer) const { return sending_ || boxes_[peer]->Receiving(); }
+bool P2pEngine::NeedsRoom(Rank peer) const { return sending_ || peers_[peer]->Receiving(); }
 
-absl::Status Courier::Check(Rank peer, const Transfer& urgent) const {
-  if (const absl::Status error = boxes_[peer]->error(); !error.ok()) {
+absl::Status P2pEngine::Check(Rank peer, const Transfer& urgent) const {
+  if (const absl::Status error = peers_[peer]->error(); !error.ok()) {
     return Annotate(error, error.code() == kPeerLost ? "lost " : "", roster_.Describe(peer));
   }
   if (SteadyNow() < urgent.deadline) return absl::OkStatus();
@@ -94,17 +95,17 @@ absl::Status Courier::Check(Rank peer, const Transfer& urgent) const {
                roster_.Describe(peer), " never arrived for tag ", urgent.descriptor.sequence);
 }
 
-absl::Status Courier::Sleep() {
+absl::Status P2pEngine::Sleep() {
   sending_ =
-      std::ranges::any_of(roster_.peers(), [this](Rank peer) { return boxes_[peer]->has_sends(); });
+      std::ranges::any_of(roster_.peers(), [this](Rank peer) { return peers_[peer]->has_sends(); });
   std::vector<pollfd> fds;
-  for (const Rank peer : roster_.peers()) fds.push_back(boxes_[peer]->BeginSleep(NeedsRoom(peer)));
+  for (const Rank peer : roster_.peers()) fds.push_back(peers_[peer]->BeginSleep(NeedsRoom(peer)));
   fds.push_back({doorbell_.get(), POLLIN});
 
   absl::Status status;
   absl::Time wake_at = done_.empty() ? absl::InfiniteFuture() : absl::InfinitePast();
   for (const Rank peer : roster_.peers()) {
-    Postbox& box = *boxes_[peer];
+    PeerMessages& box = *peers_[peer];
     // A peer's last words must be read before its loss counts.
     if (box.Advance(NeedsRoom(peer), done_)) {
       wake_at = absl::InfinitePast();
@@ -116,7 +117,7 @@ absl::Status Courier::Sleep() {
   if (status.ok()) net::PollUntil(fds, wake_at);
 
   for (size_t i = 0; i < roster_.peers().size(); ++i) {
-    if (fds[i].fd >= 0) boxes_[roster_.peers()[i]]->EndSleep(fds[i].revents);
+    if (fds[i].fd >= 0) peers_[roster_.peers()[i]]->EndSleep(fds[i].revents);
   }
   if (eventfd_t rings = 0; fds.back().revents != 0) eventfd_read(doorbell_.get(), &rings);
   return status;

@@ -1,4 +1,4 @@
-#include "group/ledger.h"
+#include "group/communicator_state.h"
 
 #include <utility>
 
@@ -9,15 +9,16 @@
 
 namespace stayline {
 
-Ledger::Ledger(Roster roster, absl::Duration timeout, Logging logging)
+CommunicatorState::CommunicatorState(Roster roster, absl::Duration timeout, Logging logging)
     : roster_(std::move(roster)), timeout_(timeout), logging_(logging) {}
 
-Ledger::Entry Ledger::Begin(const Descriptor& descriptor, const Operation& operation) {
+CommunicatorState::Entry CommunicatorState::Begin(const Descriptor& descriptor,
+                                                  const Operation& operation) {
   const absl::Time now = SteadyNow();
   return {descriptor, now, operation.timeout.value_or(timeout_), recorder_.Begin(descriptor, now)};
 }
 
-absl::Status Ledger::End(const Entry& entry, const absl::Status& result) {
+absl::Status CommunicatorState::End(const Entry& entry, const absl::Status& result) {
   if (!result.ok()) Fail(result);
   // Whatever went wrong first is the cause of all that follows; except that a peer which has found
   // the same disagreement may have closed another channel a moment earlier.
@@ -28,7 +29,7 @@ absl::Status Ledger::End(const Entry& entry, const absl::Status& result) {
   return Annotate(cause, entry.descriptor.ToString(), " in ", roster_.id());
 }
 
-void Ledger::Fail(const absl::Status& error) {
+void CommunicatorState::Fail(const absl::Status& error) {
   {
     const MutexLock lock(mutex_);
     // Those two codes promise a group that is unharmed.
@@ -37,14 +38,16 @@ void Ledger::Fail(const absl::Status& error) {
   fail_.request_stop();
 }
 
-void Ledger::Abort(const std::string& reason) { Fail(Error(kAborted, "aborted: ", reason)); }
+void CommunicatorState::Abort(const std::string& reason) {
+  Fail(Error(kAborted, "aborted: ", reason));
+}
 
-absl::Status Ledger::status() const {
+absl::Status CommunicatorState::status() const {
   const MutexLock lock(mutex_);
   return error_;
 }
 
-void Ledger::LogOnce(const absl::Status& cause) {
+void CommunicatorState::LogOnce(const absl::Status& cause) {
   {
     const MutexLock lock(mutex_);
     const Logging logging = std::exchange(logging_, Logging::kNone);

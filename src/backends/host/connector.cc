@@ -1,4 +1,4 @@
-#include "backends/host/switchboard.h"
+#include "backends/host/connector.h"
 
 #include "backends/host/connect.h"
 #include "base/status.h"
@@ -6,14 +6,14 @@
 
 namespace stayline::host {
 
-absl::StatusOr<Switchboard> Switchboard::Open(const NetworkOptions& network, BackendKind backend,
-                                              Lane last) {
+absl::StatusOr<Connector> Connector::Open(const NetworkOptions& network, BackendKind backend,
+                                          Lane last) {
   ASSIGN_OR_RETURN(net::Listener listener, net::Listener::Open(network, backend));
-  return Switchboard(std::move(listener), backend, last);
+  return Connector(std::move(listener), backend, last);
 }
 
-absl::StatusOr<std::unique_ptr<Communicator>> Switchboard::Connect(const ConfigureOptions& options,
-                                                                   Opener open) {
+absl::StatusOr<std::unique_ptr<Communicator>> Connector::Connect(const ConfigureOptions& options,
+                                                                 Opener open) {
   absl::StatusOr<Connections> connections = Dial(options);
   absl::StatusOr<std::unique_ptr<Communicator>> communicator =
       connections.ok() ? open(*std::move(connections)) : connections.status();
@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Switchboard::Connect(const Configu
   return communicator;
 }
 
-absl::StatusOr<Connections> Switchboard::Dial(const ConfigureOptions& options) {
+absl::StatusOr<Connections> Connector::Dial(const ConfigureOptions& options) {
   Connections connections = {.deadline = SteadyNow() + options.timeout, .cancel = options.cancel};
   ASSIGN_OR_RETURN(Roster roster, Roster::Create(options, handle()));
   for (const Rank peer : roster.peers()) {
@@ -32,13 +32,14 @@ absl::StatusOr<Connections> Switchboard::Dial(const ConfigureOptions& options) {
     ASSIGN_OR_RETURN(connections.lanes.emplace_back(),
                      ConnectLane(listener_, roster, options.handles, lane, waiter));
   }
-  connections.ledger = std::make_shared<Ledger>(
+  connections.comm_state = std::make_shared<CommunicatorState>(
       std::move(roster), options.timeout,
-      options.expect_losses ? Ledger::Logging::kAllButLosses : Ledger::Logging::kAll);
+      options.expect_losses ? CommunicatorState::Logging::kAllButLosses
+                            : CommunicatorState::Logging::kAll);
   return connections;
 }
 
-absl::Status Switchboard::CheckHandle(const std::string& handle) const {
+absl::Status Connector::CheckHandle(const std::string& handle) const {
   ASSIGN_OR_RETURN(const net::Contact contact, net::Contact::FromHandle(handle));
   if (contact.backend == backend_) return absl::OkStatus();
   return Error(kRanksDisagree, "it does not use ",

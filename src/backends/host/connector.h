@@ -1,5 +1,5 @@
-#ifndef STAYLINE_BACKENDS_HOST_SWITCHBOARD_H_
-#define STAYLINE_BACKENDS_HOST_SWITCHBOARD_H_
+#ifndef STAYLINE_BACKENDS_HOST_CONNECTOR_H_
+#define STAYLINE_BACKENDS_HOST_CONNECTOR_H_
 
 #include <memory>
 #include <stop_token>
@@ -24,19 +24,19 @@ enum Lane : uint8_t { kCollectiveLane, kMessageLane, kSignalLane };
 
 // What a communicator is made from.
 struct Connections {
-  std::shared_ptr<Ledger> ledger;
-  std::vector<Links> lanes;  // By Lane.
+  std::shared_ptr<CommunicatorState> comm_state;
+  std::vector<PeerSockets> lanes;  // By Lane.
   // These bound the rest of Configure.
   absl::Time deadline;
   std::stop_token cancel;
 };
 
 // What outlasts a group's communicators: the listener behind its handle.
-class Switchboard {
+class Connector {
  public:
   // Its communicators get the lanes up to `last`.
-  static absl::StatusOr<Switchboard> Open(const NetworkOptions& network, BackendKind backend,
-                                          Lane last);
+  static absl::StatusOr<Connector> Open(const NetworkOptions& network, BackendKind backend,
+                                        Lane last);
 
   const std::string& handle() const { return listener_.handle(); }
   BackendKind backend() const { return backend_; }
@@ -47,7 +47,7 @@ class Switchboard {
                                                         Opener open);
 
  private:
-  Switchboard(net::Listener listener, BackendKind backend, Lane last)
+  Connector(net::Listener listener, BackendKind backend, Lane last)
       : listener_(std::move(listener)), backend_(backend), last_(last) {}
 
   absl::StatusOr<Connections> Dial(const ConfigureOptions& options);
@@ -60,4 +60,4 @@ class Switchboard {
 
 }  // namespace stayline::host
 
-#endif  // STAYLINE_BACKENDS_HOST_SWITCHBOARD_H_
+#endif  // STAYLINE_BACKENDS_HOST_CONNECTOR_H_

@@ -1,5 +1,5 @@
-#ifndef STAYLINE_BASE_JANITOR_H_
-#define STAYLINE_BASE_JANITOR_H_
+#ifndef STAYLINE_BASE_DEFERRED_DELETER_H_
+#define STAYLINE_BASE_DEFERRED_DELETER_H_
 
 #include <memory>
 #include <thread>
@@ -10,11 +10,11 @@ namespace stayline {
 
 // Lets go of things on a thread of its own, for an owner that must not block. Freeing GPU memory,
 // for one, waits for every kernel on the device. For one thread at a time.
-class Janitor {
+class DeferredDeleter {
  public:
-  explicit Janitor(absl::Duration patience);
+  explicit DeferredDeleter(absl::Duration patience);
   // Waits up to `patience` for what is left, and then abandons the thread to it.
-  ~Janitor();
+  ~DeferredDeleter();
 
   void Drop(std::shared_ptr<void> thing);
 
@@ -28,4 +28,4 @@ class Janitor {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_BASE_JANITOR_H_
+#endif  // STAYLINE_BASE_DEFERRED_DELETER_H_

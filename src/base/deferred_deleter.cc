@@ -1,4 +1,4 @@
-#include "base/janitor.h"
+#include "base/deferred_deleter.h"
 
 #include <utility>
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace stayline {
 
-struct Janitor::Bin {
+struct DeferredDeleter::Bin {
   void KeepEmpty() {
     for (;;) {
       std::vector<std::shared_ptr<void>> taken;  // Destroyed after the lock is released.
@@ -30,9 +30,10 @@ struct Janitor::Bin {
   bool closed ABSL_GUARDED_BY(mutex) = false;
 };
 
-Janitor::Janitor(absl::Duration patience) : patience_(patience), bin_(std::make_shared<Bin>()) {}
+DeferredDeleter::DeferredDeleter(absl::Duration patience)
+    : patience_(patience), bin_(std::make_shared<Bin>()) {}
 
-Janitor::~Janitor() {
+DeferredDeleter::~DeferredDeleter() {
   if (!thread_.joinable()) return;
   const absl::Time deadline = SteadyNow() + patience_;
   const MutexLock lock(bin_->mutex);
@@ -49,7 +50,7 @@ Janitor::~Janitor() {
   thread_.detach();
 }
 
-void Janitor::Drop(std::shared_ptr<void> thing) {
+void DeferredDeleter::Drop(std::shared_ptr<void> thing) {
   if (!thread_.joinable()) thread_ = std::thread(&Bin::KeepEmpty, bin_);
   const MutexLock lock(bin_->mutex);
   bin_->things.push_back(std::move(thing));

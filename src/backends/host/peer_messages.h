@@ -1,8 +1,8 @@
 // Tagged messages to and from one peer. On the channel each is its Descriptor and then its bytes. A
 // receive takes the first message whose descriptor has the same `sequence` and `split`.
 
-#ifndef STAYLINE_BACKENDS_HOST_POSTBOX_H_
-#define STAYLINE_BACKENDS_HOST_POSTBOX_H_
+#ifndef STAYLINE_BACKENDS_HOST_PEER_MESSAGES_H_
+#define STAYLINE_BACKENDS_HOST_PEER_MESSAGES_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -16,7 +16,7 @@
 
 #include "backends/host/channel.h"
 #include "group/descriptor.h"
-#include "group/ferry.h"
+#include "group/stager.h"
 
 namespace stayline::host {
 
@@ -24,10 +24,10 @@ namespace stayline::host {
 struct Transfer {
   Descriptor descriptor;
   MutableBytes bytes;
-  Ferry* ferry = nullptr;  // If set, the only way to `bytes`.
+  Stager* stager = nullptr;  // If set, the only way to `bytes`.
   absl::Time deadline = absl::InfiniteFuture();
   absl::Duration timeout = absl::InfiniteDuration();
-  // Called on the courier's thread when the transfer has ended, well or badly.
+  // Called on the P2P engine's thread when the transfer has ended, well or badly.
   std::function<void(const absl::Status&)> done;
 
   bool sends() const { return descriptor.kind == OpKind::kSend; }
@@ -36,9 +36,9 @@ struct Transfer {
 using Transfers = std::list<Transfer>;
 
 // Never waits. For one thread.
-class Postbox {
+class PeerMessages {
  public:
-  explicit Postbox(Channel& channel) : channel_(channel) {}
+  explicit PeerMessages(Channel& channel) : channel_(channel) {}
 
   // Takes over `transfer`, which is in `from`.
   void Post(Transfers& from, Transfers::iterator transfer);
@@ -76,24 +76,24 @@ class Postbox {
   };
 
   bool AdvanceSends(Transfers& done);
-  // The bytes of `send` from `offset` on, or as many of them as its ferry has brought.
+  // The bytes of `send` from `offset` on, or as many of them as its stager has brought.
   Bytes Unsent(const Transfer& send, size_t offset);
   bool ReadOn(bool make_room);
   size_t ReadInto(const Transfer& receive, size_t offset);
   void Place(const Transfer& receive, size_t offset, Bytes piece);
-  void Carry(const Transfer& transfer, Trip::Way way, size_t offset, size_t bytes);
+  void Copy(const Transfer& transfer, CopyOp::Way way, size_t offset, size_t bytes);
   // Pairs receives with messages, and completes those whose message is whole.
   bool Match(Transfers& done);
 
   Channel& channel_;
   Transfers sends_;
   size_t sent_ = 0;              // Of the first send, its descriptor included.
-  size_t fetched_ = 0;           // Of its bytes, by its ferry.
+  size_t fetched_ = 0;           // Of its bytes, by its stager.
   Transfers receives_;           // Those without a message.
   std::list<Message> messages_;  // Only the last can be incomplete.
-  absl::Status fault_;           // A message did not fit its receive, or a ferry failed.
+  absl::Status fault_;           // A message did not fit its receive, or a stager failed.
 };
 
 }  // namespace stayline::host
 
-#endif  // STAYLINE_BACKENDS_HOST_POSTBOX_H_
+#endif  // STAYLINE_BACKENDS_HOST_PEER_MESSAGES_H_

@@ -1,4 +1,4 @@
-#include "wrappers/baby/child/servant.h"
+#include "wrappers/baby/child/child_worker.h"
 
 #include <bit>
 #include <optional>
@@ -15,54 +15,55 @@ namespace stayline::baby {
 namespace {
 
 // Has the parent make the copies. It needs no deadline, for the parent has one.
-class ParentFerry final : public Ferry {
+class ParentStager final : public Stager {
  public:
-  ParentFerry(Servant& servant, uint64_t id, MutableBytes window, std::atomic<uint32_t>& crossings)
-      : servant_(servant), id_(id), window_(window), crossings_(crossings) {}
+  ParentStager(ChildWorker& worker, uint64_t id, MutableBytes window,
+               std::atomic<uint32_t>& copies_done)
+      : worker_(worker), id_(id), window_(window), copies_done_(copies_done) {}
 
   MutableBytes window() const override { return window_; }
 
-  absl::Status Carry(std::span<const Trip> trips, absl::Time deadline) override {
-    RETURN_IF_ERROR(SetOff(trips, deadline));
+  absl::Status Copy(std::span<const CopyOp> copies, absl::Time deadline) override {
+    RETURN_IF_ERROR(BeginCopy(copies, deadline));
     AwaitLast();
     return absl::OkStatus();
   }
 
-  absl::Status SetOff(std::span<const Trip> trips, absl::Time /*deadline*/) override {
+  absl::Status BeginCopy(std::span<const CopyOp> copies, absl::Time /*deadline*/) override {
     AwaitLast();
-    // The first crossing is made even if empty. Until then the window may hold outputs of an
+    // The first copy request is made even if empty. Until then the window may hold outputs of an
     // earlier operation that the parent has yet to deliver.
-    if (trips.empty() && awaited_.has_value()) return absl::OkStatus();
+    if (copies.empty() && awaited_.has_value()) return absl::OkStatus();
     wire::baby::Reply reply;
     reply.set_id(id_);
-    wire::baby::Crossing& crossing = *reply.mutable_crossing();
-    for (const Trip& trip : trips) {
-      wire::baby::Crossing::Trip& out = *crossing.add_trips();
-      out.set_deliver(trip.way == Trip::Way::kDeliver);
-      out.set_far(reinterpret_cast<uintptr_t>(trip.far));
-      out.set_offset(trip.offset);
-      out.set_bytes(trip.bytes);
+    wire::baby::CopyRequest& copy_request = *reply.mutable_copy_request();
+    for (const CopyOp& copy : copies) {
+      wire::baby::CopyRequest::CopyOp& out = *copy_request.add_copies();
+      out.set_deliver(copy.way == CopyOp::Way::kDeliver);
+      out.set_far(reinterpret_cast<uintptr_t>(copy.far));
+      out.set_offset(copy.offset);
+      out.set_bytes(copy.bytes);
     }
-    awaited_ = crossings_ + 1;
-    servant_.Send(reply);
+    awaited_ = copies_done_ + 1;
+    worker_.Send(reply);
     return absl::OkStatus();
   }
 
  private:
   void AwaitLast() const {
-    for (const Pacer pacer; awaited_.has_value() && crossings_ != *awaited_;) pacer.Pause();
+    for (const Pacer pacer; awaited_.has_value() && copies_done_ != *awaited_;) pacer.Pause();
   }
 
-  Servant& servant_;
+  ChildWorker& worker_;
   const uint64_t id_;
   const MutableBytes window_;
-  std::atomic<uint32_t>& crossings_;
-  std::optional<uint32_t> awaited_;  // What `crossings_` is once the last one is over.
+  std::atomic<uint32_t>& copies_done_;
+  std::optional<uint32_t> awaited_;  // What `copies_done_` is once the last one is over.
 };
 
-absl::StatusOr<host::Links> ReceiveLinks(const net::Socket& parent, const Roster& roster,
-                                         const net::Waiter& waiter) {
-  host::Links links(roster.size());
+absl::StatusOr<host::PeerSockets> ReceiveLinks(const net::Socket& parent, const Roster& roster,
+                                               const net::Waiter& waiter) {
+  host::PeerSockets links(roster.size());
   for (const Rank peer : roster.peers()) {
     ASSIGN_OR_RETURN(Fd socket, parent.ReceiveFd(waiter));
     if (!socket.valid()) return Error(kExhausted, "the group's child got no connection to a peer");
@@ -74,15 +75,17 @@ absl::StatusOr<host::Links> ReceiveLinks(const net::Socket& parent, const Roster
 
 }  // namespace
 
-Servant::Servant(Cord cord, Fd arena)
-    : cord_(std::move(cord)), mappings_(std::move(arena)), replies_(cord_.OutboxOf(kReplies)) {}
+ChildWorker::ChildWorker(ChildChannel channel, Fd arena)
+    : channel_(std::move(channel)),
+      mappings_(std::move(arena)),
+      replies_(channel_.OutboxOf(kReplies)) {}
 
-void Servant::Serve(Line line) {
-  Inbox commands = cord_.InboxOf(line);
+void ChildWorker::Serve(RingId ring) {
+  Inbox commands = channel_.InboxOf(ring);
   wire::baby::Command command;
   for (Spinner spinner;;) {
     const absl::StatusOr<bool> heard = commands.Take(command);
-    const absl::Status obeyed = heard.value_or(false) ? Obey(command) : heard.status();
+    const absl::Status obeyed = heard.value_or(false) ? Execute(command) : heard.status();
     if (!obeyed.ok()) Report(command.id(), obeyed);
     if (spinner.Spin(heard.value_or(false))) continue;
     commands.Doze();
@@ -90,13 +93,13 @@ void Servant::Serve(Line line) {
   }
 }
 
-void Servant::Send(const wire::baby::Reply& reply) {
+void ChildWorker::Send(const wire::baby::Reply& reply) {
   const MutexLock lock(mutex_);
   replies_.Post(reply);
   for (const Pacer pacer; !replies_.Flush();) pacer.Pause();
 }
 
-absl::Status Servant::Obey(const wire::baby::Command& command) {
+absl::Status ChildWorker::Execute(const wire::baby::Command& command) {
   const uint64_t id = command.id();
   if (command.has_prepare()) {
     Prepare(command.prepare()).IgnoreError();  // Configure tries again, and is listened to.
@@ -107,7 +110,7 @@ absl::Status Servant::Obey(const wire::baby::Command& command) {
     ASSIGN_OR_RETURN(Task task, TaskOf(id, command.run()));
     communicator_->Start(std::move(task)).OnDone([this, id](const absl::Status& result) {
       // The parent says for itself which operation a failure has hit.
-      Report(id, result.ok() ? result : communicator_->ledger().status());
+      Report(id, result.ok() ? result : communicator_->comm_state().status());
     });
   } else {
     mappings_.Forget(command.forget());
@@ -116,7 +119,7 @@ absl::Status Servant::Obey(const wire::baby::Command& command) {
   return absl::OkStatus();
 }
 
-absl::Status Servant::Prepare(const wire::baby::Prepare& prepare) {
+absl::Status ChildWorker::Prepare(const wire::baby::Prepare& prepare) {
   if (static_cast<BackendKind>(prepare.backend()) != BackendKind::kNccl) return absl::OkStatus();
   RETURN_IF_ERROR(nccl::Library::Load(prepare.nccl_path()).status());
   if (prepare.gpu() < 0) return absl::OkStatus();
@@ -125,22 +128,22 @@ absl::Status Servant::Prepare(const wire::baby::Prepare& prepare) {
   return absl::OkStatus();
 }
 
-absl::Status Servant::Configure(const wire::baby::Configure& configure) {
+absl::Status ChildWorker::Configure(const wire::baby::Configure& configure) {
   const absl::Duration timeout = absl::Nanoseconds(configure.timeout_ns());
   const BackendOptions options = {.kind = static_cast<BackendKind>(configure.prepare().backend())};
-  const auto ledger =
-      std::make_shared<Ledger>(Roster(configure.id(), Rank(configure.rank()), configure.size(),
-                                      {configure.names().begin(), configure.names().end()}),
-                               timeout, Ledger::Logging::kNone);
+  const auto comm_state = std::make_shared<CommunicatorState>(
+      Roster(configure.id(), Rank(configure.rank()), configure.size(),
+             {configure.names().begin(), configure.names().end()}),
+      timeout, CommunicatorState::Logging::kNone);
   // Said at once: the backend may take long to clean up, or never finish.
   on_failure_ = std::make_unique<std::stop_callback<std::function<void()>>>(
-      ledger->failed(), [this, ledger] { Report(0, ledger->status()); });
+      comm_state->failed(), [this, comm_state] { Report(0, comm_state->status()); });
 
-  host::Connections connections = {.ledger = ledger, .deadline = SteadyNow() + timeout};
+  host::Connections connections = {.comm_state = comm_state, .deadline = SteadyNow() + timeout};
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(timeout, {}));
   for (int lane = 0; lane <= LastLaneOf(options.kind); ++lane) {
     ASSIGN_OR_RETURN(connections.lanes.emplace_back(),
-                     ReceiveLinks(cord_.socket(), ledger->roster(), waiter));
+                     ReceiveLinks(channel_.socket(), comm_state->roster(), waiter));
   }
   RETURN_IF_ERROR(Prepare(configure.prepare()));
   ASSIGN_OR_RETURN(communicator_,
@@ -149,7 +152,7 @@ absl::Status Servant::Configure(const wire::baby::Configure& configure) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Task> Servant::TaskOf(uint64_t id, const wire::baby::Run& run) {
+absl::StatusOr<Task> ChildWorker::TaskOf(uint64_t id, const wire::baby::Run& run) {
   Task task = {{.kind = static_cast<OpKind>(run.kind()),
                 .reduce_op = static_cast<ReduceOp>(run.reduce_op()),
                 .root = Rank(run.root()),
@@ -169,13 +172,13 @@ absl::StatusOr<Task> Servant::TaskOf(uint64_t id, const wire::baby::Run& run) {
     ASSIGN_OR_RETURN(bases.emplace_back(), mappings_.BaseOf(region, task.gpu));
   }
   if (run.window() >= 0) {
-    task.ferry =
-        std::make_shared<ParentFerry>(*this, id, MutableBytes(bases[0], run.regions(0).bytes()),
-                                      cord_.shared().crossings[run.window()]);
+    task.stager =
+        std::make_shared<ParentStager>(*this, id, MutableBytes(bases[0], run.regions(0).bytes()),
+                                       channel_.shared().copies_done[run.window()]);
   }
   const auto list = [&](const auto& operands, Buffers& side) {
     for (const wire::baby::Operand& operand : operands) {
-      const bool far = task.ferry != nullptr || bases.empty();
+      const bool far = task.stager != nullptr || bases.empty();
       Buffer& buffer = side.emplace_back(type);
       buffer.count = operand.count();
       buffer.data = far ? std::bit_cast<std::byte*>(operand.offset())
@@ -187,7 +190,7 @@ absl::StatusOr<Task> Servant::TaskOf(uint64_t id, const wire::baby::Run& run) {
   return task;
 }
 
-void Servant::Report(uint64_t id, const absl::Status& result) {
+void ChildWorker::Report(uint64_t id, const absl::Status& result) {
   wire::baby::Reply reply;
   reply.set_id(id);
   if (!result.ok()) {

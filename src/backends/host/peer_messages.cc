@@ -1,4 +1,4 @@
-#include "backends/host/postbox.h"
+#include "backends/host/peer_messages.h"
 
 #include <algorithm>
 #include <array>
@@ -18,18 +18,18 @@ std::pair<int64_t, uint64_t> AddressOf(const Descriptor& message) {
 
 }  // namespace
 
-void Postbox::Post(Transfers& from, Transfers::iterator transfer) {
+void PeerMessages::Post(Transfers& from, Transfers::iterator transfer) {
   Transfers& queue = transfer->sends() ? sends_ : receives_;
   queue.splice(queue.end(), from, transfer);
 }
 
-bool Postbox::Advance(bool make_room, Transfers& done) {
+bool PeerMessages::Advance(bool make_room, Transfers& done) {
   bool moved = AdvanceSends(done);
   moved |= Match(done);
   return ReadOn(make_room) || moved;
 }
 
-bool Postbox::AdvanceSends(Transfers& done) {
+bool PeerMessages::AdvanceSends(Transfers& done) {
   if (sends_.empty() || !fault_.ok()) return false;
   const Transfer& send = sends_.front();
   const Bytes header = BytesOf(send.descriptor);
@@ -46,17 +46,17 @@ bool Postbox::AdvanceSends(Transfers& done) {
   return written > 0;
 }
 
-Bytes Postbox::Unsent(const Transfer& send, size_t offset) {
-  if (send.ferry == nullptr || send.bytes.empty()) return send.bytes.subspan(offset);
-  const Bytes window = send.ferry->window();
+Bytes PeerMessages::Unsent(const Transfer& send, size_t offset) {
+  if (send.stager == nullptr || send.bytes.empty()) return send.bytes.subspan(offset);
+  const Bytes window = send.stager->window();
   if (offset == fetched_) {
     fetched_ = std::min(offset + window.size(), send.bytes.size());
-    Carry(send, Trip::Way::kFetch, offset, fetched_ - offset);
+    Copy(send, CopyOp::Way::kFetch, offset, fetched_ - offset);
   }
   return window.subspan(offset % window.size(), fetched_ - offset);
 }
 
-bool Postbox::Match(Transfers& done) {
+bool PeerMessages::Match(Transfers& done) {
   bool matched = false;
   for (auto message = messages_.begin(); message != messages_.end() && fault_.ok();) {
     const auto receive =
@@ -88,7 +88,7 @@ bool Postbox::Match(Transfers& done) {
   return matched;
 }
 
-bool Postbox::ReadOn(bool make_room) {
+bool PeerMessages::ReadOn(bool make_room) {
   if (!fault_.ok() || !(make_room || Receiving())) return false;
   if (messages_.empty() || messages_.back().missing() == 0) {
     const std::byte* header = channel_.Peek(sizeof(Descriptor));
@@ -111,42 +111,42 @@ bool Postbox::ReadOn(bool make_room) {
   return read > 0;
 }
 
-size_t Postbox::ReadInto(const Transfer& receive, size_t offset) {
+size_t PeerMessages::ReadInto(const Transfer& receive, size_t offset) {
   const MutableBytes rest = receive.bytes.subspan(offset);
-  if (receive.ferry == nullptr) return channel_.Read(rest);
-  const MutableBytes window = receive.ferry->window();
+  if (receive.stager == nullptr) return channel_.Read(rest);
+  const MutableBytes window = receive.stager->window();
   const size_t read = channel_.Read(window.first(std::min(window.size(), rest.size())));
-  if (read > 0) Carry(receive, Trip::Way::kDeliver, offset, read);
+  if (read > 0) Copy(receive, CopyOp::Way::kDeliver, offset, read);
   return read;
 }
 
-void Postbox::Place(const Transfer& receive, size_t offset, Bytes piece) {
-  const bool direct = receive.ferry == nullptr;
-  std::ranges::copy(piece, direct ? &receive.bytes[offset] : receive.ferry->window().data());
-  if (!direct) Carry(receive, Trip::Way::kDeliver, offset, piece.size());
+void PeerMessages::Place(const Transfer& receive, size_t offset, Bytes piece) {
+  const bool direct = receive.stager == nullptr;
+  std::ranges::copy(piece, direct ? &receive.bytes[offset] : receive.stager->window().data());
+  if (!direct) Copy(receive, CopyOp::Way::kDeliver, offset, piece.size());
 }
 
-void Postbox::Carry(const Transfer& transfer, Trip::Way way, size_t offset, size_t bytes) {
-  const Trip trip = {.way = way, .far = transfer.bytes.data() + offset, .bytes = bytes};
-  if (fault_.ok()) fault_ = transfer.ferry->Carry({&trip, 1}, transfer.deadline);
+void PeerMessages::Copy(const Transfer& transfer, CopyOp::Way way, size_t offset, size_t bytes) {
+  const CopyOp copy = {.way = way, .far = transfer.bytes.data() + offset, .bytes = bytes};
+  if (fault_.ok()) fault_ = transfer.stager->Copy({&copy, 1}, transfer.deadline);
 }
 
-bool Postbox::Receiving() const {
+bool PeerMessages::Receiving() const {
   return !receives_.empty() || (!messages_.empty() && !messages_.back().receiver.empty());
 }
 
-pollfd Postbox::BeginSleep(bool make_room) {
+pollfd PeerMessages::BeginSleep(bool make_room) {
   const bool to_read = (make_room || Receiving()) && channel_.read_error().ok();
   return to_read || has_sends() ? channel_.BeginSleep(to_read, has_sends()) : pollfd{.fd = -1};
 }
 
-absl::Status Postbox::error() const {
+absl::Status PeerMessages::error() const {
   RETURN_IF_ERROR(fault_);
   if (has_sends()) RETURN_IF_ERROR(channel_.write_error());
   return Receiving() ? channel_.read_error() : absl::OkStatus();
 }
 
-const Transfer* Postbox::MostUrgent() const {
+const Transfer* PeerMessages::MostUrgent() const {
   const Transfer* urgent = nullptr;
   const auto consider = [&urgent](const Transfers& transfers) {
     for (const Transfer& transfer : transfers) {
@@ -159,7 +159,7 @@ const Transfer* Postbox::MostUrgent() const {
   return urgent;
 }
 
-void Postbox::MoveAllTo(Transfers& to) {
+void PeerMessages::MoveAllTo(Transfers& to) {
   to.splice(to.end(), sends_);
   to.splice(to.end(), receives_);
   for (Message& message : messages_) to.splice(to.end(), message.receiver);

@@ -1,5 +1,5 @@
-#ifndef STAYLINE_WRAPPERS_BABY_NURSERY_H_
-#define STAYLINE_WRAPPERS_BABY_NURSERY_H_
+#ifndef STAYLINE_WRAPPERS_BABY_CHILD_SPAWNER_H_
+#define STAYLINE_WRAPPERS_BABY_CHILD_SPAWNER_H_
 
 #include <functional>
 #include <memory>
@@ -19,16 +19,16 @@ namespace stayline::baby {
 // when the thread that spawned it ends: even a frozen child, and however the process dies.
 //
 // For one thread at a time. It outlives the children that are taken from it.
-class Nursery {
+class ChildSpawner {
  public:
   using Spawned = absl::StatusOr<std::unique_ptr<ChildProcess>>;
 
-  // `patience` is for Bury.
-  Nursery(std::function<Spawned()> spawn, absl::Duration patience);
-  ~Nursery();
+  // `patience` is for Reap.
+  ChildSpawner(std::function<Spawned()> spawn, absl::Duration patience);
+  ~ChildSpawner();
 
   // Has a spare started in the background, unless there is one.
-  void Restock();
+  void PrepareSpare();
   // Waits for that, and says whether it could be started.
   absl::Status AwaitSpare(absl::Time deadline, const std::stop_token& stop);
 
@@ -52,4 +52,4 @@ class Nursery {
 
 }  // namespace stayline::baby
 
-#endif  // STAYLINE_WRAPPERS_BABY_NURSERY_H_
+#endif  // STAYLINE_WRAPPERS_BABY_CHILD_SPAWNER_H_
