@@ -16,19 +16,19 @@ struct Death {
   bool is_bug = false;  // The program has raised an exception that waiting will not cure.
   // It was in a step whose samples may be to blame, which the lighthouse needs a few tries to find.
   bool among_samples = false;
-  int64_t commits = 0;   // Of this life.
+  int64_t commits = 0;   // Of this incarnation.
   int64_t step = 0;      // That it had got to.
   int64_t job_step = 0;  // That any replica has got to.
 };
 
-// For one replica. A life bears fruit if it takes the job further than it was at the death before,
-// and does not just end in the same way again after a few steps.
+// For one replica. An incarnation bears fruit if it takes the job further than it was at the death
+// before, and does not just end in the same way again after a few steps.
 class RestartPolicy {
  public:
   struct Decision {
     absl::Duration delay;
-    // So many lives in a row have borne no fruit that a restart is only worth it if the job goes on
-    // well without this replica.
+    // So many incarnations in a row have borne no fruit that a restart is only worth it if the job
+    // goes on well without this replica.
     bool hopeless = false;
   };
 

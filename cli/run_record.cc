@@ -35,14 +35,14 @@ std::string SummaryLine(absl::string_view label, absl::string_view value) {
 void RunRecord::OnEvent(const Event& event) {
   switch (event.kind) {
     case Event::Kind::kQuorum:
-      lives_[event.replica].quorum = event.quorum;
+      incarnations_[event.replica].quorum = event.quorum;
       began_ = true;
       break;
     case Event::Kind::kCommit:
       OnCommit(event);
       break;
     case Event::Kind::kAbort:
-      lives_[event.replica].committing_in.reset();
+      incarnations_[event.replica].committing_in.reset();
       CountOnce(event.quorum, latest_aborted_, retried_);
       break;
     case Event::Kind::kRollback:
@@ -68,8 +68,8 @@ void RunRecord::OnEvent(const Event& event) {
 }
 
 void RunRecord::OnCommit(const Event& event) {
-  Life& life = lives_[event.replica];
-  life.committing_in = event.quorum;
+  Incarnation& incarnation = incarnations_[event.replica];
+  incarnation.committing_in = event.quorum;
   if (const auto death = died_at_.extract(event.replica)) {
     rejoins_.push_back(event.time - death.mapped());
   }
@@ -98,26 +98,27 @@ void RunRecord::OnDeath(const ReplicaName& replica, absl::Time time, bool inject
   ++faults_;
   if (!injected) BeginOutage(replica, time);
   died_at_.try_emplace(replica, time);
-  lives_.erase(replica);
+  incarnations_.erase(replica);
 }
 
 // Only a member's death holds the others up, and only until they commit without it.
 void RunRecord::BeginOutage(const ReplicaName& replica, absl::Time time) {
-  const auto life = lives_.find(replica);
-  if (life == lives_.end()) return;
-  const QuorumId quorum = life->second.quorum;
+  const auto incarnation = incarnations_.find(replica);
+  if (incarnation == incarnations_.end()) return;
+  const QuorumId quorum = incarnation->second.quorum;
   if (!latest_commit_.has_value() || quorum >= latest_commit_->quorum) {
     outages_.push_back({time, quorum});
   }
 }
 
 bool RunRecord::KnowsOfStop(const ReplicaName& replica) const {
-  const auto life = lives_.find(replica);
-  return stop_.has_value() && life != lives_.end() && life->second.quorum == stop_->quorum;
+  const auto incarnation = incarnations_.find(replica);
+  return stop_.has_value() && incarnation != incarnations_.end() &&
+         incarnation->second.quorum == stop_->quorum;
 }
 
 bool RunRecord::CanSpare(const ReplicaName& replica) const {
-  return latest_commit_.has_value() && std::ranges::any_of(lives_, [&](const auto& entry) {
+  return latest_commit_.has_value() && std::ranges::any_of(incarnations_, [&](const auto& entry) {
            return entry.first != replica && entry.second.committing_in == latest_commit_->quorum;
          });
 }

@@ -28,7 +28,7 @@ class RunRecord {
   // for the survivors may recover before the process is seen to end; and then as a death.
   void OnKill(const ReplicaName& replica, absl::Time time);
   void OnDeath(const ReplicaName& replica, absl::Time time, bool injected);
-  void OnCleanExit(const ReplicaName& replica) { lives_.erase(replica); }
+  void OnCleanExit(const ReplicaName& replica) { incarnations_.erase(replica); }
 
   // Whether a replica has been in a quorum.
   bool began() const { return began_; }
@@ -44,7 +44,7 @@ class RunRecord {
 
  private:
   // A replica since its last start.
-  struct Life {
+  struct Incarnation {
     QuorumId quorum;
     std::optional<QuorumId>
         committing_in;  // That of its last commit, unless a step has failed since.
@@ -59,7 +59,7 @@ class RunRecord {
   void OnCommit(const Event& event);
   void BeginOutage(const ReplicaName& replica, absl::Time time);
 
-  std::map<ReplicaName, Life> lives_;
+  std::map<ReplicaName, Incarnation> incarnations_;
   std::map<ReplicaName, absl::Time> died_at_;  // Until the replica commits again.
   std::vector<Outage> outages_;
   QuorumId latest_aborted_;

@@ -44,19 +44,19 @@ constexpr absl::Duration kTimeToHearOfFinish = absl::Seconds(5);
 struct Slot {
   ReplicaName name;
   StatusPage page;
-  std::unique_ptr<Life> life = {};
+  std::unique_ptr<ReplicaProcess> running = {};
   int lives = 0;
-  int64_t commits_before = 0;  // Those of earlier lives.
+  int64_t commits_before = 0;  // Those of earlier incarnations.
   std::optional<absl::Time> killed_at =
       {};  // If --kill_every has ended that, on the events' clock.
-  absl::Time start_at = absl::InfiniteFuture();  // Of the next life, if one is due.
+  absl::Time start_at = absl::InfiniteFuture();  // Of the next incarnation, if one is due.
   RestartPolicy policy = {};
-  absl::Time failing_since = {};  // When the first of its fruitless lives began.
+  absl::Time failing_since = {};  // When the first of its fruitless incarnations began.
   std::pair<std::string, int64_t> bug =
-      {};  // The exception that ended its last life, and the step.
+      {};  // The exception that ended its last incarnation, and the step.
   int deaths_by_bug = 0;
 
-  bool active() const { return life != nullptr || start_at != absl::InfiniteFuture(); }
+  bool active() const { return running != nullptr || start_at != absl::InfiniteFuture(); }
   bool past_finish() const { return page->stage >= Stage::kFinished; }
 };
 
@@ -90,7 +90,7 @@ class Supervisor {
 
  private:
   absl::Status Start(Slot& slot) {
-    LifeOptions options = options_.life;
+    ReplicaProcessOptions options = options_.running;
     // A path, unlike an inherited descriptor, survives a wrapper script that closes those.
     options.variables[kLauncherPipeVariable] =
         absl::StrCat("/proc/", getpid(), "/fd/", event_pipe_.writer.get());
@@ -107,8 +107,8 @@ class Supervisor {
       options.variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
     }
     slot.commits_before = slot.page->commits;
-    ASSIGN_OR_RETURN(slot.life,
-                     Life::Begin(slot.name, options, slot.lives++, {slot.page, console_, shown_}));
+    ASSIGN_OR_RETURN(slot.running, ReplicaProcess::Begin(slot.name, options, slot.lives++,
+                                                         {slot.page, console_, shown_}));
     return absl::OkStatus();
   }
 
@@ -128,7 +128,8 @@ class Supervisor {
     // A kill that is overdue waits for an event that makes it safe.
     absl::Time wake_at = std::min(tick_at_, kill_at_ > SteadyNow() ? kill_at_ : tick_at_);
     for (const Slot& slot : slots_) {
-      wake_at = std::min(wake_at, slot.life != nullptr ? slot.life->Watch(fds) : slot.start_at);
+      wake_at =
+          std::min(wake_at, slot.running != nullptr ? slot.running->Watch(fds) : slot.start_at);
     }
     net::PollUntil(fds, wake_at);
 
@@ -136,11 +137,11 @@ class Supervisor {
     if (fds[1].revents != 0) ReadEvents();
     std::span<const pollfd> polled = std::span(fds).subspan(2);
     for (const Slot& slot : slots_) {
-      if (slot.life != nullptr) slot.life->OnPolled(polled);
+      if (slot.running != nullptr) slot.running->OnPolled(polled);
     }
     ReadPages();
     for (Slot& slot : slots_) {
-      if (slot.life != nullptr && slot.life->over()) OnExit(slot);
+      if (slot.running != nullptr && slot.running->over()) OnExit(slot);
     }
   }
 
@@ -166,7 +167,7 @@ class Supervisor {
     stopping_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
-      if (slot.life != nullptr && !record_.KnowsOfStop(slot.name)) slot.life->Stop();
+      if (slot.running != nullptr && !record_.KnowsOfStop(slot.name)) slot.running->Stop();
     }
   }
 
@@ -177,7 +178,7 @@ class Supervisor {
     if (signal == SIGINT && ctrl_c_.OnSigint()) {
       LogWarning("killing the replicas");
       for (const Slot& slot : slots_) {
-        if (slot.life != nullptr) slot.life->SignalAll(SIGKILL);
+        if (slot.running != nullptr) slot.running->SignalAll(SIGKILL);
       }
     }
     if (run_.signal != 0) return;
@@ -191,7 +192,7 @@ class Supervisor {
     stopping_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
-      if (slot.life != nullptr) slot.life->Stop();
+      if (slot.running != nullptr) slot.running->Stop();
     }
   }
 
@@ -212,14 +213,14 @@ class Supervisor {
     ReadPages();
     if (!run_.finished) return;
     for (const Slot& slot : slots_) {
-      if (slot.life == nullptr) continue;
-      slot.life->SignalAll(SIGCONT);
+      if (slot.running == nullptr) continue;
+      slot.running->SignalAll(SIGCONT);
       // One that is past the finish may be writing the result. Of one in a container nothing is
       // known.
       if (slot.past_finish() || !seen_manager() || now < finished_at_ + kTimeToHearOfFinish)
         continue;
       LogWarning("killing ", slot.name.text, ", as the job has finished without it");
-      slot.life->SignalAll(SIGKILL);
+      slot.running->SignalAll(SIGKILL);
     }
   }
 
@@ -236,15 +237,16 @@ class Supervisor {
   }
 
   void OnExit(Slot& slot) {
-    const std::unique_ptr<Life> life = std::move(slot.life);
+    const std::unique_ptr<ReplicaProcess> running = std::move(slot.running);
     const std::optional<absl::Time> killed_at = std::exchange(slot.killed_at, std::nullopt);
-    const ExitStatus status = life->ending();
+    const ExitStatus status = running->ending();
     ReadEvents();
-    const std::string& detail = life->exception().empty() ? life->last_words() : life->exception();
-    const std::string death = absl::StrCat(life->Obituary(), detail.empty() ? "" : ": ",
+    const std::string& detail =
+        running->exception().empty() ? running->last_words() : running->exception();
+    const std::string death = absl::StrCat(running->DescribeExit(), detail.empty() ? "" : ": ",
                                            Printable(detail, kMaxReasonBytes));
     if (IsFailure(status) && slot.page->stage == Stage::kFinished) {
-      LogWarning(life->Obituary(), " after the job had finished");
+      LogWarning(running->DescribeExit(), " after the job had finished");
       if (run_.failure_after_finish.empty()) run_.failure_after_finish = death;
     }
     run_.drained |= IsDrained(status);
@@ -257,25 +259,25 @@ class Supervisor {
     if (killed_at.has_value()) {
       slot.start_at = SteadyNow();
     } else if (slot.page->trial.exchange(false) && slot.page->open) {
-      LogWarning(life->Obituary(), " in a trial of some samples; restarting it");
+      LogWarning(running->DescribeExit(), " in a trial of some samples; restarting it");
       for (Slot& any : slots_) any.deaths_by_bug = 0;
       slot.start_at = SteadyNow();
     } else if (status.signal != SIGKILL && !AskLighthouse()) {
-      LogWarning(life->Obituary(), " while the lighthouse is away; restarting it in 1s");
+      LogWarning(running->DescribeExit(), " while the lighthouse is away; restarting it in 1s");
       slot.start_at = SteadyNow() + kTick;
     } else {
-      PlanRestart(slot, death, Diagnose(slot, *life), life->begun_at());
+      PlanRestart(slot, death, Diagnose(slot, *running), running->begun_at());
     }
   }
 
-  Death Diagnose(Slot& slot, const Life& life) const {
-    const std::string& exception = life.exception();
+  Death Diagnose(Slot& slot, const ReplicaProcess& running) const {
+    const std::string& exception = running.exception();
     const bool is_bug = !exception.empty() && !MayPass(exception);
     // A single shard's exceptions from among the samples do not end it.
-    const bool typo = IsTypo(exception) && options_.life.shards.value_or(1) == 1;
+    const bool typo = IsTypo(exception) && options_.running.shards.value_or(1) == 1;
     const auto bug = std::pair(is_bug ? exception : "", slot.page->held.load());
     slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
-    const ExitStatus& status = life.ending();
+    const ExitStatus& status = running.ending();
     return {.cause = status.signal == SIGKILL ? "" : status.ToString() + exception,
             .is_bug = is_bug,
             .among_samples = slot.page->open && slot.page->searchable && !typo,
@@ -325,7 +327,7 @@ class Supervisor {
     if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
     // Those that have been told to wait long were so on the word of replicas that may be gone.
     for (Slot& other : slots_) {
-      if (other.life == nullptr && other.active()) other.start_at = SteadyNow();
+      if (other.running == nullptr && other.active()) other.start_at = SteadyNow();
     }
   }
 
@@ -342,15 +344,15 @@ class Supervisor {
   // Whether the fault lies with this replica, or its machine, and not with the program.
   bool OthersGoOnWithout(const Slot& slot) const {
     return std::ranges::any_of(slots_, [&](const Slot& other) {
-      return other.life != nullptr && other.page->commits > other.commits_before &&
+      return other.running != nullptr && other.page->commits > other.commits_before &&
              other.page->held > slot.policy.failing_since() &&
-             other.life->begun_at() <= slot.failing_since + kTick;
+             other.running->begun_at() <= slot.failing_since + kTick;
     });
   }
 
   void InjectFault() {
     const auto is_ending = [](const Slot& slot) {
-      return slot.life != nullptr && slot.page->stage == Stage::kFinishing;
+      return slot.running != nullptr && slot.page->stage == Stage::kFinishing;
     };
     if (SteadyNow() < kill_at_ || stopping_ || run_.finished || kills_ == options_.max_kills ||
         std::ranges::any_of(slots_, is_ending)) {
@@ -358,7 +360,7 @@ class Supervisor {
     }
     std::vector<Slot*> victims;
     for (Slot& slot : slots_) {
-      if (slot.life == nullptr) continue;
+      if (slot.running == nullptr) continue;
       // One at a time: the record counts a replica as a holder until it has been seen to die.
       if (slot.killed_at.has_value()) return;
       if (record_.CanSpare(slot.name)) victims.push_back(&slot);
@@ -366,7 +368,7 @@ class Supervisor {
     if (victims.empty()) return;
     Slot& victim = *victims[RandomNonce() % victims.size()];
     victim.killed_at = absl::Now();
-    victim.life->KillShard(RandomNonce());
+    victim.running->KillShard(RandomNonce());
     LogInfo("killing ", victim.name.text);
     record_.OnKill(victim.name, *victim.killed_at);
     ++kills_;
@@ -390,7 +392,7 @@ class Supervisor {
     run_.figures = record_.Figures();
     run_.had_manager = seen_manager();
     // The shards of a single replica may be an ordinary distributed program, as under torchrun.
-    run_.finished |= slots_.size() == 1 && options_.life.shards > 1 && !seen_manager() &&
+    run_.finished |= slots_.size() == 1 && options_.running.shards > 1 && !seen_manager() &&
                      !stopping_ && run_.failure.empty() && !run_.drained;
     return run_;
   }

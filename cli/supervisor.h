@@ -11,15 +11,15 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "cli/console.h"
-#include "cli/life.h"
 #include "cli/outcome.h"
+#include "cli/replica_process.h"
 
 #include "stayline/ids.h"
 
 namespace stayline::cli {
 
 struct SupervisorOptions {
-  LifeOptions life;
+  ReplicaProcessOptions running;
   std::vector<ReplicaName> replicas;
   std::vector<std::string> gpus;  // For each of them, or empty.
   int min_replicas = 1;

@@ -1,7 +1,7 @@
 stayline_layer(quorum
-  SOURCES quorum/blame.cc quorum/chronicle.cc quorum/fault_search.cc quorum/finished_runs.cc
+  SOURCES quorum/fault_tracker.cc quorum/job_history.cc quorum/fault_search.cc quorum/finished_runs.cc
           quorum/formation.cc quorum/handover.cc quorum/job.cc quorum/job_arrivals.cc
-          quorum/job_status.cc quorum/musters.cc quorum/rules.cc quorum/selection.cc
+          quorum/job_status.cc quorum/shard_rendezvous.cc quorum/rules.cc quorum/selection.cc
   USES stayline_protocol)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(quorum/handover.cc quorum/job.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -17,7 +17,7 @@ stayline_layer(server
   PRIVATE stayline_codec stayline_health_proto stayline_grpc_reflection)
 
 stayline_layer(torchft
-  SOURCES torchft/adapter.cc torchft/roster.cc
+  SOURCES torchft/adapter.cc torchft/participants.cc
   USES stayline_server
   PRIVATE stayline_torchft_proto)
 

@@ -8,7 +8,7 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 
 stayline_layer(base
   SOURCES base/exit_status.cc base/hash.cc base/ids.cc base/deferred_deleter.cc base/library.cc base/log.cc
-          base/random.cc base/shared_memory.cc base/status.cc base/text.cc
+          base/random.cc base/shared_memory.cc base/status.cc base/suspects.cc base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
 
@@ -41,7 +41,7 @@ endif()
 stayline_layer(group
   SOURCES group/alone.cc group/communicator.cc group/descriptor.cc group/device_claim.cc
           group/flight_recorder.cc group/communicator_state.cc group/operation.cc group/process_group.cc
-          group/quantized.cc group/roster.cc group/shape.cc group/slices.cc group/suspects.cc
+          group/quantized.cc group/roster.cc group/shape.cc group/slices.cc
           group/task.cc group/work.cc
   USES stayline_device)
 
@@ -67,7 +67,7 @@ else()
 endif()
 
 stayline_layer(protocol
-  SOURCES protocol/audit.cc protocol/checks.cc protocol/deal.cc protocol/member_rules.cc
+  SOURCES protocol/audit.cc protocol/checks.cc protocol/work_assignment.cc protocol/member_rules.cc
           protocol/vote.cc
   USES stayline_base)
 # The simulator's mutants link their own copies of these.
@@ -83,10 +83,10 @@ stayline_layer(client
   USES stayline_protocol stayline_net
   PRIVATE stayline_codec)
 
-stayline_layer(crew
-  SOURCES crew/crew.cc crew/hub.cc crew/muster.cc
+stayline_layer(shards
+  SOURCES shards/shard_group.cc shards/transport.cc shards/rendezvous.cc
   USES stayline_net stayline_protocol
-  PRIVATE stayline_crew_proto)
+  PRIVATE stayline_shards_proto)
 
 stayline_layer(heal
   SOURCES heal/pull.cc heal/registry.cc heal/restore.cc heal/snapshot.cc heal/source.cc
@@ -107,16 +107,16 @@ stayline_layer(events
 stayline_layer(manager
   SOURCES manager/auditor.cc manager/bad_samples.cc manager/checkpoint_loader.cc
           manager/checkpoint_saver.cc manager/council.cc manager/create.cc manager/gpu_link.cc
-          manager/gpu_watch.cc manager/gradient_check.cc manager/life.cc manager/link_watch.cc
+          manager/gpu_watch.cc manager/gradient_check.cc manager/liveness.cc manager/link_watch.cc
           manager/managed_process_group.cc
-          manager/membership.cc manager/mender.cc manager/open_step.cc manager/patience.cc
+          manager/membership.cc manager/mender.cc manager/open_step.cc manager/heal_watchdog.cc
           manager/run_once.cc manager/save_schedule.cc manager/settings.cc manager/step_loop.cc
           manager/step_loop_ending.cc manager/step_loop_keeping.cc manager/step_loop_terms.cc
           manager/stop_signals.cc manager/term.cc manager/watchdog.cc
-  USES stayline_checkpoint stayline_client stayline_crew stayline_events stayline_host
+  USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host
   PRIVATE stayline_codec)
 
 stayline_layer(sampler
-  SOURCES sampler/dealer.cc sampler/permutation.cc sampler/position.cc sampler/sampler.cc
+  SOURCES sampler/sample_assigner.cc sampler/permutation.cc sampler/position.cc sampler/sampler.cc
   USES stayline_base
   PRIVATE stayline_state_proto)

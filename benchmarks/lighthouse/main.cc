@@ -18,7 +18,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
-#include "benchmarks/lighthouse/crowd.h"
+#include "benchmarks/lighthouse/fake_replicas.h"
 #include "client/channel.h"
 #include "codec/lighthouse.h"
 #include "net/listener.h"
@@ -39,7 +39,7 @@ struct Flags {
   bool flood = false;
 };
 
-using Job = std::vector<Crowd::Session*>;
+using Job = std::vector<FakeReplicas::Session*>;
 
 double ResidentKib(pid_t pid) {
   double pages = 0;
@@ -70,7 +70,7 @@ void Flood(const client::Endpoint& lighthouse) {
 }
 
 // All shards but the first of each replica are left waiting for that, as they do while it loads.
-Job Connect(Crowd& crowd, const std::string& name, const Flags& flags) {
+Job Connect(FakeReplicas& fakes, const std::string& name, const Flags& flags) {
   Job job;
   for (int i = 0; i < flags.replicas; ++i) {
     protocol::Hello hello = {.job = name,
@@ -79,28 +79,29 @@ Job Connect(Crowd& crowd, const std::string& name, const Flags& flags) {
                              .incarnation = static_cast<uint64_t>(i),
                              .min_replicas = flags.replicas,
                              .standing = {.version = Version{Step(1000), {1, 1}}}};
-    job.push_back(&crowd.Connect(hello));
+    job.push_back(&fakes.Connect(hello));
     job.back()->Send(protocol::Layout{{{"model", "float32[1000000]"}}});
-    hello.muster = "";
-    for (hello.shard = 1; hello.shard < flags.shards; ++hello.shard) crowd.Connect(hello);
+    hello.rendezvous = "";
+    for (hello.shard = 1; hello.shard < flags.shards; ++hello.shard) fakes.Connect(hello);
   }
   return job;
 }
 
 // All give their quorum up at once, as after a failure. Times from the last `ready` to the last
 // offer.
-absl::StatusOr<absl::Duration> Reform(Crowd& crowd, const Job& job, const std::string& handle) {
+absl::StatusOr<absl::Duration> Reform(FakeReplicas& fakes, const Job& job,
+                                      const std::string& handle) {
   const int offers = job[0]->offers + 1;
   const protocol::Hello& hello = job[0]->hello;
   const protocol::Ready ready = {
       .sequence = static_cast<uint64_t>(offers),
       .version = hello.standing.version,
       .shards = std::vector<protocol::Handles>(hello.shard_count, {handle, handle, handle})};
-  for (Crowd::Session* session : job) session->Send(ready);
+  for (FakeReplicas::Session* session : job) session->Send(ready);
   const absl::Time asked_at = SteadyNow();
   absl::Time last = asked_at;
-  for (const Crowd::Session* session : job) {
-    crowd.RunUntil([&] { return session->offers == offers; });
+  for (const FakeReplicas::Session* session : job) {
+    fakes.RunUntil([&] { return session->offers == offers; });
     last = std::max(last, session->offered_at);
   }
   const protocol::Offer offer = job[0]->ParseOffer();
@@ -115,27 +116,27 @@ absl::Status Measure(const Flags& flags) {
   ASSIGN_OR_RETURN(const net::Listener real, net::Listener::Open({.route_to = flags.lighthouse}));
   const double kib_before = ResidentKib(flags.pid);
   // The program ends without taking its sessions down one by one.
-  static Crowd& crowd = *new Crowd(lighthouse);
+  static FakeReplicas& fakes = *new FakeReplicas(lighthouse);
   std::vector<Job> jobs(flags.jobs);
-  for (int i = 0; i < flags.jobs; ++i) jobs[i] = Connect(crowd, absl::StrCat("job-", i), flags);
-  crowd.AwaitWelcomes();
+  for (int i = 0; i < flags.jobs; ++i) jobs[i] = Connect(fakes, absl::StrCat("job-", i), flags);
+  fakes.AwaitWelcomes();
   if (flags.flood) std::thread(Flood, lighthouse).detach();
 
   // The first quorum also waits for the lighthouse's start.
-  RETURN_IF_ERROR(Reform(crowd, jobs[0], real.handle()).status());
+  RETURN_IF_ERROR(Reform(fakes, jobs[0], real.handle()).status());
   const absl::Duration used_before = ProcessorTime(flags.pid);
-  crowd.RunFor(kHold);
+  fakes.RunFor(kHold);
   const double load = absl::FDivDuration(ProcessorTime(flags.pid) - used_before, kHold);
   std::vector<absl::Duration> times(kRounds);
   for (absl::Duration& time : times) {
-    ASSIGN_OR_RETURN(time, Reform(crowd, jobs[0], real.handle()));
-    crowd.RunFor(absl::Milliseconds(500));
+    ASSIGN_OR_RETURN(time, Reform(fakes, jobs[0], real.handle()));
+    fakes.RunFor(absl::Milliseconds(500));
   }
   std::ranges::sort(times);
-  const double kib = (ResidentKib(flags.pid) - kib_before) / static_cast<double>(crowd.size());
+  const double kib = (ResidentKib(flags.pid) - kib_before) / static_cast<double>(fakes.size());
   absl::PrintF("| %d x %d x %d%s | %d | %d | %.0f KiB | %.0f%% | %d KiB | %d ms | %d ms |\n",
                flags.jobs, flags.replicas, flags.shards, flags.flood ? ", flooded" : "",
-               crowd.size(), crowd.evicted(), kib, load * 100, jobs[0][0]->offer_bytes >> 10,
+               fakes.size(), fakes.evicted(), kib, load * 100, jobs[0][0]->offer_bytes >> 10,
                absl::ToInt64Milliseconds(times[kRounds / 2]),
                absl::ToInt64Milliseconds(times.back()));
   return absl::OkStatus();

@@ -57,12 +57,12 @@ HttpReply Health(const Monitor& monitor, absl::Duration most_lag) {
   return Refusal(503, "the rules have not run for ", absl::FormatDuration(lag));
 }
 
-HttpReply Timeline(Monitor& monitor, const HttpRequest& request) {
+HttpReply ServeTimeline(Monitor& monitor, const HttpRequest& request) {
   const absl::StatusOr<absl::Duration> span =
       ParseDuration("span", Argument(request, "span", "10m"));
   if (!span.ok()) return Refusal(400, span.status().message());
   const std::string job = Argument(request, "job", "default");
-  const std::optional<History> history = monitor.HistoryOf(job, SteadyNow() - *span);
+  const std::optional<Timeline> history = monitor.TimelineOf(job, SteadyNow() - *span);
   if (!history.has_value()) return Refusal(404, "there is no job '", job, "'");
   return Reply(HistoryAsJson(*history, SteadyNow()), kJson);
 }
@@ -105,7 +105,7 @@ constexpr auto kRoutes = std::to_array<Route>({
      [](auto& monitor, auto&) {
        return Reply(StatusAsMetrics(monitor.Status()), "text/plain; version=0.0.4; charset=utf-8");
      }},
-    {"/timeline", kReads, Timeline},
+    {"/timeline", kReads, ServeTimeline},
     {"/drain", kActs, Dismiss},
     {"/kill", kActs, Dismiss},
 });

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 
-#include "protocol/deal.h"
+#include "protocol/work_assignment.h"
 
 namespace stayline::lighthouse {
 namespace {
@@ -32,7 +32,7 @@ constexpr int64_t kWholeShare = int64_t{1} << 48;
 // The share that `name` had in `step`, if any.
 std::optional<SampleRange> ShareOf(const Quorum& quorum, const ReplicaName& name, Step step) {
   const bool to_all = step > quorum.version.step;
-  if (!to_all && quorum.intent.dealt_by.has_value()) return std::nullopt;
+  if (!to_all && quorum.intent.assigned_by.has_value()) return std::nullopt;
   SampleRange range = {.share = -1, .end = kWholeShare};
   for (const Member& member : quorum.members) {
     if (!to_all && !member.contributes) continue;
@@ -86,8 +86,9 @@ std::vector<FaultSearch::Failure> FaultSearch::FailuresBefore(const Quorum& next
   return failures;
 }
 
-std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next, bool deals_samples) {
-  // Whoever starts the job again may have mended what stopped it.
+std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next,
+                                                          bool assigns_samples) {
+  // Whoever starts the job again may have fixed what stopped it.
   if (stopped_ && next.version.committed_by.counter == 0) *this = {};
   if (next.lost_step > next.version.step && !save_step_.has_value()) {
     save_step_ = Step(next.lost_step - 1);
@@ -98,14 +99,14 @@ std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next, bo
   if (step != search_.step) search_ = {.step = step};
   std::optional<Finding> finding = latest_->trial.has_value() && search_.phase != Phase::kIdle
                                        ? OnTrial(failures)
-                                       : OnTry(failures, deals_samples);
+                                       : OnTry(failures, assigns_samples);
   OnQuorum(nullptr);
   if (next.version.step > search_.step) search_ = {.step = next.version.step};
   return finding;
 }
 
 std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure>& failures,
-                                                       bool deals_samples) {
+                                                       bool assigns_samples) {
   const auto spoilt = [](const auto& entry) { return entry.second.outcome == Outcome::kSpoilt; };
   if (failures.empty()) {
     if (std::ranges::any_of(attempts_, spoilt)) search_.suspicion += kSuspicionOfAnError;
@@ -123,7 +124,7 @@ std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure
   const bool again = search_.suspect.has_value() && search_.suspect->member == failure.member;
   search_.failures_of_suspect = again ? search_.failures_of_suspect + 1 : 1;
   search_.suspect = failure;
-  if (!deals_samples) {
+  if (!assigns_samples) {
     // Nothing can be tried elsewhere. But a gradient that is not finite would stop the job, while a
     // replica that keeps vetoing stops only itself.
     const bool alone = failures.size() == 1 && std::ranges::any_of(attempts_, spoilt);
@@ -297,7 +298,7 @@ void FaultSearch::Plan(Quorum& next) {
   if (!searching || next.intent.kind == protocol::StepKind::kFinish) return;
   // A quorum that is formed for a validation would otherwise go on to train.
   next.one_step = true;
-  if (next.intent.read_only() || next.intent.dealt_by.has_value()) return;
+  if (next.intent.read_only() || next.intent.assigned_by.has_value()) return;
   const ReplicaName tester =
       search_.phase == Phase::kSuspect ? search_.suspect->member : NextTester(next.members);
   if (!protocol::RankIn(next, tester).has_value()) {

@@ -47,7 +47,7 @@ class FaultSearch {
 
   // Call these in turn when `next` is about to form: all that can report have done so by then.
   // Only the first Conclude after a quorum has an effect.
-  std::optional<Finding> Conclude(const protocol::Quorum& next, bool deals_samples);
+  std::optional<Finding> Conclude(const protocol::Quorum& next, bool assigns_samples);
   void Plan(protocol::Quorum& next);
 
   // A step that is kept hands the dead member's samples on, so a bad one would kill for ever.
@@ -85,7 +85,7 @@ class FaultSearch {
   };
 
   std::vector<Failure> FailuresBefore(const protocol::Quorum& next) const;
-  std::optional<Finding> OnTry(const std::vector<Failure>& failures, bool deals_samples);
+  std::optional<Finding> OnTry(const std::vector<Failure>& failures, bool assigns_samples);
   std::optional<Finding> OnTrial(const std::vector<Failure>& failures);
   std::optional<Finding> OnPass(int64_t share_size);
   std::optional<Finding> OnFailure(const Failure& failure);

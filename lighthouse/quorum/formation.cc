@@ -55,7 +55,7 @@ class Formation {
     holders_ = Select(ready_, [this](auto* r) { return r->ready->version == best_; });
     const auto begun =
         std::ranges::find_if(holders_, [](auto* r) { return r->member && r->underway(); });
-    if (begun != holders_.end()) deal_ = (*begun)->ready->intent.dealt_by;
+    if (begun != holders_.end()) assignment_ = (*begun)->ready->intent.assigned_by;
   }
 
   Decision Decide() const {
@@ -72,7 +72,7 @@ class Formation {
  private:
   Decision Decline() const {
     Decision decision;
-    const std::string common = deal_.has_value() ? WhyNoneKeeps() : "";
+    const std::string common = assignment_.has_value() ? WhyNoneKeeps() : "";
     const std::set<const Replica*> holders(holders_.begin(), holders_.end());
     for (const Replica* replica : Select(askers_, std::mem_fn(&Replica::underway))) {
       std::string reason = common;
@@ -95,7 +95,7 @@ class Formation {
 
   bool Keeps(const Replica* replica) const {
     return replica->member && replica->ready->version == best_ &&
-           replica->ready->intent.dealt_by == deal_;
+           replica->ready->intent.assigned_by == assignment_;
   }
 
   // A new lighthouse knows nothing, so it lets the replicas of an earlier one find it first.
@@ -172,7 +172,7 @@ class Formation {
     }
     // A step that is kept, or read-only, is taken by those that ask for it, while the rest wait.
     const Replicas chosen = Select(ready_, [&](auto* r) {
-      if (deal_.has_value()) return Keeps(r);
+      if (assignment_.has_value()) return Keeps(r);
       return !quorum.intent.read_only() || r->ready->intent.GoesWith(quorum.intent);
     });
     quorum.one_step = chosen.size() < ready_.size();
@@ -199,7 +199,7 @@ class Formation {
 
   // At any version a program's read-only steps come before the step that moves on.
   Intent NextStep() const {
-    if (deal_.has_value()) return {.dealt_by = deal_};
+    if (assignment_.has_value()) return {.assigned_by = assignment_};
     for (const Replica* holder : holders_) {
       if (holder->ready->intent.read_only()) return holder->ready->intent;
     }
@@ -222,8 +222,9 @@ class Formation {
   const Replicas ready_;  // Those of them that are not kept on standby.
   const Replicas busy_;
   std::optional<Version> best_;
-  Replicas holders_;              // The ready replicas at the best version.
-  std::optional<QuorumId> deal_;  // The quorum that dealt the step which they have begun, if any.
+  Replicas holders_;  // The ready replicas at the best version.
+  std::optional<QuorumId>
+      assignment_;  // The quorum that assigned the step which they have begun, if any.
 };
 
 }  // namespace

@@ -24,10 +24,11 @@ std::string Describe(const protocol::Quorum& quorum) {
   for (const protocol::Member& member : quorum.members) {
     names.push_back(absl::StrCat(member.name.text, member.holds ? "" : " (healing)"));
   }
-  return absl::StrCat(
-      "quorum ", ToString(quorum.id), " formed at step ", quorum.version.step.value(),
-      quorum.intent.read_only() ? " for a read-only step" : "",
-      quorum.intent.dealt_by.has_value() ? " to keep that step" : "", " with ", JoinNames(names));
+  return absl::StrCat("quorum ", ToString(quorum.id), " formed at step ",
+                      quorum.version.step.value(),
+                      quorum.intent.read_only() ? " for a read-only step" : "",
+                      quorum.intent.assigned_by.has_value() ? " to keep that step" : "", " with ",
+                      JoinNames(names));
 }
 
 }  // namespace
@@ -51,7 +52,7 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
                  [&](const protocol::Heartbeat& beat) { OnHeartbeat(context, replica, beat); },
                  [&](const protocol::Ready& ready) { OnReady(context, replica, ready); },
                  [&](const protocol::Withdraw& withdraw) {
-                   // If it was no longer ready, it has been offered a seat.
+                   // If it was no longer ready, it has been offered a slot.
                    if (!std::exchange(replica.ready, std::nullopt).has_value()) {
                      OnExit(context, replica, {.reason = withdraw.reason});
                    }
@@ -75,7 +76,7 @@ void Job::OnTick(const Context& context) {
   }
   Advance(context);
   ExplainWait(context);
-  UpdateChronicle(context);
+  UpdateHistory(context);
 }
 
 void Job::OnStanding(const Context& context, Replica& replica,
@@ -138,20 +139,20 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
 void Job::OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit) {
   if (!replica.member) return;
   if (exit.attempt.has_value()) search_.OnAttempt(replica.hello.replica, *exit.attempt);
-  const bool troubled = exit.trouble.has_value() && exit.trouble->quorum == quorum_->id;
-  if (troubled) Bury(context, replica, exit.trouble->dead);
+  const bool failed = exit.failure.has_value() && exit.failure->quorum == quorum_->id;
+  if (failed) RemoveDead(context, replica, exit.failure->dead);
   if (exit.settled != quorum_->id) {
     Revoke(context, absl::StrCat(replica.name(), " gave up the quorum (", exit.reason, ")"));
   } else if (!quorum_->ending && !exit.reason.empty() && !quorum_->for_trial) {
     Note(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
   }
   quorum_->ending = true;
-  if (troubled) OnTrouble(context, replica, *exit.trouble);
+  if (failed) OnFailure(context, replica, *exit.failure);
 }
 
 // Their streams stay open until the kernel has freed their memory, which can take seconds.
-void Job::Bury(const Context& context, const Replica& witness,
-               const std::vector<ReplicaName>& dead) {
+void Job::RemoveDead(const Context& context, const Replica& witness,
+                     const std::vector<ReplicaName>& dead) {
   for (const ReplicaName& name : dead) {
     Replica* replica = OwnerOf(name);
     if (replica == nullptr || replica == &witness || !replica->member) continue;
@@ -159,24 +160,25 @@ void Job::Bury(const Context& context, const Replica& witness,
   }
 }
 
-void Job::OnTrouble(const Context& context, const Replica& reporter, protocol::Trouble trouble) {
+void Job::OnFailure(const Context& context, const Replica& reporter,
+                    protocol::FailureReport failure) {
   // A death explains it all.
   const auto gone = [this](const ReplicaName& name) {
     const Replica* replica = OwnerOf(name);
     return replica == nullptr || !replica->member;
   };
-  std::erase_if(trouble.unreachable, gone);
-  std::erase_if(trouble.late, gone);
-  for (const ReplicaName& name : trouble.late) {
+  std::erase_if(failure.unreachable, gone);
+  std::erase_if(failure.late, gone);
+  for (const ReplicaName& name : failure.late) {
     absl::Time& until = OwnerOf(name)->awaited_until;
     until = std::min(until, context.now + context.settings.heartbeat_timeout);
   }
   if (std::ranges::any_of(quorum_->names, gone)) return;
-  blame_.OnTrouble({.reporter = reporter.hello.replica,
-                    .step = reporter.step(),
-                    .trouble = trouble,
-                    .members = quorum_->names},
-                   context.now, context.settings);
+  faults_.OnFailure({.reporter = reporter.hello.replica,
+                     .step = reporter.step(),
+                     .failure = failure,
+                     .members = quorum_->names},
+                    context.now, context.settings);
 }
 
 // Fits a replica that has just got its name into the latest quorum. It may tell of one that an
@@ -250,7 +252,7 @@ void Job::Advance(const Context& context) {
       .min_replicas =
           std::max(settings.min_replicas, reference != nullptr ? reference->hello.min_replicas : 1),
       .max_replicas = reference != nullptr ? reference->hello.max_replicas : 0,
-      .faults = blame_.Faults(context.now)};
+      .faults = faults_.Faults(context.now)};
 
   Decision decision = Deliberate(context, situation);
   waiting_ = std::move(decision.waiting);
@@ -280,16 +282,16 @@ Decision Job::Deliberate(const Context& context, Situation& situation) {
     if (!decision.declined.empty()) continue;
     if (!decision.quorum.has_value()) return decision;
 
-    const bool deals_samples = std::ranges::all_of(
-        decision.chosen, [](const Replica* replica) { return replica->ready->deals_samples; });
-    const auto finding = search_.Conclude(*decision.quorum, deals_samples);
+    const bool assigns_samples = std::ranges::all_of(
+        decision.chosen, [](const Replica* replica) { return replica->ready->assigns_samples; });
+    const auto finding = search_.Conclude(*decision.quorum, assigns_samples);
     if (finding.has_value()) Log(context, finding->text);
     if (!finding.has_value() || !finding->bench.has_value()) {
       search_.Plan(*decision.quorum);
       return decision;
     }
-    blame_.Bench(*finding->bench, finding->text, context.now, context.settings);
-    situation.policy.faults = blame_.Faults(context.now);
+    faults_.Bench(*finding->bench, finding->text, context.now, context.settings);
+    situation.policy.faults = faults_.Faults(context.now);
   }
 }
 
@@ -362,8 +364,8 @@ void Job::Install(const Context& context, Decision decision) {
   standby_.clear();
   search_.OnQuorum(shared);
   handovers_.OnQuorum();
-  chronicle_.OnQuorum(shared->intent.dealt_by.has_value());
-  UpdateChronicle(context);
+  history_.OnQuorum(shared->intent.assigned_by.has_value());
+  UpdateHistory(context);
 }
 
 void Job::AskForChange(const Context& context, const Selection& next) {
@@ -388,7 +390,7 @@ void Job::AskForChange(const Context& context, const Selection& next) {
 }
 
 void Job::Log(const Context& context, const std::string& line) {
-  chronicle_.Note(Printable(line, kMaxReasonBytes), context.now);
+  history_.Note(Printable(line, kMaxReasonBytes), context.now);
   context.effects.log.push_back(absl::StrCat("job ", name_, ": ", line));
 }
 

@@ -14,13 +14,13 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "lighthouse/quorum/blame.h"
-#include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
 #include "lighthouse/quorum/fault_search.h"
+#include "lighthouse/quorum/fault_tracker.h"
 #include "lighthouse/quorum/finished_runs.h"
 #include "lighthouse/quorum/formation.h"
 #include "lighthouse/quorum/handover.h"
+#include "lighthouse/quorum/job_history.h"
 #include "lighthouse/quorum/replica.h"
 #include "lighthouse/quorum/settings.h"
 #include "protocol/messages.h"
@@ -50,10 +50,10 @@ class Job {
                                                      const protocol::DismissRequest& request);
 
   // The lighthouse itself was away, so the replicas' silence meant nothing.
-  void Excuse(const Context& context);
+  void ExtendDeadlines(const Context& context);
 
   protocol::JobStatus Status(absl::Time now) const;
-  const Chronicle& chronicle() const { return chronicle_; }
+  const JobHistory& history() const { return history_; }
   bool Forgettable(absl::Time now) const { return replicas_.empty() && now >= forget_at_; }
 
  private:
@@ -93,8 +93,9 @@ class Job {
   void OnHeartbeat(const Context& context, Replica& replica, const protocol::Heartbeat& beat);
   void OnReady(const Context& context, Replica& replica, const protocol::Ready& ready);
   void OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit);
-  void Bury(const Context& context, const Replica& witness, const std::vector<ReplicaName>& dead);
-  void OnTrouble(const Context& context, const Replica& reporter, protocol::Trouble trouble);
+  void RemoveDead(const Context& context, const Replica& witness,
+                  const std::vector<ReplicaName>& dead);
+  void OnFailure(const Context& context, const Replica& reporter, protocol::FailureReport failure);
   void Resume(const Context& context, Replica& replica);
   void Revoke(const Context& context, const std::string& reason);
   void Advance(const Context& context);
@@ -109,7 +110,7 @@ class Job {
   // Telling how things stand, in job_status.cc.
   void ExplainWait(const Context& context);
   void CountSteps(const Replica& replica, const std::optional<Version>& reported);
-  void UpdateChronicle(const Context& context);
+  void UpdateHistory(const Context& context);
   Phase PhaseOf(const Replica& replica) const;
 
   // The replica whose layout and limits are the job's. Null until one has a layout.
@@ -130,7 +131,7 @@ class Job {
   uint64_t highest_counter_ = 0;
   Step known_step_;
   Departed departed_;
-  Blame blame_;
+  FaultTracker faults_;
   FaultSearch search_;
   Handovers handovers_;
   std::map<SessionId, std::string> standby_;  // Why each of these is passed over.
@@ -139,7 +140,7 @@ class Job {
   std::string waiting_;
   std::string logged_waiting_;
   absl::Time explain_at_ = absl::InfinitePast();
-  Chronicle chronicle_;
+  JobHistory history_;
 
   std::set<Run> runs_;  // Those that have taken part since the job last finished.
   bool has_finished_ = false;

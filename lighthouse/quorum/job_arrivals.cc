@@ -176,7 +176,7 @@ void Job::Finish(const Context& context, const Version& version) {
   has_finished_ = true;
   for (const auto& [session, replica] : replicas_) {
     context.effects.SendLast(session, protocol::Finished{version});
-    if (replica.has_name) chronicle_.Enter(replica.name(), Phase::kLeft, context.now, "finished");
+    if (replica.has_name) history_.Enter(replica.name(), Phase::kLeft, context.now, "finished");
   }
   known_step_ = version.step;
   runs_.clear();
@@ -184,13 +184,13 @@ void Job::Finish(const Context& context, const Version& version) {
   owners_.clear();
   quorum_.reset();
   departed_ = {};
-  blame_ = {};
+  faults_ = {};
   search_ = {};
   handovers_ = {};
   causes_.clear();
 }
 
-void Job::Excuse(const Context& context) {
+void Job::ExtendDeadlines(const Context& context) {
   const absl::Time until = context.now + context.settings.heartbeat_timeout;
   for (auto& [session, replica] : replicas_) replica.expires_at = until;
   if (quorum_.has_value()) quorum_->absent_until = until;
@@ -268,8 +268,8 @@ void Job::Remove(const Context& context, Replica& replica, const std::string& wh
   }
 
   owners_.erase(gone.hello.replica);
-  blame_.Forget(gone.hello.replica);
-  chronicle_.Enter(gone.name(), phase, context.now, Printable(what, kMaxReasonBytes));
+  faults_.Forget(gone.hello.replica);
+  history_.Enter(gone.name(), phase, context.now, Printable(what, kMaxReasonBytes));
   if (quorum_.has_value() && quorum_->names.contains(gone.hello.replica)) {
     Note(context, line);
   } else {

@@ -39,11 +39,11 @@ void Job::ExplainWait(const Context& context) {
 
 void Job::CountSteps(const Replica& replica, const std::optional<Version>& reported) {
   if (replica.member && reported.has_value() && reported->step > known_step_) {
-    chronicle_.OnSteps(reported->step - std::max<int64_t>(known_step_, 0));
+    history_.OnSteps(reported->step - std::max<int64_t>(known_step_, 0));
   }
 }
 
-void Job::UpdateChronicle(const Context& context) {
+void Job::UpdateHistory(const Context& context) {
   int members = 0;
   int training = 0;
   for (auto& [session, replica] : replicas_) {
@@ -52,10 +52,10 @@ void Job::UpdateChronicle(const Context& context) {
     members += replica.incumbent() ? 1 : 0;
     training += phase == Phase::kTraining ? 1 : 0;
     if (std::exchange(replica.phase, phase) == phase) continue;
-    chronicle_.Enter(replica.name(), phase, context.now,
-                     phase == Phase::kStandby ? standby_.at(session) : "");
+    history_.Enter(replica.name(), phase, context.now,
+                   phase == Phase::kStandby ? standby_.at(session) : "");
   }
-  chronicle_.OnTick(context.now, training, members - training);
+  history_.OnTick(context.now, training, members - training);
 }
 
 Phase Job::PhaseOf(const Replica& replica) const {
@@ -66,7 +66,7 @@ Phase Job::PhaseOf(const Replica& replica) const {
 
 protocol::JobStatus Job::Status(absl::Time now) const {
   protocol::JobStatus status = {
-      .name = name_, .step = known_step_, .waiting = waiting_, .figures = chronicle_.figures()};
+      .name = name_, .step = known_step_, .waiting = waiting_, .figures = history_.figures()};
   const bool quorum_runs = quorum_.has_value() && !quorum_->ending;
   if (quorum_runs) {
     status.state = "training";

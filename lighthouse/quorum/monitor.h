@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "lighthouse/quorum/chronicle.h"
+#include "lighthouse/quorum/job_history.h"
 #include "protocol/messages.h"
 
 namespace stayline::lighthouse {
@@ -21,7 +21,7 @@ class Monitor {
   // In the order of their names.
   virtual std::vector<protocol::JobStatus> Status() = 0;
   // Empty if there is no such job.
-  virtual std::optional<History> HistoryOf(const std::string& job, absl::Time since) = 0;
+  virtual std::optional<Timeline> TimelineOf(const std::string& job, absl::Time since) = 0;
   // Returns the replicas that it has told.
   virtual absl::StatusOr<std::vector<ReplicaName>> Dismiss(
       const protocol::DismissRequest& request) = 0;

@@ -7,8 +7,8 @@
 
 #include "absl/time/time.h"
 
-#include "lighthouse/quorum/chronicle.h"
 #include "lighthouse/quorum/effects.h"
+#include "lighthouse/quorum/job_history.h"
 #include "protocol/messages.h"
 
 namespace stayline::lighthouse {
@@ -61,7 +61,7 @@ struct Replica {
   // When it first asked for its next quorum. Giving up and asking again does not restart the clock.
   absl::Time ready_at = absl::InfiniteFuture();
   protocol::Waiting told;      // Why it waits, as far as it knows.
-  std::optional<Phase> phase;  // As far as the chronicle knows.
+  std::optional<Phase> phase;  // As far as the history knows.
 };
 
 }  // namespace stayline::lighthouse

@@ -20,7 +20,7 @@ void Rules::OnConnect(SessionId session, absl::Time now) {
 
 Effects Rules::OnMessage(SessionId session, const protocol::Upward& message, absl::Time now) {
   const auto found = sessions_.find(session);
-  if (found == sessions_.end() || found->second.musters) return {};
+  if (found == sessions_.end() || found->second.awaits_shards) return {};
   Job* const job = found->second.job;
   return Handle(now, [&](const Context& context) {
     if (job != nullptr) {
@@ -34,7 +34,7 @@ Effects Rules::OnMessage(SessionId session, const protocol::Upward& message, abs
 
 Effects Rules::OnDisconnect(SessionId session, absl::Time now) {
   const auto gone = sessions_.extract(session);
-  musters_.OnDisconnect(session);
+  rendezvous_.OnDisconnect(session);
   if (gone.empty() || gone.mapped().job == nullptr) return {};
   return Handle(now,
                 [&](const Context& context) { gone.mapped().job->OnDisconnect(context, session); });
@@ -45,12 +45,12 @@ Effects Rules::OnTick(absl::Time now) {
       now - std::exchange(ticked_at_, now) > std::max(settings_.heartbeat_timeout / 2, 2 * kTick);
   Effects effects = Handle(now, [&](const Context& context) {
     for (auto& [name, job] : jobs_) {
-      if (was_paused) job.Excuse(context);
+      if (was_paused) job.ExtendDeadlines(context);
       job.OnTick(context);
     }
-    musters_.OnTick(context.effects);
+    rendezvous_.OnTick(context.effects);
     for (const auto& [id, session] : sessions_) {
-      if (session.job == nullptr && !session.musters &&
+      if (session.job == nullptr && !session.awaits_shards &&
           now >= session.connected_at + settings_.heartbeat_timeout) {
         context.effects.closures.push_back(id);
       }
@@ -77,9 +77,9 @@ std::vector<protocol::JobStatus> Rules::Status(absl::Time now) const {
   return jobs;
 }
 
-const Chronicle* Rules::ChronicleOf(const std::string& job) const {
+const JobHistory* Rules::HistoryOf(const std::string& job) const {
   const auto found = jobs_.find(job);
-  return found == jobs_.end() ? nullptr : &found->second.chronicle();
+  return found == jobs_.end() ? nullptr : &found->second.history();
 }
 
 absl::Status Rules::Admit(const Context& context, SessionId id, const protocol::Upward& message) {
@@ -90,10 +90,10 @@ absl::Status Rules::Admit(const Context& context, SessionId id, const protocol::
     return Error(kBadArgument, "the job name '", hello->job, "' is reserved on this lighthouse");
   }
   Session& session = sessions_.at(id);
-  if (hello->muster.has_value()) {
-    session.musters = true;
+  if (hello->rendezvous.has_value()) {
+    session.awaits_shards = true;
     context.effects.deliveries.push_back({id, protocol::Welcome{settings_.heartbeat_interval()}});
-    return musters_.OnHello(id, *hello, context.effects);
+    return rendezvous_.OnHello(id, *hello, context.effects);
   }
   if (hello->shard != 0) return Error(kBadArgument, "only shard 0 speaks for a replica");
   if (jobs_.size() >= kMaxJobs && !jobs_.contains(hello->job)) {

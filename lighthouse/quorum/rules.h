@@ -16,8 +16,8 @@
 
 #include "lighthouse/quorum/effects.h"
 #include "lighthouse/quorum/job.h"
-#include "lighthouse/quorum/musters.h"
 #include "lighthouse/quorum/settings.h"
+#include "lighthouse/quorum/shard_rendezvous.h"
 #include "protocol/messages.h"
 
 namespace stayline::lighthouse {
@@ -44,12 +44,12 @@ class Rules {
 
   std::vector<protocol::JobStatus> Status(absl::Time now) const;
   // Null if there is no such job.
-  const Chronicle* ChronicleOf(const std::string& job) const;
+  const JobHistory* HistoryOf(const std::string& job) const;
 
  private:
   struct Session {
-    Job* job = nullptr;  // Null until it has said hello, and for one that musters.
-    bool musters = false;
+    Job* job = nullptr;  // Null until it has said hello, and for one that only awaits its shards.
+    bool awaits_shards = false;
     absl::Time connected_at;
   };
 
@@ -64,7 +64,7 @@ class Rules {
   absl::Time ticked_at_;
   std::map<std::string, Job> jobs_;
   FinishedRuns finished_runs_;
-  Musters musters_;
+  ShardRendezvous rendezvous_;
   std::map<SessionId, Session> sessions_;
 };
 

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "lighthouse/quorum/blame.h"
+#include "lighthouse/quorum/fault_tracker.h"
 #include "lighthouse/quorum/replica.h"
 
 namespace stayline::lighthouse {

@@ -48,7 +48,7 @@ std::string StatusAsJson(const std::vector<protocol::JobStatus>& jobs) {
   return Dump({{"jobs", std::move(all)}}, 2);
 }
 
-std::string HistoryAsJson(const History& history, absl::Time now) {
+std::string HistoryAsJson(const Timeline& history, absl::Time now) {
   const auto age = [now](absl::Time at) { return absl::ToInt64Milliseconds(now - at); };
   Json replicas = Json::array();
   for (const auto& [name, changes] : history.replicas) {

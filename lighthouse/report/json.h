@@ -8,13 +8,13 @@
 
 #include "absl/time/time.h"
 
-#include "lighthouse/quorum/chronicle.h"
+#include "lighthouse/quorum/job_history.h"
 #include "protocol/messages.h"
 
 namespace stayline::lighthouse {
 
 std::string StatusAsJson(const std::vector<protocol::JobStatus>& jobs);
-std::string HistoryAsJson(const History& history, absl::Time now);
+std::string HistoryAsJson(const Timeline& history, absl::Time now);
 
 }  // namespace stayline::lighthouse
 

@@ -57,7 +57,7 @@ class GrpcServer final : public Server {
  public:
   explicit GrpcServer(const Options& options)
       : address_(options.bind), sessions_(options.settings), adapter_(options.adapter) {
-    if (adapter_ != nullptr) desks_.push_back(adapter_.get());
+    if (adapter_ != nullptr) services_.push_back(adapter_.get());
   }
 
   ~GrpcServer() override {
@@ -65,7 +65,7 @@ class GrpcServer final : public Server {
     {
       const MutexLock lock(mutex_);
       stopping_ = true;
-      for (Desk* desk : desks_) desk->Close();
+      for (Service* service : services_) service->Close();
     }
     server_->Shutdown(std::chrono::system_clock::now());
     thread_.join();
@@ -84,7 +84,7 @@ class GrpcServer final : public Server {
     builder.AddListeningPort(address_.ToString(), CredentialsOf(options.tls), &port);
     const MutexLock lock(mutex_);
     builder.RegisterService(&health_);
-    for (Desk* desk : desks_) builder.RegisterService(&desk->service());
+    for (Service* service : services_) builder.RegisterService(&service->service());
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_ == nullptr && !options.tls.cert.empty()) {
@@ -95,7 +95,7 @@ class GrpcServer final : public Server {
     address_.port = static_cast<uint16_t>(port);
 
     calls_.emplace(*queue_, options.token);
-    for (Desk* desk : desks_) desk->Open(*calls_);
+    for (Service* service : services_) service->Open(*calls_);
     ServeOperators(*calls_);
     thread_ = std::thread([this] { Serve(); });
     return absl::OkStatus();
@@ -108,10 +108,10 @@ class GrpcServer final : public Server {
     return StatusLocked();
   }
 
-  std::optional<History> HistoryOf(const std::string& job, absl::Time since) override {
+  std::optional<Timeline> TimelineOf(const std::string& job, absl::Time since) override {
     const MutexLock lock(mutex_);
-    const Chronicle* chronicle = DeskOf(job).ChronicleOf(job);
-    return chronicle == nullptr ? std::nullopt : std::optional(chronicle->Since(since));
+    const JobHistory* history = ServiceOf(job).HistoryOf(job);
+    return history == nullptr ? std::nullopt : std::optional(history->Since(since));
   }
 
   absl::StatusOr<std::vector<ReplicaName>> Dismiss(
@@ -136,8 +136,8 @@ class GrpcServer final : public Server {
       const MutexLock lock(mutex_);
       if (event) (*static_cast<Completion*>(tag))(ok);
       if (const absl::Time now = SteadyNow(); now >= tick_at) {
-        for (Desk* desk : desks_) {
-          if (!stopping_) desk->OnTick(now);
+        for (Service* service : services_) {
+          if (!stopping_) service->OnTick(now);
         }
         ticked_at_micros_ = absl::ToUnixMicros(now);
         tick_at = SteadyNow() + Rules::kTick;
@@ -163,7 +163,7 @@ class GrpcServer final : public Server {
 
   absl::StatusOr<health::HealthCheckResponse> HealthOf(const std::string& service) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!service.empty() && std::ranges::count(desks_, service, &Desk::service_name) == 0) {
+    if (!service.empty() && std::ranges::count(services_, service, &Service::service_name) == 0) {
       return absl::NotFoundError("there is no such service");
     }
     health::HealthCheckResponse reply;
@@ -174,8 +174,8 @@ class GrpcServer final : public Server {
 
   std::vector<protocol::JobStatus> StatusLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::vector<protocol::JobStatus> jobs;
-    for (const Desk* desk : desks_) {
-      std::ranges::move(desk->Status(SteadyNow()), std::back_inserter(jobs));
+    for (const Service* service : services_) {
+      std::ranges::move(service->Status(SteadyNow()), std::back_inserter(jobs));
     }
     std::ranges::sort(jobs, {}, &protocol::JobStatus::name);
     return jobs;
@@ -184,11 +184,11 @@ class GrpcServer final : public Server {
   absl::StatusOr<std::vector<ReplicaName>> DismissLocked(const protocol::DismissRequest& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (stopping_) return Error(kPeerLost, "the lighthouse is stopping");
-    return DeskOf(request.job).Dismiss(request);
+    return ServiceOf(request.job).Dismiss(request);
   }
 
-  Desk& DeskOf(const std::string& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (adapter_ != nullptr && adapter_->ChronicleOf(job) != nullptr) return *adapter_;
+  Service& ServiceOf(const std::string& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (adapter_ != nullptr && adapter_->HistoryOf(job) != nullptr) return *adapter_;
     return sessions_;
   }
 
@@ -200,8 +200,8 @@ class GrpcServer final : public Server {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   health::Health::AsyncService health_;
   Sessions sessions_ ABSL_GUARDED_BY(mutex_);
-  const std::shared_ptr<Desk> adapter_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Desk*> desks_ ABSL_GUARDED_BY(mutex_) = {&sessions_};
+  const std::shared_ptr<Service> adapter_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Service*> services_ ABSL_GUARDED_BY(mutex_) = {&sessions_};
   std::optional<Calls> calls_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;

@@ -12,7 +12,7 @@
 
 namespace stayline::lighthouse {
 
-class Desk;
+class Service;
 
 // The rules behind gRPC, with one thread for all calls. Destroying it revokes nothing: running
 // quorums train on.
@@ -23,7 +23,7 @@ class Server : public Monitor {
     net::Token token;
     net::Tls tls;  // Used if it has a certificate.
     Settings settings;
-    std::shared_ptr<Desk> adapter;  // A further service, if any.
+    std::shared_ptr<Service> adapter;  // A further service, if any.
   };
 
   static absl::StatusOr<std::unique_ptr<Server>> Start(const Options& options);

@@ -59,7 +59,7 @@ void SessionCall::OnOpened(bool ok) {
 
 void SessionCall::OnRead(bool ok) {
   if (!ok) return End(absl::OkStatus());
-  const absl::Duration pause = Charge();
+  const absl::Duration pause = Suspicion();
   if (paused_at_ - flooding_since_ > kLongestFlood) {
     LogWarning("cut off ", context_.peer(), ", which sends without pause");
     return End(Error(kExhausted, "the session sends too much"));
@@ -78,7 +78,7 @@ void SessionCall::OnRead(bool ok) {
   }
 }
 
-absl::Duration SessionCall::Charge() {
+absl::Duration SessionCall::Suspicion() {
   const absl::Time now = SteadyNow();
   const auto prices = static_cast<int64_t>(1 + (received_.Length() / kBytesForThePrice));
   charged_until_ = std::max(charged_until_, now) + prices * kPrice;

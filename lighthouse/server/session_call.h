@@ -45,7 +45,7 @@ class SessionCall {
   void OnRead(bool ok);
   void OnWritten(bool ok);
   // For the message just received. Returns how long the next has to wait.
-  absl::Duration Charge();
+  absl::Duration Suspicion();
   void End(const absl::Status& status);
   // Starts the next write or the end of the stream, and releases the call when all is done.
   void Pump();

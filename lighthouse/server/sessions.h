@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "lighthouse/quorum/rules.h"
-#include "lighthouse/server/desk.h"
+#include "lighthouse/server/service.h"
 #include "lighthouse/server/session_call.h"
 
 namespace stayline::lighthouse {
 
-// The desk of Stayline's own replicas: their streams, and the rules.
-class Sessions final : public Desk, SessionCall::Owner {
+// The service of Stayline's own replicas: their streams, and the rules.
+class Sessions final : public Service, SessionCall::Owner {
  public:
   explicit Sessions(const Settings& settings);
 
@@ -27,8 +27,8 @@ class Sessions final : public Desk, SessionCall::Owner {
   std::vector<protocol::JobStatus> Status(absl::Time now) const override {
     return rules_.Status(now);
   }
-  const Chronicle* ChronicleOf(const std::string& job) const override {
-    return rules_.ChronicleOf(job);
+  const JobHistory* HistoryOf(const std::string& job) const override {
+    return rules_.HistoryOf(job);
   }
   absl::StatusOr<std::vector<ReplicaName>> Dismiss(
       const protocol::DismissRequest& request) override;

@@ -11,8 +11,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
-#include "lighthouse/server/desk.h"
-#include "lighthouse/torchft/roster.h"
+#include "lighthouse/server/service.h"
+#include "lighthouse/torchft/participants.h"
 #include "stayline/wire/torchft.grpc.pb.h"
 
 namespace stayline::lighthouse::torchft {
@@ -20,7 +20,7 @@ namespace {
 
 using ::torchft::Nothing;
 using ::torchft::QuorumReply;
-using Service = ::torchft::LighthouseService::AsyncService;
+using AsyncService = ::torchft::LighthouseService::AsyncService;
 
 // A replica that obeys dies before it answers, so the outcome says nothing.
 class KillCall {
@@ -47,12 +47,12 @@ class KillCall {
   Completion on_done_;
 };
 
-class Adapter final : public Desk {
+class Adapter final : public Service {
  public:
   // Ids that begin at the time are not those of an earlier lighthouse, whose keys a store still
   // has.
   explicit Adapter(const Settings& settings)
-      : roster_(settings, absl::ToUnixMillis(absl::Now()), SteadyNow()) {}
+      : participants_(settings, absl::ToUnixMillis(absl::Now()), SteadyNow()) {}
 
   grpc::Service& service() override { return service_; }
   std::string service_name() const override {
@@ -61,14 +61,14 @@ class Adapter final : public Desk {
 
   void Open(Calls& calls) override {
     calls_ = &calls;
-    calls.Serve(service_, &Service::RequestQuorum, Calls::Access::kOpen,
+    calls.Serve(service_, &AsyncService::RequestQuorum, Calls::Access::kOpen,
                 std::bind_front(&Adapter::OnQuorum, this));
-    calls.Serve(service_, &Service::RequestHeartbeat, Calls::Access::kOpen,
+    calls.Serve(service_, &AsyncService::RequestHeartbeat, Calls::Access::kOpen,
                 std::bind_front(&Adapter::OnHeartbeat, this));
   }
 
   void OnTick(absl::Time now) override {
-    const Roster::Outcome outcome = roster_.Advance(now);
+    const Participants::Outcome outcome = participants_.Advance(now);
     for (const std::string& line : outcome.log) LogInfo("job ", kJob, ": ", line);
     for (const std::string& id : outcome.dead) Answer(id, Error(kPeerLost, "it fell silent"));
     if (!outcome.quorum.has_value()) return;
@@ -88,11 +88,11 @@ class Adapter final : public Desk {
   }
 
   std::vector<protocol::JobStatus> Status(absl::Time now) const override {
-    return {roster_.Status(now)};
+    return {participants_.Status(now)};
   }
 
-  const Chronicle* ChronicleOf(const std::string& job) const override {
-    return job == kJob ? &roster_.chronicle() : nullptr;
+  const JobHistory* HistoryOf(const std::string& job) const override {
+    return job == kJob ? &participants_.history() : nullptr;
   }
 
   absl::StatusOr<std::vector<ReplicaName>> Dismiss(
@@ -100,13 +100,13 @@ class Adapter final : public Desk {
     if (!request.kill) return Error(kUnsupported, "torchft's replicas can be killed, not drained");
     std::vector<ReplicaName> names = request.replicas;
     if (request.replicas.empty()) {
-      for (const protocol::ReplicaStatus& replica : roster_.Status(SteadyNow()).replicas) {
+      for (const protocol::ReplicaStatus& replica : participants_.Status(SteadyNow()).replicas) {
         if (replica.step.has_value()) names.push_back(replica.name);
       }
     }
     std::vector<net::HostPort> addresses;
     for (const ReplicaName& name : names) {
-      const ::torchft::Member* member = roster_.Find(name.text);
+      const ::torchft::Member* member = participants_.Find(name.text);
       if (member == nullptr) {
         return Error(kBadArgument, "no replica '", name.text, "' of torchft's has asked to join");
       }
@@ -121,18 +121,19 @@ class Adapter final : public Desk {
 
   void OnQuorum(const ::torchft::QuorumRequest& request, const Respond<QuorumReply>& respond) {
     const absl::Time now = SteadyNow();
-    const absl::Status taken = closed_ ? Stopping() : roster_.OnCall(request.requester(), now);
+    const absl::Status taken =
+        closed_ ? Stopping() : participants_.OnCall(request.requester(), now);
     if (!taken.ok()) return respond(taken);
     const std::string& id = request.requester().replica_id();
     Answer(id, Error(kAborted, "the replica has asked again"));
     held_[id] = respond;
     // Advancing looks at all replicas, so in a large job only the last to call does not wait for a
     // tick.
-    if (roster_.size() <= 64 || held_.size() == roster_.size()) OnTick(now);
+    if (participants_.size() <= 64 || held_.size() == participants_.size()) OnTick(now);
   }
 
   void OnHeartbeat(const ::torchft::HeartbeatRequest& request, const Respond<Nothing>& respond) {
-    const absl::Status taken = roster_.OnHeartbeat(request.replica_id(), SteadyNow());
+    const absl::Status taken = participants_.OnHeartbeat(request.replica_id(), SteadyNow());
     taken.ok() ? respond(Nothing()) : respond(taken);
   }
 
@@ -140,8 +141,8 @@ class Adapter final : public Desk {
     if (const auto held = held_.extract(id)) held.mapped()(reply);
   }
 
-  Service service_;
-  Roster roster_;
+  AsyncService service_;
+  Participants participants_;
   Calls* calls_ = nullptr;
   bool closed_ = false;
   std::map<std::string, Respond<QuorumReply>> held_;
@@ -149,7 +150,7 @@ class Adapter final : public Desk {
 
 }  // namespace
 
-std::shared_ptr<Desk> MakeAdapter(const Settings& settings) {
+std::shared_ptr<Service> MakeAdapter(const Settings& settings) {
   return std::make_shared<Adapter>(settings);
 }
 

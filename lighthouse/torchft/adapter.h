@@ -15,7 +15,7 @@ inline constexpr const char* kJob = "torchft";
 inline constexpr absl::Duration kDefaultHeartbeatTimeout = absl::Seconds(5);
 
 // Serves torchft's LighthouseService, to anybody: its clients cannot send a token.
-std::shared_ptr<Desk> MakeAdapter(const Settings& settings);
+std::shared_ptr<Service> MakeAdapter(const Settings& settings);
 
 }  // namespace stayline::lighthouse::torchft
 

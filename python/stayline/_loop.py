@@ -56,7 +56,7 @@ class Loop:
         self.core = core
         self.participants: list[Participant] = []
         # The step as it is now, and as it began. They differ once it has been kept through a loss.
-        self.info = self.dealt = core.step()
+        self.info = self.assigned = core.step()
         self.number = 0
         self.batches = 0
         # Counts the steps that this process has begun, whatever came of them.
@@ -117,7 +117,7 @@ class Loop:
             self.info = self._between_steps(self.core.start_step, training=True)
         else:
             self.info = self._between_steps(lambda: self.core.start_read_only_step(read_only_label))
-        self.dealt = self.info
+        self.assigned = self.info
         self.number = self.info.number
         self.whole = read_only_label is None and not self.local
         self.signals.follow()
@@ -238,7 +238,7 @@ class Loop:
         self._between_steps(lambda: self.core.finish(audit))
         self.armed, self.finished = False, True
         self.signals.release()
-        self.info = self.dealt = self.core.step()
+        self.info = self.assigned = self.core.step()
         self.number = self.info.number
 
     def _between_steps(self, call: Callable[[], _T], training: bool = False) -> _T:

@@ -93,11 +93,11 @@ class Reducer:
         self.reduced = list(self._buckets)
         for bucket in self._buckets[self._sent :]:
             self._launch(bucket, weight, blocking=True)
-        count, dealt = len(self._parameters), self._loop.dealt
-        own = bytearray(count + len(dealt.members)) + flags
+        count, assigned = len(self._parameters), self._loop.assigned
+        own = bytearray(count + len(assigned.members)) + flags
         for index, slot in self.slots.items():
             own[index] = slot.use
-        own[count + dealt.rank] = _IN_BACKWARD if in_backward else _WAITING
+        own[count + assigned.rank] = _IN_BACKWARD if in_backward else _WAITING
         found = self._greatest(own)
         if found is not None and len(self._planned) < count:
             unplanned = (i for i in range(count) if found[i] and i not in self._planned)
@@ -111,10 +111,10 @@ class Reducer:
             return None
         # A parameter that no replica has used gets no gradient, so that the optimizer leaves it.
         self._publish(found)
-        parts = found[count : count + len(dealt.members)]
+        parts = found[count : count + len(assigned.members)]
         return Round(
             found[count + len(parts) :],
-            counted=parts[dealt.rank] > 0,
+            counted=parts[assigned.rank] > 0,
             with_samples=len(parts) - parts.count(0),
             in_backward=parts.count(_IN_BACKWARD),
         )

@@ -198,5 +198,5 @@ class Rounds:
         self._confers |= self._thorough or first_step or several
         if deferred and result.in_backward and self.phase is Phase.IN_LOADER:
             loop.veto(_RETRY)
-        elif not result.with_samples and members < len(loop.dealt.members):
+        elif not result.with_samples and members < len(loop.assigned.members):
             loop.veto("the replicas that had the step's samples are lost")

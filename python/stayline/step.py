@@ -113,7 +113,11 @@ class Step:
         return result
 
     def __enter__(self) -> "Step":
-        if self._loop.dealt is not self._info or self._loop.is_open or self._committed is not None:
+        if (
+            self._loop.assigned is not self._info
+            or self._loop.is_open
+            or self._committed is not None
+        ):
             raise BadArgumentError("a step can be entered once, and only before the next is taken")
         self._loop.begin()
         self._loop.scoped = True
@@ -146,8 +150,8 @@ class Step:
 
     @property
     def _now(self) -> _core.StepInfo:
-        return self._loop.info if self._loop.dealt is self._info else self._at_end
+        return self._loop.info if self._loop.assigned is self._info else self._at_end
 
     def _require_open(self, what: str) -> None:
-        if not self._loop.scoped or self._loop.dealt is not self._info:
+        if not self._loop.scoped or self._loop.assigned is not self._info:
             raise BadArgumentError(f"step.{what} belongs inside `with step:`")

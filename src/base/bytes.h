@@ -16,7 +16,7 @@ static_assert(std::endian::native == std::endian::little, "the wire formats are 
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
-// A struct that can be sent as it is: no padding, no pointers to mend.
+// A struct that can be sent as it is: no padding, no pointers to relocate.
 template <typename T>
 concept WireStruct = std::has_unique_object_representations_v<T>;
 

@@ -87,7 +87,7 @@ class GrpcLink final : public Link {
       if (received.has_welcome()) KeepFromForks(call);
       {
         const MutexLock lock(mutex_);
-        over_ |= received.has_finished() || received.has_refused() || received.has_mustered();
+        over_ |= received.has_finished() || received.has_refused() || received.has_shards_met();
         if (const auto* welcome = std::get_if<protocol::Welcome>(&*message)) {
           heartbeat_interval_ = std::max(welcome->heartbeat_interval, absl::Milliseconds(1));
           changed_.NotifyAll();

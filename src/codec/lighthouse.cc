@@ -36,22 +36,22 @@ protocol::Heartbeat Get(const wire::Heartbeat& in) {
 void Put(const protocol::Intent& in, wire::Intent* out) {
   out->set_kind(static_cast<wire::Intent::Kind>(in.kind));
   out->set_label(in.label);
-  if (in.dealt_by.has_value()) Encode(*in.dealt_by, out->mutable_dealt_by());
+  if (in.assigned_by.has_value()) Encode(*in.assigned_by, out->mutable_assigned_by());
   out->set_underway(in.underway);
 }
 protocol::Intent Get(const wire::Intent& in) {
   return {static_cast<protocol::StepKind>(in.kind()), Text(in.label()),
-          DecodeIf(in.has_dealt_by(), in.dealt_by()), in.underway() && in.has_dealt_by()};
+          DecodeIf(in.has_assigned_by(), in.assigned_by()), in.underway() && in.has_assigned_by()};
 }
 
 void Put(const protocol::Handles& in, wire::Handles* out) {
   out->set_group(in.group);
   out->set_vote(in.vote);
   out->set_heal(in.heal);
-  out->set_life(in.life);
+  out->set_liveness(in.liveness);
 }
 protocol::Handles Get(const wire::Handles& in) {
-  return {in.group(), in.vote(), in.heal(), in.life()};
+  return {in.group(), in.vote(), in.heal(), in.liveness()};
 }
 
 void Put(const protocol::Attempt& in, wire::Attempt* out) {
@@ -99,19 +99,19 @@ void Put(const protocol::Exit& in, wire::Exit* out) {
   if (in.attempt.has_value()) Put(*in.attempt, out->mutable_attempt());
   if (in.settled.has_value()) Encode(*in.settled, out->mutable_settled());
   out->set_reason(Text(in.reason));
-  if (!in.trouble.has_value()) return;
-  Encode(in.trouble->quorum, out->mutable_trouble()->mutable_quorum());
-  Encode(in.trouble->unreachable, out->mutable_trouble()->mutable_unreachable());
-  Encode(in.trouble->late, out->mutable_trouble()->mutable_late());
-  Encode(in.trouble->dead, out->mutable_trouble()->mutable_dead());
+  if (!in.failure.has_value()) return;
+  Encode(in.failure->quorum, out->mutable_failure()->mutable_quorum());
+  Encode(in.failure->unreachable, out->mutable_failure()->mutable_unreachable());
+  Encode(in.failure->late, out->mutable_failure()->mutable_late());
+  Encode(in.failure->dead, out->mutable_failure()->mutable_dead());
 }
 protocol::Exit Get(const wire::Exit& in) {
   protocol::Exit out = {DecodeIf(in.has_settled(), in.settled()), Text(in.reason())};
   if (in.has_attempt()) out.attempt = Get(in.attempt());
-  if (in.has_trouble()) {
-    const wire::Trouble& trouble = in.trouble();
-    out.trouble = {Decode(trouble.quorum()), Decode(trouble.unreachable()), Decode(trouble.late()),
-                   Decode(trouble.dead())};
+  if (in.has_failure()) {
+    const wire::FailureReport& failure = in.failure();
+    out.failure = {Decode(failure.quorum()), Decode(failure.unreachable()), Decode(failure.late()),
+                   Decode(failure.dead())};
   }
   return out;
 }
@@ -135,7 +135,7 @@ void Put(const protocol::Hello& in, wire::Hello* out) {
     out->mutable_predecessor()->set_begun(in.predecessor->begun);
     out->mutable_predecessor()->set_open(in.predecessor->open);
   }
-  if (in.muster.has_value()) out->set_muster(*in.muster);
+  if (in.rendezvous.has_value()) out->set_rendezvous(*in.rendezvous);
   out->set_protocol_version(in.protocol_version);
 }
 protocol::Hello Get(const wire::Hello& in) {
@@ -156,7 +156,7 @@ protocol::Hello Get(const wire::Hello& in) {
   if (const wire::LastStep& last = in.predecessor(); in.has_predecessor()) {
     out.predecessor = {Bounded(last.held()), Bounded(last.begun()), last.open()};
   }
-  if (in.has_muster()) out.muster = in.muster();
+  if (in.has_rendezvous()) out.rendezvous = in.rendezvous();
   return out;
 }
 
@@ -181,7 +181,7 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
   out->set_slack_ms(absl::ToInt64Milliseconds(in.slack));
   out->set_awaits_first(in.awaits_first);
   out->set_leads(in.leads);
-  out->set_deals_samples(in.deals_samples);
+  out->set_assigns_samples(in.assigns_samples);
   Put(in.checkpoints, out->mutable_checkpoints());
 }
 protocol::Ready Get(const wire::Ready& in) {
@@ -194,7 +194,7 @@ protocol::Ready Get(const wire::Ready& in) {
                          .slack = absl::Milliseconds(static_cast<double>(in.slack_ms())),
                          .awaits_first = in.awaits_first(),
                          .leads = in.leads(),
-                         .deals_samples = in.deals_samples(),
+                         .assigns_samples = in.assigns_samples(),
                          .checkpoints = Get(in.checkpoints())};
   for (const wire::Handles& shard : in.siblings()) out.shards.push_back(Get(shard));
   return out;
@@ -352,7 +352,7 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Released& in) { out.mutable_released()->set_saver(in.saver.text); },
           [&](const protocol::Drain&) { out.mutable_drain(); },
           [&](const protocol::Kill&) { out.mutable_kill(); },
-          [&](const protocol::Mustered& in) { out.mutable_mustered()->set_handle(in.handle); },
+          [&](const protocol::ShardsMet& in) { out.mutable_shards_met()->set_handle(in.handle); },
           [&](const protocol::Declined& in) {
             out.mutable_declined()->set_sequence(in.sequence);
             out.mutable_declined()->set_reason(Text(in.reason));
@@ -392,8 +392,8 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::Drain{};
     case wire::Downward::kKill:
       return protocol::Kill{};
-    case wire::Downward::kMustered:
-      return protocol::Mustered{message.mustered().handle()};
+    case wire::Downward::kShardsMet:
+      return protocol::ShardsMet{message.shards_met().handle()};
     case wire::Downward::kDeclined:
       return protocol::Declined{message.declined().sequence(), Text(message.declined().reason())};
     case wire::Downward::KIND_NOT_SET:

@@ -41,7 +41,7 @@ class StatusPage {
     std::atomic<bool> open;        // which has not committed,
     std::atomic<bool> searchable;  // has a sampler,
     std::atomic<bool> trial;       // and is a trial.
-    std::atomic<int64_t> commits;  // In all of its lives.
+    std::atomic<int64_t> commits;  // In all of its incarnations.
     // The last checkpoint that it wrote or loaded.
     std::atomic<int64_t> saved_step;
     std::array<char, PATH_MAX> saved_in;

@@ -38,7 +38,7 @@ absl::StatusOr<std::vector<std::string>> BadSamples::Review(const StepInfo& step
     const int64_t count = hooks_->skipped() + std::ssize(skips) + 1;
     if (count > max_skipped_) {
       return stop(kBadSample, name, " fails wherever it is tried: ", reason,
-                  ". Mend it, or resume with ", "max_skipped_samples, which is ", max_skipped_,
+                  ". Fix it, or resume with ", "max_skipped_samples, which is ", max_skipped_,
                   ", at ", count, " or more");
     }
     skips.push_back(absl::StrCat("skipped ", name, ": ", reason));

@@ -20,13 +20,13 @@ CheckpointLoader::CheckpointLoader(bool resume_anyway, Equipment& equipment, Cou
     : resume_anyway_(resume_anyway),
       equipment_(equipment),
       council_(council),
-      on_progress_([&council] { council.crew().NoteProgress(); }) {}
+      on_progress_([&council] { council.shards().NoteProgress(); }) {}
 
-absl::StatusOr<bool> CheckpointLoader::HasNewerThan(const protocol::Seat& seat) {
+absl::StatusOr<bool> CheckpointLoader::HasNewerThan(const protocol::QuorumSlot& slot) {
   // Survivors stay off the disk after an ordinary failure. A joiner always looks, for the others
   // may be stragglers, and a new lighthouse does not know how far the job had come.
-  const protocol::Quorum& quorum = *seat.quorum;
-  const bool goes_on = seat.self().holds && quorum.version.committed_by.counter > 0 &&
+  const protocol::Quorum& quorum = *slot.quorum;
+  const bool goes_on = slot.self().holds && quorum.version.committed_by.counter > 0 &&
                        quorum.lost_step <= quorum.version.step;
   if (goes_on) return false;
   ASSIGN_OR_RETURN(const std::optional<Found> newest, Candidate(quorum.version.step));
@@ -34,21 +34,21 @@ absl::StatusOr<bool> CheckpointLoader::HasNewerThan(const protocol::Seat& seat) 
 }
 
 absl::StatusOr<std::optional<CheckpointLoader::Found>> CheckpointLoader::Candidate(Step step) {
-  const crew::Note note = council_.crew().Settle("look for a checkpoint", {}, [&](auto) {
+  const shards::Note note = council_.shards().Settle("look for a checkpoint", {}, [&](auto) {
     std::optional<Found> newest;
     for (const checkpoint::Folder* folder : equipment_.folders()) {
       const bool of_job = equipment_.job_folder.has_value() && folder == &*equipment_.job_folder;
       const absl::StatusOr<std::vector<Version>> versions = folder->List();
-      if (of_job && !versions.ok()) return crew::Note{versions.status()};
+      if (of_job && !versions.ok()) return shards::Note{versions.status()};
       for (const Version& version : versions.value_or(std::vector<Version>())) {
         const Found found = {version, of_job};
         if (version.step > step && !rejected_.contains(found) && found > newest) newest = found;
       }
     }
-    return crew::Note{.data = newest.has_value() ? crew::Pack<Found>({&*newest, 1}) : ""};
+    return shards::Note{.data = newest.has_value() ? shards::Pack<Found>({&*newest, 1}) : ""};
   });
   RETURN_IF_ERROR(note.status);
-  const std::vector<Found> found = crew::Unpack<Found>(note.data);
+  const std::vector<Found> found = shards::Unpack<Found>(note.data);
   return found.empty() ? std::nullopt : std::optional(found[0]);
 }
 
@@ -75,7 +75,8 @@ absl::StatusOr<bool> CheckpointLoader::Resume(const protocol::Quorum& quorum) {
       }
       return reader->Verify(on_progress_);
     };
-    const absl::Status whole = council_.crew().Agree("check a checkpoint", Annotate(check(), path));
+    const absl::Status whole =
+        council_.shards().Agree("check a checkpoint", Annotate(check(), path));
     if (whole.ok()) {
       RETURN_IF_ERROR(Annotate(Load(*reader), "cannot resume from ", path));
       ReportResume(quorum, *found);
@@ -87,7 +88,7 @@ absl::StatusOr<bool> CheckpointLoader::Resume(const protocol::Quorum& quorum) {
     if (whole.code() != kAborted && whole.code() != kCorrupt) {
       return Annotate(whole, "cannot resume");
     }
-    if (council_.crew().leads()) LogWarning("a checkpoint is passed over: ", whole.message());
+    if (council_.shards().leads()) LogWarning("a checkpoint is passed over: ", whole.message());
     if (whole.code() == kCorrupt) damage.Update(whole);
     rejected_.insert(*found);
   }
@@ -150,7 +151,7 @@ absl::Status CheckpointLoader::CheckFits(heal::Snapshot& manifest) const {
 
 void CheckpointLoader::ReportResume(const protocol::Quorum& quorum, const Found& loaded) {
   const Step step = loaded.version.step;
-  if (council_.crew().leads()) equipment_.page.SetSaved(step, FolderOf(loaded).path());
+  if (council_.shards().leads()) equipment_.page.SetSaved(step, FolderOf(loaded).path());
   equipment_.events.Tell({.kind = Event::Kind::kHeal,
                           .step = step,
                           .quorum = quorum.id,

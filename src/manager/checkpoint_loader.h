@@ -21,10 +21,10 @@ class CheckpointLoader {
  public:
   CheckpointLoader(bool resume_anyway, Equipment& equipment, Council& council);
 
-  // Whether a folder may have something newer than what the seat's quorum would start from.
-  absl::StatusOr<bool> HasNewerThan(const protocol::Seat& seat);
+  // Whether a folder may have something newer than what the slot's quorum would start from.
+  absl::StatusOr<bool> HasNewerThan(const protocol::QuorumSlot& slot);
   // Loads the newest such checkpoint that is whole on all shards, and returns whether there was
-  // one. The replica must have no seat.
+  // one. The replica must have no slot.
   absl::StatusOr<bool> Resume(const protocol::Quorum& quorum);
   // The same for a replica whose healing broke off midway: with no state it can found no quorum.
   absl::StatusOr<bool> ResumeIfStateless();

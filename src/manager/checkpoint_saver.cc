@@ -32,7 +32,7 @@ bool Has(const Folder& folder, Step step) {
 CheckpointSaver::CheckpointSaver(Equipment& equipment, Council& council)
     : equipment_(equipment),
       council_(council),
-      on_progress_([&council] { council.crew().NoteProgress(); }) {}
+      on_progress_([&council] { council.shards().NoteProgress(); }) {}
 
 bool CheckpointSaver::HasFrom(Step step) const {
   return std::ranges::any_of(equipment_.folders(), [step](const Folder* folder) {
@@ -62,10 +62,10 @@ absl::StatusOr<CheckpointSaver::Result> CheckpointSaver::Save() {
     const absl::Status written = Write(*folder, *snapshot, asked ? keep : 1);
     if (written.ok()) {
       saved_[folder] = version;
-      if (council_.crew().leads()) equipment_.page.SetSaved(version.step, folder->path());
+      if (council_.shards().leads()) equipment_.page.SetSaved(version.step, folder->path());
       return Result{result.as_asked};
     }
-    if (council_.crew().leads()) {
+    if (council_.shards().leads()) {
       LogWarning("no checkpoint was saved, and earlier ones stay: ", written.message());
     }
     if (asked) result.as_asked = written;
@@ -107,9 +107,9 @@ absl::Status CheckpointSaver::Write(const Folder& folder, const heal::Snapshot& 
   if (written.ok()) {
     written = Annotate(checkpoint::Write(draft, folder.owner(), snapshot, on_progress_), path);
   }
-  crew::Crew& crew = council_.crew();
-  RETURN_IF_ERROR(crew.Agree("write a checkpoint", written));
-  RETURN_IF_ERROR(crew.Agree("publish it", Annotate(folder.Publish(draft, version), path)));
+  shards::ShardGroup& shards = council_.shards();
+  RETURN_IF_ERROR(shards.Agree("write a checkpoint", written));
+  RETURN_IF_ERROR(shards.Agree("publish it", Annotate(folder.Publish(draft, version), path)));
   Prune(folder, version, keep);
   equipment_.events.Tell(
       {.kind = Event::Kind::kCheckpoint,
@@ -122,13 +122,13 @@ absl::Status CheckpointSaver::Write(const Folder& folder, const heal::Snapshot& 
 
 // An older checkpoint counts towards `keep` only once all shards have read it through.
 void CheckpointSaver::Prune(const Folder& folder, const Version& latest, int keep) {
-  crew::Crew& crew = council_.crew();
-  const crew::Note listed = crew.Settle("prune its checkpoints", {}, [&](auto) {
+  shards::ShardGroup& shards = council_.shards();
+  const shards::Note listed = shards.Settle("prune its checkpoints", {}, [&](auto) {
     std::vector<Version> older = VersionsIn(folder);
     std::erase_if(older, [&](const Version& version) { return version >= latest; });
-    return crew::Note{.data = crew::Pack<Version>(older)};
+    return shards::Note{.data = shards::Pack<Version>(older)};
   });
-  const std::vector<Version> older = crew::Unpack<Version>(listed.data);
+  const std::vector<Version> older = shards::Unpack<Version>(listed.data);
   if (!listed.status.ok() || std::ssize(older) < keep) return;
   Version oldest_kept = latest;
   for (const Version& version : older) {
@@ -138,7 +138,7 @@ void CheckpointSaver::Prune(const Folder& folder, const Version& latest, int kee
                        checkpoint::Reader::Open(folder.PathOf(version), folder.owner()));
       return reader.Verify(on_progress_);
     };
-    keep -= crew.Agree("check a checkpoint", verify()).ok() ? 1 : 0;
+    keep -= shards.Agree("check a checkpoint", verify()).ok() ? 1 : 0;
     oldest_kept = version;
   }
   folder.RemoveBefore(oldest_kept);

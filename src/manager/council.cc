@@ -14,21 +14,21 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/suspects.h"
 #include "codec/lighthouse.h"
-#include "group/suspects.h"
 #include "manager/settings.h"
 
 namespace stayline {
 namespace {
 
-using crew::Note;
-using crew::Pack;
-using crew::Unpack;
 using protocol::Ballot;
 using protocol::Choice;
 using protocol::Evidence;
 using protocol::Intent;
 using protocol::MemberRules;
+using shards::Note;
+using shards::Pack;
+using shards::Unpack;
 using Notes = std::span<const Note>;
 
 std::string TopicOf(const Intent& intent) {
@@ -36,51 +36,52 @@ std::string TopicOf(const Intent& intent) {
   return intent.kind == protocol::StepKind::kTrain ? "train" : "finish";
 }
 
-std::optional<protocol::Trouble> TroubleIn(const protocol::Quorum& quorum,
-                                           const absl::Status& error,
-                                           const absl::Status& interruption) {
-  const auto names = [&](const absl::Status& report, Charge charge) {
-    std::vector<ReplicaName> accused;
-    for (const Rank rank : Accused(report, charge)) {
+std::optional<protocol::FailureReport> FailureIn(const protocol::Quorum& quorum,
+                                                 const absl::Status& error,
+                                                 const absl::Status& interruption) {
+  const auto names = [&](const absl::Status& report, Suspicion suspicion) {
+    std::vector<ReplicaName> suspects;
+    for (const Rank rank : Suspects(report, suspicion)) {
       if (rank >= 0 && rank < std::ssize(quorum.members)) {
-        accused.push_back(quorum.members[rank].name);
+        suspects.push_back(quorum.members[rank].name);
       }
     }
-    return accused;
+    return suspects;
   };
-  protocol::Trouble trouble = {quorum.id, names(error, Charge::kUnreachable),
-                               names(error, Charge::kLate), names(interruption, Charge::kDead)};
+  protocol::FailureReport failure = {quorum.id, names(error, Suspicion::kUnreachable),
+                                     names(error, Suspicion::kLate),
+                                     names(interruption, Suspicion::kDead)};
   const absl::StatusCode code = error.code();
-  if (code != kPeerLost && code != kDeadline && code != kCorrupt && trouble.dead.empty()) return {};
-  return trouble;
+  if (code != kPeerLost && code != kDeadline && code != kCorrupt && failure.dead.empty()) return {};
+  return failure;
 }
 
 }  // namespace
 
 // A sibling may be waiting for a peer for the whole timeout, so it gets longer than that.
-Council::Council(const ManagerOptions& options, protocol::Hello identity, crew::Lines lines,
-                 std::unique_ptr<client::Link> link)
+Council::Council(const ManagerOptions& options, protocol::Hello identity,
+                 shards::Connections connections, std::unique_ptr<client::Link> link)
     : name_(options.replica),
       drains_on_signals_(options.drain_on_sigterm != false),
-      heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * lines.heartbeat_interval),
-      crew_({name_}, options.shard, std::move(lines), 2 * options.timeout),
+      heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * connections.heartbeat_interval),
+      shards_({name_}, options.shard, std::move(connections), 2 * options.timeout),
       membership_(std::move(identity), options.max_vetoes, options.timeout, std::move(link)),
-      watchdog_(name_, *options.watchdog, [this] { return crew_.last_progress(); }) {
+      watchdog_(name_, *options.watchdog, [this] { return shards_.last_progress(); }) {
   With([&](MemberRules& rules) {
     rules.SetKeepSteps(*options.keep_steps);
     const CheckpointOptions& own = options.checkpoints;
     rules.SetCheckpoints({own.folder, own.every, own.steps, own.keep});
   });
   gpu_watch_.emplace(options.timeout, [this](const absl::Status& error) { OnGpuHang(error); });
-  crew_.Start(*this);
+  shards_.Start(*this);
   membership_.Start(*this);
-  on_cancel_.emplace(options.cancel, [this] { crew_.Lose(Error(kAborted, "it was cancelled")); });
+  on_cancel_.emplace(options.cancel, [this] { shards_.Lose(Error(kAborted, "it was cancelled")); });
 }
 
 Council::~Council() {
   on_cancel_.reset();
   signals_.reset();
-  crew_.Stop();
+  shards_.Stop();
   membership_.Stop();
   gpu_watch_.reset();
 }
@@ -88,7 +89,7 @@ Council::~Council() {
 absl::Status Council::Convene(const ManagerOptions& options) {
   if (options.drain_on_sigterm == true) WatchSignals();
   const auto decide = [&](Notes notes) -> absl::Status {
-    RETURN_IF_ERROR(crew::MostTelling(notes));
+    RETURN_IF_ERROR(shards::MostTelling(notes));
     for (size_t shard = 1; shard < notes.size(); ++shard) {
       if (notes[shard].data == notes[0].data) continue;
       return Error(kBadArgument, "shard 0 has ", notes[0].data, ", but shard ", shard, " has ",
@@ -98,7 +99,7 @@ absl::Status Council::Convene(const ManagerOptions& options) {
     heartbeat_timeout_ = protocol::kHeartbeatsPerTimeout * beat;
     return absl::OkStatus();
   };
-  return crew_
+  return shards_
       .Settle("start", {.data = SharedSettings(options)},
               [&](Notes notes) {
                 absl::Status status = decide(notes);
@@ -124,29 +125,29 @@ absl::Status Council::Describe(const protocol::Layout& layout, const protocol::H
     }
     return membership_.Describe(std::move(whole), std::move(shards));
   };
-  return crew_
+  return shards_
       .Settle("take its first step", {.data = codec::PackShard(layout, handles)},
               [&](Notes notes) { return Note{merge(notes)}; })
       .status;
 }
 
-absl::Status Council::CheckSeat(const Intent& intent) {
-  return crew_
+absl::Status Council::CheckSlot(const Intent& intent) {
+  return shards_
       .Settle(TopicOf(intent), {},
               [&](Notes) {
                 const auto [quorum, fit] = With([&](MemberRules& rules) {
-                  return std::pair(rules.seat()->quorum->id, rules.CheckSeat(intent));
+                  return std::pair(rules.slot()->quorum->id, rules.CheckSlot(intent));
                 });
-                return Note{fit.ok() ? crew_.interruption(quorum) : fit};
+                return Note{fit.ok() ? shards_.interruption(quorum) : fit};
               })
       .status;
 }
 
-absl::StatusOr<protocol::Seat> Council::AwaitQuorum(const Intent& intent,
-                                                    const absl::Status& failure,
-                                                    absl::Time& deadline) {
-  return ShareSeat(
-      "ask for a quorum to " + TopicOf(intent), [&]() -> absl::StatusOr<protocol::Seat> {
+absl::StatusOr<protocol::QuorumSlot> Council::AwaitQuorum(const Intent& intent,
+                                                          const absl::Status& failure,
+                                                          absl::Time& deadline) {
+  return ShareSlot(
+      "ask for a quorum to " + TopicOf(intent), [&]() -> absl::StatusOr<protocol::QuorumSlot> {
         if (!failure.ok() && SteadyNow() >= deadline && !With(std::mem_fn(&MemberRules::leaving))) {
           return Error(kDeadline, "no quorum worked in time: ", failure.message());
         }
@@ -154,34 +155,34 @@ absl::StatusOr<protocol::Seat> Council::AwaitQuorum(const Intent& intent,
       });
 }
 
-absl::StatusOr<protocol::Seat> Council::SitAlone(const Intent& intent) {
-  return ShareSeat("go on alone", [&] {
-    return With([&](MemberRules& rules) -> absl::StatusOr<protocol::Seat> {
+absl::StatusOr<protocol::QuorumSlot> Council::EnterAlone(const Intent& intent) {
+  return ShareSlot("go on alone", [&] {
+    return With([&](MemberRules& rules) -> absl::StatusOr<protocol::QuorumSlot> {
       if (!rules.must_save()) RETURN_IF_ERROR(rules.dismissal());
-      rules.SitAlone(intent, RandomNonce());
-      return *rules.seat();
+      rules.EnterAlone(intent, RandomNonce());
+      return *rules.slot();
     });
   });
 }
 
 // Shard 0 calls `take`, and its siblings follow.
-absl::StatusOr<protocol::Seat> Council::ShareSeat(
-    absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::Seat>()> take) {
-  const Note answer = crew_.Settle(topic, {}, [&](Notes) {
-    const absl::StatusOr<protocol::Seat> seat = take();
-    return Note{seat.status(), seat.ok() && !crew_.alone() ? codec::Pack(seat->quorum) : ""};
+absl::StatusOr<protocol::QuorumSlot> Council::ShareSlot(
+    absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::QuorumSlot>()> take) {
+  const Note answer = shards_.Settle(topic, {}, [&](Notes) {
+    const absl::StatusOr<protocol::QuorumSlot> slot = take();
+    return Note{slot.status(), slot.ok() && !shards_.alone() ? codec::Pack(slot->quorum) : ""};
   });
   RETURN_IF_ERROR(answer.status);
-  if (!crew_.leads()) {
+  if (!shards_.leads()) {
     ASSIGN_OR_RETURN(const auto quorum, codec::UnpackQuorum(answer.data));
     With([&](MemberRules& rules) { rules.Follow(quorum); });
   }
-  return With([](MemberRules& rules) { return *rules.seat(); });
+  return With([](MemberRules& rules) { return *rules.slot(); });
 }
 
 absl::Status Council::AwaitChange(absl::Duration timeout) {
   const absl::Status status =
-      crew_
+      shards_
           .Settle("await a change", {},
                   [&](Notes) { return Note{membership_.AwaitChange(timeout)}; })
           .status;
@@ -189,18 +190,18 @@ absl::Status Council::AwaitChange(absl::Duration timeout) {
   return status.code() == kDeadline ? status : absl::OkStatus();
 }
 
-void Council::Vacate(const absl::Status& reason) {
-  const auto seat = With([](MemberRules& rules) { return rules.seat(); });
-  if (!seat.has_value()) return;
-  membership_.Vacate(std::string(reason.message()),
-                     TroubleIn(*seat->quorum, reason, crew_.interruption(seat->quorum->id)));
+void Council::ExitQuorum(const absl::Status& reason) {
+  const auto slot = With([](MemberRules& rules) { return rules.slot(); });
+  if (!slot.has_value()) return;
+  membership_.ExitQuorum(std::string(reason.message()),
+                         FailureIn(*slot->quorum, reason, shards_.interruption(slot->quorum->id)));
 }
 
 absl::Status Council::Together(absl::string_view topic, std::optional<QuorumId> quorum,
                                absl::FunctionRef<absl::Status()> stage) {
   const auto agree = [&](const absl::Status& own) {
-    if (!own.ok() && quorum.has_value()) crew_.Interrupt(*quorum, own);
-    return crew_.Agree(topic, own);
+    if (!own.ok() && quorum.has_value()) shards_.Interrupt(*quorum, own);
+    return shards_.Agree(topic, own);
   };
   absl::Cleanup on_exception = [&] {
     agree(Error(kBadArgument, "a state hook threw an exception")).IgnoreError();
@@ -212,7 +213,7 @@ absl::Status Council::Together(absl::string_view topic, std::optional<QuorumId> 
 
 absl::Status Council::Explain(QuorumId quorum, const absl::Status& error) const {
   if (error.code() != kAborted) return error;
-  const absl::Status cause = crew_.interruption(quorum);
+  const absl::Status cause = shards_.interruption(quorum);
   if (cause.ok()) return error;
   return absl::StrContains(error.message(), cause.message()) ? Reword(cause, error.message())
                                                              : cause;
@@ -220,9 +221,9 @@ absl::Status Council::Explain(QuorumId quorum, const absl::Status& error) const 
 
 absl::Status Council::LossToMend(const absl::Status& own, bool keepable) {
   const Note answer =
-      crew_.Settle("await contributions", {own, keepable ? "y" : ""}, [](Notes notes) {
+      shards_.Settle("await contributions", {own, keepable ? "y" : ""}, [](Notes notes) {
         if (std::ranges::count(notes, "", &Note::data) > 0) return Note();
-        return Note{crew::MostTelling(notes), "y"};
+        return Note{shards::MostTelling(notes), "y"};
       });
   // Without data, the status may be the end of the replica.
   return answer.data.empty() ? absl::OkStatus() : answer.status;
@@ -233,8 +234,8 @@ protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& ow
   // Shard 0 fills in the rest when all have come, for the wish to end the quorum may come till
   // then.
   const Note result =
-      crew_.Settle("commit", {own.error, Pack<Evidence>({&own.evidence, 1})},
-                   [&](Notes notes) { return CastBallot(intent, notes, exchange); });
+      shards_.Settle("commit", {own.error, Pack<Evidence>({&own.evidence, 1})},
+                     [&](Notes notes) { return CastBallot(intent, notes, exchange); });
   protocol::Verdict verdict;
   if (const std::vector<Ballot> ballots = Unpack<Ballot>(result.data); !ballots.empty()) {
     verdict = With([&](MemberRules& rules) { return rules.OnBallots(ballots); });
@@ -247,7 +248,7 @@ protocol::Verdict Council::Vote(const Intent& intent, const OpenStep::Result& ow
 // they give.
 Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
   Evidence whole = Unpack<Evidence>(notes[0].data).at(0);
-  absl::Status error = crew::MostTelling(notes);
+  absl::Status error = shards::MostTelling(notes);
   for (size_t shard = 1; shard < notes.size(); ++shard) {
     const Evidence part = Unpack<Evidence>(notes[shard].data).at(0);
     if (part.choice == Choice::kVeto && whole.choice != Choice::kVeto) {
@@ -284,7 +285,7 @@ Note Council::CastBallot(const Intent& intent, Notes notes, Exchange exchange) {
 }
 
 bool Council::Whether(absl::string_view topic, absl::FunctionRef<bool(MemberRules&)> question) {
-  return !crew_.Settle(topic, {}, [&](Notes) { return Note{.data = With(question) ? "y" : ""}; })
+  return !shards_.Settle(topic, {}, [&](Notes) { return Note{.data = With(question) ? "y" : ""}; })
               .data.empty();
 }
 
@@ -292,7 +293,7 @@ bool Council::AwaitTurnToSave(bool finishing) {
   const auto decide = [&](Notes) {
     return Note{.data = membership_.AwaitTurnToSave(finishing) ? "y" : ""};
   };
-  return !crew_.Settle("hand its state over", {}, decide).data.empty();
+  return !shards_.Settle("hand its state over", {}, decide).data.empty();
 }
 
 void Council::WatchSignals() {
@@ -301,42 +302,42 @@ void Council::WatchSignals() {
   const auto on_first = [this](int signal) {
     LogInfo(name_, " has got SIG", sigabbrev_np(signal), ", and leaves at the next step boundary",
             signal == SIGINT ? "; press Ctrl-C again to end it at once" : "");
-    Request(crew::Request::kLeave);
+    Request(shards::Request::kLeave);
   };
-  const auto on_second = [this] { crew_.Lose(Error(kAborted, "it was interrupted")); };
+  const auto on_second = [this] { shards_.Lose(Error(kAborted, "it was interrupted")); };
   signals_.emplace(StopSignalWatch::Callbacks{on_first, on_second});
 }
 
 void Council::Stop(const absl::Status& error) {
   With([&](MemberRules& rules) { rules.Resign(error); });
-  if (crew_.leads()) membership_.RequestLeave();
+  if (shards_.leads()) membership_.RequestLeave();
 }
 
 absl::Status Council::Depart(bool finished) {
-  return crew_
+  return shards_
       .Settle("leave the job", {},
               [&](Notes) { return Note{.status = membership_.Depart(finished), .last = true}; })
       .status;
 }
 
-void Council::Request(crew::Request request) {
-  if (crew_.leads()) return OnRequest(request);
-  crew_.Forward(request);
+void Council::Request(shards::Request request) {
+  if (shards_.leads()) return OnRequest(request);
+  shards_.Forward(request);
 }
 
-void Council::OnRequest(crew::Request request) {
+void Council::OnRequest(shards::Request request) {
   switch (request) {
-    case crew::Request::kLeave:
+    case shards::Request::kLeave:
       return membership_.RequestLeave();
-    case crew::Request::kShrinkOnly:
-    case crew::Request::kAllowJoiners:
-      return membership_.SetShrinkOnly(request == crew::Request::kShrinkOnly);
-    case crew::Request::kGpuFailed:
+    case shards::Request::kShrinkOnly:
+    case shards::Request::kAllowJoiners:
+      return membership_.SetShrinkOnly(request == shards::Request::kShrinkOnly);
+    case shards::Request::kGpuFailed:
       return Stop(
           Error(kGpuFailed, name_, " has stopped, as the GPU of one of its shards has failed"));
-    case crew::Request::kKill:
+    case shards::Request::kKill:
       LogWarning(name_, " is killed, as an operator has asked");
-      if (crew_.leads()) crew_.Forward(request);
+      if (shards_.leads()) shards_.Forward(request);
       kill(getpid(), SIGKILL);
       // The first process of a container is immune to that.
       _exit(128 + SIGKILL);
@@ -350,7 +351,7 @@ void Council::OnShardProgress() {
 void Council::OnLoss(const absl::Status& loss) {
   LogWarning(loss.message());
   membership_.Resign(loss);
-  if (!crew_.alone()) watchdog_.Arm("the replica's end", Watchdog::Until::kDestroyed);
+  if (!shards_.alone()) watchdog_.Arm("the replica's end", Watchdog::Until::kDestroyed);
 }
 
 // The replica leaves like any other, so the last holder still saves if its GPU lets it.
@@ -358,13 +359,13 @@ void Council::OnGpuHang(const absl::Status& error) {
   LogWarning(name_, " leaves the job: ", error.message());
   watchdog_.Arm("its GPU failed", Watchdog::Until::kExit);
   Stop(Annotate(error, name_, " has stopped"));
-  if (!crew_.leads()) crew_.Forward(crew::Request::kGpuFailed);
-  const auto seat = With([](MemberRules& rules) { return rules.seat(); });
-  if (seat.has_value()) crew_.Interrupt(seat->quorum->id, Error(kAborted, error.message()));
+  if (!shards_.leads()) shards_.Forward(shards::Request::kGpuFailed);
+  const auto slot = With([](MemberRules& rules) { return rules.slot(); });
+  if (slot.has_value()) shards_.Interrupt(slot->quorum->id, Error(kAborted, error.message()));
 }
 
 void Council::OnRevoked(QuorumId quorum, const absl::Status& reason) {
-  crew_.Interrupt(quorum, Error(kAborted, reason.message()));
+  shards_.Interrupt(quorum, Error(kAborted, reason.message()));
   gpu_watch_->Probe();
 }
 

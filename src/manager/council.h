@@ -1,6 +1,6 @@
 // The decisions that a replica takes as a whole. Shard 0 takes them with its Membership, and the
-// crew gives every shard the same answer. The other shards keep rules of their own, with no link,
-// which follow those answers.
+// shard group gives every shard the same answer. The other shards keep rules of their own, with no
+// link, which follow those answers.
 
 #ifndef STAYLINE_MANAGER_COUNCIL_H_
 #define STAYLINE_MANAGER_COUNCIL_H_
@@ -17,22 +17,22 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#include "crew/crew.h"
 #include "manager/gpu_watch.h"
 #include "manager/membership.h"
 #include "manager/open_step.h"
 #include "manager/stop_signals.h"
 #include "manager/watchdog.h"
+#include "shards/shard_group.h"
 #include "stayline/manager.h"
 
 namespace stayline {
 
 // The training threads of all shards make the same calls in the same order, except where it says
 // "any thread". While a step is open, a Mender may stand in for one.
-class Council final : crew::Crew::Observer, Membership::Observer {
+class Council final : shards::ShardGroup::Observer, Membership::Observer {
  public:
   // `options` are resolved. Only shard 0 has a link.
-  Council(const ManagerOptions& options, protocol::Hello identity, crew::Lines lines,
+  Council(const ManagerOptions& options, protocol::Hello identity, shards::Connections connections,
           std::unique_ptr<client::Link> link);
   ~Council() override;
 
@@ -40,17 +40,18 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   absl::Status Convene(const ManagerOptions& options);
   absl::Status Describe(const protocol::Layout& layout, const protocol::Handles& handles);
 
-  // Whether the seat is good for a step.
-  absl::Status CheckSeat(const protocol::Intent& intent);
-  // `failure` is why the last seat was no good, if it was not. `deadline` is that of shard 0, where
+  // Whether the slot is good for a step.
+  absl::Status CheckSlot(const protocol::Intent& intent);
+  // `failure` is why the last slot was no good, if it was not. `deadline` is that of shard 0, where
   // time on standby moves it.
-  absl::StatusOr<protocol::Seat> AwaitQuorum(const protocol::Intent& intent,
-                                             const absl::Status& failure, absl::Time& deadline);
-  // A seat for one read-only step, in a quorum of this replica alone.
-  absl::StatusOr<protocol::Seat> SitAlone(const protocol::Intent& intent);
+  absl::StatusOr<protocol::QuorumSlot> AwaitQuorum(const protocol::Intent& intent,
+                                                   const absl::Status& failure,
+                                                   absl::Time& deadline);
+  // A slot for one read-only step, in a quorum of this replica alone.
+  absl::StatusOr<protocol::QuorumSlot> EnterAlone(const protocol::Intent& intent);
   absl::Status AwaitChange(absl::Duration timeout);
-  void Vacate(const absl::Status& reason);
-  // Tells the lighthouse that the seat was given up, which a later request would do too.
+  void ExitQuorum(const absl::Status& reason);
+  // Tells the lighthouse that the slot was given up, which a later request would do too.
   void Withdraw() { membership_.Withdraw(); }
 
   // Runs `stage` on each shard, and returns the most telling error. One that fails or throws
@@ -89,8 +90,8 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   // Any thread.
   // An interruption of `quorum` says more than the abort that it caused.
   absl::Status Explain(QuorumId quorum, const absl::Status& error) const;
-  void Request(crew::Request request);
-  crew::Crew& crew() { return crew_; }
+  void Request(shards::Request request);
+  shards::ShardGroup& shards() { return shards_; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
   // Calls `function` on this shard's own rules.
   template <typename Function>
@@ -99,24 +100,24 @@ class Council final : crew::Crew::Observer, Membership::Observer {
   }
 
  private:
-  void OnRequest(crew::Request request) override;
+  void OnRequest(shards::Request request) override;
   void OnShardProgress() override;
   void OnLoss(const absl::Status& loss) override;
   void OnRevoked(QuorumId quorum, const absl::Status& reason) override;
-  void OnProgress() override { crew_.HearProgress(); }
-  void OnKill() override { OnRequest(crew::Request::kKill); }
+  void OnProgress() override { shards_.HearProgress(); }
+  void OnKill() override { OnRequest(shards::Request::kKill); }
   void OnGpuHang(const absl::Status& error);
 
-  absl::StatusOr<protocol::Seat> ShareSeat(
-      absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::Seat>()> take);
-  crew::Note CastBallot(const protocol::Intent& intent, std::span<const crew::Note> notes,
-                        Exchange exchange);
+  absl::StatusOr<protocol::QuorumSlot> ShareSlot(
+      absl::string_view topic, absl::FunctionRef<absl::StatusOr<protocol::QuorumSlot>()> take);
+  shards::Note CastBallot(const protocol::Intent& intent, std::span<const shards::Note> notes,
+                          Exchange exchange);
 
   const std::string name_;
   const bool drains_on_signals_;
   absl::Duration heartbeat_timeout_;
 
-  crew::Crew crew_;
+  shards::ShardGroup shards_;
   Membership membership_;
   std::optional<StopSignalWatch> signals_;
   Watchdog watchdog_;

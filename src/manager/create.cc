@@ -16,9 +16,9 @@
 #include "base/status.h"
 #include "checkpoint/run_folder.h"
 #include "client/grpc_link.h"
-#include "crew/muster.h"
 #include "manager/settings.h"
 #include "manager/step_loop.h"
+#include "shards/rendezvous.h"
 
 namespace stayline {
 namespace {
@@ -43,9 +43,9 @@ std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::st
 
 // A run with no id gets one that nobody can ask for by accident.
 absl::StatusOr<std::filesystem::path> FindRunFolder(const ManagerOptions& options,
-                                                    crew::Crew& crew) {
-  const crew::Note id = crew.Settle("name its run", {}, [&](auto) {
-    return crew::Note{.data = options.run_id.empty() ? RandomHex(8) : options.run_id};
+                                                    shards::ShardGroup& shards) {
+  const shards::Note id = shards.Settle("name its run", {}, [&](auto) {
+    return shards::Note{.data = options.run_id.empty() ? RandomHex(8) : options.run_id};
   });
   RETURN_IF_ERROR(id.status);
   const std::filesystem::path launchers = Environment(kRunFolderVariable);
@@ -73,7 +73,7 @@ absl::StatusOr<Equipment> Equip(std::shared_ptr<ProcessGroup> group,
   return Equipment{.group = std::move(group),
                    .votes = std::move(votes),
                    .heal_listener = std::move(heal_listener),
-                   .life = Life::Create(),
+                   .liveness = LivenessFutex::Create(),
                    .events = std::move(events),
                    .page = OpenPage(options.shard),
                    .owner = owner,
@@ -95,17 +95,18 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
   protocol::Hello identity = IdentityOf(options);
   if (options.shard == 0) identity.predecessor = TakeOver(equipment.page, options.job);
 
-  crew::Lines lines;
+  shards::Connections connections;
   if (options.shard_count > 1) {
-    ASSIGN_OR_RETURN(lines, crew::Muster({IdentityOf(options), options.network,
-                                          options.connect_timeout, options.timeout, options.cancel},
-                                         make_link(lighthouse)));
+    ASSIGN_OR_RETURN(connections,
+                     shards::Rendezvous({IdentityOf(options), options.network,
+                                         options.connect_timeout, options.timeout, options.cancel},
+                                        make_link(lighthouse)));
   }
-  auto council = std::make_unique<Council>(options, std::move(identity), std::move(lines),
+  auto council = std::make_unique<Council>(options, std::move(identity), std::move(connections),
                                            options.shard == 0 ? make_link(lighthouse) : nullptr);
   RETURN_IF_ERROR(council->Convene(options));
   if (*options.checkpoints.auto_save) {
-    ASSIGN_OR_RETURN(const std::filesystem::path own, FindRunFolder(options, council->crew()));
+    ASSIGN_OR_RETURN(const std::filesystem::path own, FindRunFolder(options, council->shards()));
     // It is removed in the end, which a folder that was asked for must not be.
     if (!checkpoint::IsSameFolder(own, options.checkpoints.folder))
       equipment.run_folder.emplace(own, equipment.owner);

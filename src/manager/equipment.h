@@ -12,7 +12,7 @@
 #include "events/event_log.h"
 #include "events/status_page.h"
 #include "heal/registry.h"
-#include "manager/life.h"
+#include "manager/liveness.h"
 #include "net/listener.h"
 #include "protocol/messages.h"
 #include "stayline/process_group.h"
@@ -25,7 +25,7 @@ struct Equipment {
   // Votes do not use `group`, where a swallowed error would read as yes.
   host::Connector votes;
   net::Listener heal_listener;
-  std::optional<Life> life;
+  std::optional<LivenessFutex> liveness;
   EventLog events;
   StatusPage page;
   // Where checkpoints go: the folder that the job was given, and the run's own.
@@ -48,7 +48,8 @@ struct Equipment {
   }
 
   protocol::Handles handles() const {
-    return {group->handle(), votes.handle(), heal_listener.handle(), life ? life->handle() : ""};
+    return {group->handle(), votes.handle(), heal_listener.handle(),
+            liveness ? liveness->handle() : ""};
   }
 };
 

@@ -54,30 +54,29 @@ void GpuWatch::Wake() {
 }
 
 void GpuWatch::Run() {
-  for (std::vector<Suspicion> suspicions;;) {
+  for (std::vector<PendingCheck> checks;;) {
     bool probe = false;
     {
       const MutexLock lock(mutex_);
-      const absl::Time until =
-          suspicions.empty() ? absl::InfiniteFuture() : SteadyNow() + kReviewEvery;
+      const absl::Time until = checks.empty() ? absl::InfiniteFuture() : SteadyNow() + kReviewEvery;
       while (heard_.empty() && !probe_ && !stopping_ && changed_.Wait(mutex_, until)) {
       }
       if (stopping_) return;
-      for (Suspicion& one : std::exchange(heard_, {})) suspicions.push_back(std::move(one));
+      for (PendingCheck& one : std::exchange(heard_, {})) checks.push_back(std::move(one));
       probe = std::exchange(probe_, false);
     }
     if (probe) SuspectDefaultStreams();
-    if (const absl::Status hang = Review(suspicions); !hang.ok()) return on_hang_(hang);
+    if (const absl::Status hang = Review(checks); !hang.ok()) return on_hang_(hang);
   }
 }
 
-absl::Status GpuWatch::Review(std::vector<Suspicion>& suspicions) {
-  for (auto one = suspicions.begin(); one != suspicions.end();) {
+absl::Status GpuWatch::Review(std::vector<PendingCheck>& checks) {
+  for (auto one = checks.begin(); one != checks.end();) {
     const auto& [error, unless] = one->hang;
     if (!unless.has_value()) return error;
     ASSIGN_OR_RETURN(const bool reached, unless->Reached());
     if (!reached && SteadyNow() >= one->deadline) return error;
-    one = reached ? suspicions.erase(one) : one + 1;
+    one = reached ? checks.erase(one) : one + 1;
   }
   return absl::OkStatus();
 }

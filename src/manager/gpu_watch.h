@@ -29,7 +29,7 @@ class GpuWatch {
   void Probe();
 
  private:
-  struct Suspicion {
+  struct PendingCheck {
     GpuHang hang;
     absl::Time deadline;
   };
@@ -38,14 +38,14 @@ class GpuWatch {
   void Run();
   // Drops the suspicions that have proved wrong, and returns the error of one that has proved
   // right.
-  static absl::Status Review(std::vector<Suspicion>& suspicions);
+  static absl::Status Review(std::vector<PendingCheck>& checks);
 
   const absl::Duration timeout_;
   const std::function<void(const absl::Status&)> on_hang_;
 
   Mutex mutex_;
   CondVar changed_;
-  std::vector<Suspicion> heard_ ABSL_GUARDED_BY(mutex_);
+  std::vector<PendingCheck> heard_ ABSL_GUARDED_BY(mutex_);
   bool probe_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 

@@ -32,7 +32,7 @@ void Membership::Start(Observer& observer) {
 void Membership::Stop() {
   {
     const MutexLock lock(mutex_);
-    rules_.Vacate("its program ended");
+    rules_.ExitQuorum("its program ended");
     DepartLocked(false);
     AwaitFarewell();
   }
@@ -59,14 +59,14 @@ absl::Status Membership::Describe(protocol::Layout layout, std::vector<protocol:
   return absl::OkStatus();
 }
 
-absl::StatusOr<protocol::Seat> Membership::AwaitQuorum(const protocol::Intent& intent,
-                                                       absl::Time& deadline) {
+absl::StatusOr<protocol::QuorumSlot> Membership::AwaitQuorum(const protocol::Intent& intent,
+                                                             absl::Time& deadline) {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(rules_.dismissal());
   if (!rules_.leaving()) Send(rules_.Ask(intent));
   std::string explained;
   absl::Time explain_at = SteadyNow() + kExplainEvery;
-  while (!rules_.seat().has_value()) {
+  while (!rules_.slot().has_value()) {
     RETURN_IF_ERROR(rules_.dismissal());
     if (rules_.leaving()) {
       Send(rules_.StopAsking());
@@ -88,7 +88,7 @@ absl::StatusOr<protocol::Seat> Membership::AwaitQuorum(const protocol::Intent& i
     }
     explain_at = SteadyNow() + kExplainEvery;
   }
-  return *rules_.seat();
+  return *rules_.slot();
 }
 
 absl::Status Membership::AwaitChange(absl::Duration timeout) {
@@ -103,9 +103,10 @@ absl::Status Membership::AwaitChange(absl::Duration timeout) {
   return absl::OkStatus();
 }
 
-void Membership::Vacate(const std::string& reason, std::optional<protocol::Trouble> trouble) {
+void Membership::ExitQuorum(const std::string& reason,
+                            std::optional<protocol::FailureReport> failure) {
   const MutexLock lock(mutex_);
-  rules_.Vacate(reason, std::move(trouble));
+  rules_.ExitQuorum(reason, std::move(failure));
   DepartIfFree();
 }
 
@@ -155,7 +156,7 @@ void Membership::Resign(const absl::Status& error) {
 
 absl::Status Membership::Depart(bool finished) {
   const MutexLock lock(mutex_);
-  rules_.Vacate("");
+  rules_.ExitQuorum("");
   DepartLocked(finished);
   AwaitFarewell();
   return rules_.dismissal();
@@ -190,8 +191,8 @@ void Membership::OnMessage(const protocol::Downward& message) {
       LogWarning(name_, " will not train: ", rules_.dismissal().message());
     }
     DepartIfFree();
-    if (rules_.seat().has_value()) {
-      quorum = rules_.seat()->quorum->id;
+    if (rules_.slot().has_value()) {
+      quorum = rules_.slot()->quorum->id;
       revocation = rules_.revocation();
     }
   }
@@ -219,7 +220,7 @@ void Membership::Send(protocol::Upward message) {
 }
 
 void Membership::DepartIfFree() {
-  if (rules_.leaving() && !rules_.seat().has_value() && !rules_.must_save()) DepartLocked(false);
+  if (rules_.leaving() && !rules_.slot().has_value() && !rules_.must_save()) DepartLocked(false);
 }
 
 void Membership::DepartLocked(bool finished) {

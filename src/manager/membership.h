@@ -46,12 +46,13 @@ class Membership final : client::LinkObserver {
   // Asks for a quorum and waits for it. Fails at `deadline`, which stays the timeout away while the
   // replica is on standby or a member heals; or if the replica is out of the job, or free to go and
   // wants to; or if it has a step underway that cannot be kept.
-  absl::StatusOr<protocol::Seat> AwaitQuorum(const protocol::Intent& intent, absl::Time& deadline);
+  absl::StatusOr<protocol::QuorumSlot> AwaitQuorum(const protocol::Intent& intent,
+                                                   absl::Time& deadline);
 
   absl::Status AwaitChange(absl::Duration timeout);
 
-  // Gives up the seat. A replica that wanted to leave does so now, unless it must save first.
-  void Vacate(const std::string& reason, std::optional<protocol::Trouble> trouble);
+  // Gives up the slot. A replica that wanted to leave does so now, unless it must save first.
+  void ExitQuorum(const std::string& reason, std::optional<protocol::FailureReport> failure);
   void Withdraw();
   void RequestLeave();
   void SetShrinkOnly(bool shrink_only);

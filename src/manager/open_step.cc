@@ -196,7 +196,7 @@ absl::Status OpenStep::AwaitOtherGroups() {
   }
   for (const Work& work : works) {
     const absl::Status result = work.Wait();
-    // Its code, and whom it accuses, would be taken to be about the quorum's members.
+    // Its code, and whom it suspects, would be taken to be about the quorum's members.
     if (result.ok()) continue;
     return Error(kAborted,
                  "an operation of another group, whose output was used: ", result.message());

@@ -56,7 +56,7 @@ StepLoop::StepLoop(const ManagerOptions& options, Equipment equipment,
 
 StepLoop::~StepLoop() {
   if (mender_.has_value() && mender_->Disarm()) {
-    council_->crew().Lose(Error(kAborted, "its program ended"));
+    council_->shards().Lose(Error(kAborted, "its program ended"));
   }
   mender_.reset();
   term_.reset();  // Aborts the open step's operations, which CloseStep then waits for.
@@ -83,7 +83,7 @@ absl::Status StepLoop::RegisterSetting(const std::string& name, std::string valu
 absl::Status StepLoop::RegisterSamples(SampleHooks hooks) {
   RETURN_IF_ERROR(CheckCanRegister("a sampler"));
   RETURN_IF_ERROR(bad_samples_.Register(std::move(hooks)));
-  council_->With(std::mem_fn(&MemberRules::SetDealsSamples));
+  council_->With(std::mem_fn(&MemberRules::SetAssignsSamples));
   return absl::OkStatus();
 }
 
@@ -95,7 +95,7 @@ absl::Status StepLoop::CheckCanRegister(const std::string& name) const {
 absl::Status StepLoop::SetInitialStep(Step step) {
   if (started_) return Error(kBadArgument, "the initial step must be set before the first step");
   if (step < 0) return Error(kBadArgument, "the initial step is ", step.value());
-  RETURN_IF_ERROR(council_->crew().Agree(absl::StrCat("go on from step ", step.value()), {}));
+  RETURN_IF_ERROR(council_->shards().Agree(absl::StrCat("go on from step ", step.value()), {}));
   council_->With([&](MemberRules& rules) { rules.LoadedCheckpoint(step, RandomNonce()); });
   const MutexLock lock(mutex_);
   step_.number = step;
@@ -132,8 +132,8 @@ absl::StatusOr<StepInfo> StepLoop::Start(const Intent& intent) {
   auditor_.BeginStep();
   step.resumed = origin_ == Origin::kCheckpoint;
   step.healed = std::exchange(origin_, Origin::kNone) != Origin::kNone;
-  step.membership_changed = step.quorum != dealt_.quorum;
-  dealt_ = step;
+  step.membership_changed = step.quorum != assigned_.quorum;
+  assigned_ = step;
 
   const auto opened =
       std::make_shared<OpenStep>(step, *equipment_.group, term_->timeout(), kept,
@@ -159,9 +159,9 @@ absl::Status StepLoop::PrepareToTrain(const StepInfo& step) {
   if (!skips.ok()) {
     RETURN_IF_ERROR(AuditBeforeSaving());
     council_->With([](MemberRules& rules) {
-      if (rules.seat().has_value()) rules.AcceptStop();
+      if (rules.slot().has_value()) rules.AcceptStop();
     });
-    dealt_ = step;
+    assigned_ = step;
     return Stop(skips.status());
   }
   skips_ = *std::move(skips);
@@ -249,8 +249,8 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
   if (mender_.has_value()) AwaitContributions().IgnoreError();  // The vote will say it.
   std::optional<OpenStep::Result> own = CloseStep();
   if (!own.has_value()) return NoOpenStep("Commit");
-  own->evidence.saves_next = !dealt_.read_only && schedule_.SavesAfter(dealt_);
-  const QuorumId quorum = term_.has_value() ? term_->id() : dealt_.quorum;
+  own->evidence.saves_next = !assigned_.read_only && schedule_.SavesAfter(assigned_);
+  const QuorumId quorum = term_.has_value() ? term_->id() : assigned_.quorum;
   Verdict verdict =
       early_verdict_.has_value() ? *std::exchange(early_verdict_, {}) : Vote(intent_, *own);
   const StepOutcome& outcome = verdict.outcome;
@@ -261,18 +261,18 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
     return outcome.reason;
   }
   // What is done once for the job may have failed on a single shard.
-  if (dealt_.read_only) {
-    const absl::Status stop = council_->crew().Agree("see if the job stops", stop_);
-    if (council_->crew().loss().ok()) stop_ = stop;
+  if (assigned_.read_only) {
+    const absl::Status stop = council_->shards().Agree("see if the job stops", stop_);
+    if (council_->shards().loss().ok()) stop_ = stop;
   }
   if (!outcome.committed) {
     council_->With(std::mem_fn(&MemberRules::DropStep));
-    RETURN_IF_ERROR(council_->crew().loss());
+    RETURN_IF_ERROR(council_->shards().loss());
     if (IsMisuse(outcome.reason)) return outcome.reason;
-  } else if (!dealt_.read_only) {
+  } else if (!assigned_.read_only) {
     whole_ = false;
-    if (quorum != dealt_.quorum) dealt_.is_leader = step().is_leader;
-    for (const auto& hook : commit_hooks_) hook(dealt_, outcome);
+    if (quorum != assigned_.quorum) assigned_.is_leader = step().is_leader;
+    for (const auto& hook : commit_hooks_) hook(assigned_, outcome);
   }
   return std::move(verdict.outcome);
 }
@@ -280,7 +280,7 @@ absl::StatusOr<StepOutcome> StepLoop::Commit() {
 Verdict StepLoop::Vote(const Intent& intent, const OpenStep::Result& own) {
   const Step step = council_->With([](MemberRules& rules) { return rules.version()->step; });
   Verdict verdict = term_->AuditAndVote(intent, own, auditor_);
-  const bool trial = intent.kind == StepKind::kTrain && dealt_.trial.has_value();
+  const bool trial = intent.kind == StepKind::kTrain && assigned_.trial.has_value();
   if (!trial) failures_in_a_row_ = verdict.outcome.committed ? 0 : failures_in_a_row_ + 1;
   if (!intent.read_only() && !trial)
     retries_non_finite_ = verdict.finding == Verdict::Finding::kNotFinite;
@@ -306,7 +306,7 @@ void StepLoop::ActOnFinding(Step step, Verdict& verdict) {
 
 void StepLoop::Report(QuorumId quorum, const Verdict& verdict) {
   const StepOutcome& outcome = verdict.outcome;
-  const StepInfo& step = dealt_;
+  const StepInfo& step = assigned_;
   if (outcome.committed && step.read_only) return;
   if (outcome.committed && shard_ == 0) {
     const StatusPage& page = equipment_.page;
@@ -340,10 +340,10 @@ absl::Status StepLoop::AwaitChange(absl::Duration timeout) {
   return council_->AwaitChange(timeout);
 }
 
-void StepLoop::Leave() { council_->Request(crew::Request::kLeave); }
+void StepLoop::Leave() { council_->Request(shards::Request::kLeave); }
 
 void StepLoop::SetShrinkOnly(bool shrink_only) {
-  council_->Request(shrink_only ? crew::Request::kShrinkOnly : crew::Request::kAllowJoiners);
+  council_->Request(shrink_only ? shards::Request::kShrinkOnly : shards::Request::kAllowJoiners);
 }
 
 void StepLoop::SetSlack(absl::Duration slack) {

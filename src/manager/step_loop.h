@@ -79,15 +79,15 @@ class StepLoop final : public Manager {
   // Returns once a term has begun, or a checkpoint has been loaded. `failure` ended the last.
   absl::Status AwaitNewTerm(const protocol::Intent& intent, absl::Status failure,
                             absl::Time& deadline);
-  absl::StatusOr<protocol::Seat> AwaitSeat(const protocol::Intent& intent,
-                                           const absl::Status& failure, absl::Time& deadline);
+  absl::StatusOr<protocol::QuorumSlot> AwaitSlot(const protocol::Intent& intent,
+                                                 const absl::Status& failure, absl::Time& deadline);
   // A vote with no step, which may end the term. It fails only if a hook does.
   absl::Status AuditBeforeSaving();
   // Whether to try for another quorum after this failure to begin a term. If so, counts it.
   bool MayAskAgain(const absl::Status& failure);
-  absl::Status BeginTerm(const protocol::Seat& seat);
-  // Gives the seat up for a newer checkpoint if there is one, and returns whether it did.
-  absl::StatusOr<bool> PreferCheckpoint(const protocol::Seat& seat);
+  absl::Status BeginTerm(const protocol::QuorumSlot& slot);
+  // Gives the slot up for a newer checkpoint if there is one, and returns whether it did.
+  absl::StatusOr<bool> PreferCheckpoint(const protocol::QuorumSlot& slot);
   void EndTerm(const absl::Status& reason);
   void GiveUp(const absl::Status& reason);
   // Slows down a replica whose quorums keep failing, so that it does not flood the others.
@@ -100,7 +100,7 @@ class StepLoop final : public Manager {
   // For one that stays in the job, though its program may now end. Returns `reason`.
   absl::Status StopWaiting(const absl::Status& reason);
   // Saves the state if it is whole and nobody else has it, and if that fails tries again until
-  // `deadline`. The replica must have no seat.
+  // `deadline`. The replica must have no slot.
   absl::Status SecureState(absl::Time deadline = absl::InfinitePast());
   // For a read-only step that has got no quorum: whether the replica has to take it by itself,
   // since it cannot save before the program has come to a training step.
@@ -155,7 +155,7 @@ class StepLoop final : public Manager {
   std::optional<Term> term_;
   std::vector<std::function<void(const StepInfo&, const StepOutcome&)>> commit_hooks_;
   protocol::Intent intent_;  // Of the open step.
-  StepInfo dealt_;           // Likewise, as the program first got it.
+  StepInfo assigned_;        // Likewise, as the program first got it.
   bool keeping_ = false;     // Its contributions have a round to settle.
   std::optional<protocol::Verdict> early_verdict_;
   bool started_ = false;

@@ -99,8 +99,8 @@ absl::Status StepLoop::Abandon(const absl::Status& reason, std::optional<bool> w
   {
     // Its siblings may be waiting for this shard in a collective of their own.
     const std::jthread timer([this, &why](const std::stop_token& stop) {
-      crew::Crew& crew = council_->crew();
-      if (!crew.alone() && SleepFor(council_->heartbeat_timeout(), stop)) crew.Lose(why);
+      shards::ShardGroup& shards = council_->shards();
+      if (!shards.alone() && SleepFor(council_->heartbeat_timeout(), stop)) shards.Lose(why);
     });
     if (const std::shared_ptr<OpenStep> step = open_step()) {
       step->Veto(why);
@@ -109,12 +109,12 @@ absl::Status StepLoop::Abandon(const absl::Status& reason, std::optional<bool> w
       // The step's samples may be to blame, and no vote is going to say so.
       council_->With([&](MemberRules& rules) {
         const absl::Status veto = protocol::VetoFor(why);
-        if (rules.seat().has_value() && !protocol::MayPass(veto)) rules.CountVeto(intent_, veto);
+        if (rules.slot().has_value() && !protocol::MayPass(veto)) rules.CountVeto(intent_, veto);
       });
     }
     early_verdict_.reset();
     EndTerm(why);
-    whole_ = council_->crew().Agree("give up", whole_ ? absl::OkStatus() : why).ok();
+    whole_ = council_->shards().Agree("give up", whole_ ? absl::OkStatus() : why).ok();
   }
   const absl::Status saved = SecureState();
   council_->Depart(false).IgnoreError();
@@ -128,13 +128,13 @@ void StepLoop::StopJob(const absl::Status& reason) {
 void StepLoop::AnnounceStop(Step step, const absl::Status& reason) {
   equipment_.events.Record({.kind = Event::Kind::kStop,
                             .step = step,
-                            .quorum = term_.has_value() ? term_->id() : dealt_.quorum,
+                            .quorum = term_.has_value() ? term_->id() : assigned_.quorum,
                             .reason = std::string(reason.message())});
   council_->With([&](MemberRules& rules) { rules.Stop(reason); });
 }
 
 absl::Status StepLoop::Stop(const absl::Status& reason) {
-  AnnounceStop(dealt_.number, reason);
+  AnnounceStop(assigned_.number, reason);
   EndTerm(reason);
   return Retire();
 }
@@ -155,8 +155,8 @@ absl::Status StepLoop::VoteToFinish(bool audit) {
   const Intent intent = {.kind = protocol::StepKind::kFinish};
   auditor_.BeginStep();
   for (absl::Time deadline = SteadyNow() + equipment_.patience();;) {
-    if (absl::Status seated = AwaitTerm(intent, deadline); !seated.ok()) {
-      if (!holds_final_state_) return seated;
+    if (absl::Status joined = AwaitTerm(intent, deadline); !joined.ok()) {
+      if (!holds_final_state_) return joined;
       // The vote has reached others and not this replica, so one of those has saved and leads.
       const MutexLock lock(mutex_);
       step_.is_leader &= equipment_.folders().empty();
@@ -175,7 +175,7 @@ absl::Status StepLoop::VoteToFinish(bool audit) {
                    "other replicas train on, so this one has left the job instead of ending it");
     }
     if (verdict.quorum_ends) continue;
-    dealt_ = last;
+    assigned_ = last;
     term_.reset();
     const absl::Status saved = SaveLastState(last);
     if (!saved.ok()) AnnounceStop(last.number, saved);
@@ -215,7 +215,7 @@ absl::Status StepLoop::SaveLastState(StepInfo& last) {
 }
 
 absl::Status StepLoop::TakeTurnAtFinish(bool first) {
-  if (council_->crew()
+  if (council_->shards()
           .Agree("see if it is whole", whole_ ? absl::OkStatus() : absl::AbortedError(""))
           .ok()) {
     ASSIGN_OR_RETURN(const CheckpointSaver::Result result, saver_.Save());

@@ -36,7 +36,7 @@ void StepLoop::Contribute(Operation all_reduce) {
 
 void StepLoop::StartKeeping(const std::shared_ptr<OpenStep>& step) {
   keeping_ = true;
-  council_->crew().SetComputing(true);
+  council_->shards().SetComputing(true);
   mender_.emplace(term_->interrupted(), step->vetoed(),
                   [this, step]() -> std::optional<std::stop_token> {
                     if (!SettleRound(*step, true)) return std::nullopt;
@@ -45,7 +45,7 @@ void StepLoop::StartKeeping(const std::shared_ptr<OpenStep>& step) {
 }
 
 void StepLoop::JoinMender() {
-  council_->crew().SetComputing(false);
+  council_->shards().SetComputing(false);
   mender_.reset();
 }
 
@@ -65,7 +65,7 @@ absl::StatusOr<StepInfo> StepLoop::AwaitContributions() {
   }
   RETURN_IF_ERROR(open->status());
   const StepInfo now = council_->With([this](protocol::MemberRules& rules) {
-    return rules.keeping() ? rules.Regroup(dealt_) : dealt_;
+    return rules.keeping() ? rules.DescribeKept(assigned_) : assigned_;
   });
   const MutexLock lock(mutex_);
   return step_ = now;
@@ -73,7 +73,7 @@ absl::StatusOr<StepInfo> StepLoop::AwaitContributions() {
 
 bool StepLoop::SettleRound(OpenStep& step, bool wanted) {
   absl::Status failure = step.Gather();
-  failure.Update(council_->crew().interruption(term_->id()));
+  failure.Update(council_->shards().interruption(term_->id()));
   failure = council_->Explain(term_->id(), failure);
   // Siblings and peers may be waiting in operations that this shard will not finish.
   if (!failure.ok()) equipment_.group->Abort(std::string(failure.message()));
@@ -101,32 +101,33 @@ absl::Status StepLoop::Mend(const absl::Status& loss) {
   ++failures_in_a_row_;
   EndTerm(reason);
   if (!verdict.counted && IsLoss(reason)) {
-    const absl::Status seated = AwaitKeepers(source);
-    if (seated.ok()) {
+    const absl::Status joined = AwaitKeepers(source);
+    if (joined.ok()) {
       if (shard_ == 0) {
-        LogInfo(name_.text, " keeps step ", dealt_.number.value(), " after ", reason.message());
+        LogInfo(name_.text, " keeps step ", assigned_.number.value(), " after ", reason.message());
       }
-      return seated;
+      return joined;
     }
     reason = Reword(reason,
-                    absl::StrCat(reason.message(), "; the step is not kept: ", seated.message()));
+                    absl::StrCat(reason.message(), "; the step is not kept: ", joined.message()));
   }
   return early_verdict_.emplace(std::move(verdict)).outcome.reason;
 }
 
 absl::Status StepLoop::AwaitKeepers(std::unique_ptr<heal::Source>& source) {
-  const protocol::Intent intent = {.dealt_by = dealt_.quorum, .underway = true};
+  const protocol::Intent intent = {.assigned_by = assigned_.quorum, .underway = true};
   absl::Time deadline = SteadyNow() + equipment_.patience();
   for (absl::Status failure;;) {
     BackOff();
-    ASSIGN_OR_RETURN(const protocol::Seat seat, council_->AwaitQuorum(intent, failure, deadline));
+    ASSIGN_OR_RETURN(const protocol::QuorumSlot slot,
+                     council_->AwaitQuorum(intent, failure, deadline));
     source.reset();
-    failure = council_->With([this](auto& rules) { return rules.CheckCanKeep(dealt_.quorum); });
+    failure = council_->With([this](auto& rules) { return rules.CheckCanKeep(assigned_.quorum); });
     if (!failure.ok()) {
       GiveUp(failure);
       return failure;
     }
-    failure = BeginTerm(seat);
+    failure = BeginTerm(slot);
     if (failure.ok() || !MayAskAgain(failure)) return failure;
   }
 }

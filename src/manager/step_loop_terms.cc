@@ -37,7 +37,7 @@ absl::Status StepLoop::Introduce() {
 absl::Status StepLoop::AwaitTerm(const Intent& intent, absl::Time& deadline) {
   RETURN_IF_ERROR(Introduce());
   for (;;) {
-    const absl::Status fit = term_.has_value() ? council_->CheckSeat(intent) : absl::OkStatus();
+    const absl::Status fit = term_.has_value() ? council_->CheckSlot(intent) : absl::OkStatus();
     if (!fit.ok()) EndTerm(fit);
     if (!term_.has_value()) {
       RETURN_IF_ERROR(AwaitNewTerm(intent, fit, deadline));
@@ -61,33 +61,33 @@ absl::Status StepLoop::AwaitNewTerm(const Intent& intent, absl::Status failure,
       renew();
       origin_ = Origin::kCheckpoint;
     }
-    const absl::StatusOr<protocol::Seat> seat = AwaitSeat(intent, failure, deadline);
-    if (!seat.ok())
-      return seat.status().code() == kDeadline ? StopWaiting(seat.status()) : Retire();
-    ASSIGN_OR_RETURN(const bool gave_way, PreferCheckpoint(*seat));
-    failure = gave_way ? absl::OkStatus() : BeginTerm(*seat);
+    const absl::StatusOr<protocol::QuorumSlot> slot = AwaitSlot(intent, failure, deadline);
+    if (!slot.ok())
+      return slot.status().code() == kDeadline ? StopWaiting(slot.status()) : Retire();
+    ASSIGN_OR_RETURN(const bool gave_way, PreferCheckpoint(*slot));
+    failure = gave_way ? absl::OkStatus() : BeginTerm(*slot);
     if (failure.ok() && (gave_way || term_->healed())) renew();
   } while (!failure.ok() && MayAskAgain(failure));
   return failure.ok() ? failure : StopWaiting(failure);
 }
 
-absl::StatusOr<protocol::Seat> StepLoop::AwaitSeat(const Intent& intent,
-                                                   const absl::Status& failure,
-                                                   absl::Time& deadline) {
+absl::StatusOr<protocol::QuorumSlot> StepLoop::AwaitSlot(const Intent& intent,
+                                                         const absl::Status& failure,
+                                                         absl::Time& deadline) {
   const bool was_alone = alone_since_.has_value();
   if (was_alone) deadline = std::min(deadline, SteadyNow() + council_->heartbeat_timeout());
-  absl::StatusOr<protocol::Seat> seat = council_->AwaitQuorum(intent, failure, deadline);
-  if (!seat.ok() && intent.read_only() && GoesOnAlone()) {
-    seat = council_->SitAlone(intent);
+  absl::StatusOr<protocol::QuorumSlot> slot = council_->AwaitQuorum(intent, failure, deadline);
+  if (!slot.ok() && intent.read_only() && GoesOnAlone()) {
+    slot = council_->EnterAlone(intent);
   } else {
     alone_since_.reset();
   }
-  const std::string& folder = seat.ok() ? seat->quorum->checkpoints.folder : "";
+  const std::string& folder = slot.ok() ? slot->quorum->checkpoints.folder : "";
   if (!equipment_.job_folder.has_value() && !folder.empty()) {
     equipment_.job_folder.emplace(folder, equipment_.owner);
     if (shard_ == 0) LogInfo(name_.text, " takes the job's checkpoint folder, ", folder);
   }
-  return seat;
+  return slot;
 }
 
 absl::Status StepLoop::AuditBeforeSaving() {
@@ -97,27 +97,27 @@ absl::Status StepLoop::AuditBeforeSaving() {
 }
 
 bool StepLoop::MayAskAgain(const absl::Status& failure) {
-  if (!IsTransient(failure) || !council_->crew().loss().ok()) return false;
+  if (!IsTransient(failure) || !council_->shards().loss().ok()) return false;
   if (shard_ == 0) LogInfo(name_.text, " asks for another quorum: ", failure.message());
   ++failures_in_a_row_;
   return true;
 }
 
-absl::StatusOr<bool> StepLoop::PreferCheckpoint(const protocol::Seat& seat) {
-  const absl::StatusOr<bool> newer = loader_.HasNewerThan(seat);
+absl::StatusOr<bool> StepLoop::PreferCheckpoint(const protocol::QuorumSlot& slot) {
+  const absl::StatusOr<bool> newer = loader_.HasNewerThan(slot);
   if (newer.ok() && !*newer) return false;
   GiveUp(newer.ok() ? Error(kAborted, "it has a newer checkpoint") : newer.status());
   RETURN_IF_ERROR(newer.status());
-  ASSIGN_OR_RETURN(const bool loaded, loader_.Resume(*seat.quorum));
+  ASSIGN_OR_RETURN(const bool loaded, loader_.Resume(*slot.quorum));
   if (loaded) origin_ = Origin::kCheckpoint;
   return true;
 }
 
-absl::Status StepLoop::BeginTerm(const protocol::Seat& seat) {
+absl::Status StepLoop::BeginTerm(const protocol::QuorumSlot& slot) {
   absl::Cleanup on_exception = [this] {
     GiveUp(Error(kAborted, "a state hook threw an exception"));
   };
-  absl::Status begun = term_.emplace(equipment_, *council_, seat, shard_).Begin();
+  absl::Status begun = term_.emplace(equipment_, *council_, slot, shard_).Begin();
   std::move(on_exception).Cancel();
   if (begun.ok() && term_->healed()) origin_ = Origin::kPeers;
   if (!begun.ok()) GiveUp(begun);
@@ -127,7 +127,7 @@ absl::Status StepLoop::BeginTerm(const protocol::Seat& seat) {
 void StepLoop::EndTerm(const absl::Status& reason) {
   lost_peer_ |= !reason.ok() && term_.has_value() && term_->quorum().members.size() > 1;
   term_.reset();
-  council_->Vacate(reason);
+  council_->ExitQuorum(reason);
 }
 
 void StepLoop::GiveUp(const absl::Status& reason) {

@@ -8,8 +8,8 @@
 
 #include "backends/host/host_communicator.h"
 #include "base/status.h"
+#include "base/suspects.h"
 #include "base/text.h"
-#include "group/suspects.h"
 #include "heal/restore.h"
 #include "manager/gpu_link.h"
 
@@ -38,13 +38,13 @@ std::vector<heal::PullOptions::Peer> SourcesFor(Rank joiner, int shard,
 
 }  // namespace
 
-Term::Term(Equipment& equipment, Council& council, protocol::Seat seat, int shard)
+Term::Term(Equipment& equipment, Council& council, protocol::QuorumSlot slot, int shard)
     : equipment_(equipment),
       council_(council),
-      seat_(std::move(seat)),
-      quorum_(*seat_.quorum),
+      slot_(std::move(slot)),
+      quorum_(*slot_.quorum),
       shard_(shard),
-      interrupted_(council.crew().Watch(quorum_.id)) {
+      interrupted_(council.shards().Watch(quorum_.id)) {
   for (const Member& member : quorum_.members) {
     if (!member.holds) healers_.push_back(member.name.text);
   }
@@ -59,27 +59,28 @@ absl::Status Term::Begin() {
         absl::StrCat("the job goes back from step ", quorum_.lost_step.value(), " to step ",
                      quorum_.version.step.value(), ", as the replicas that held it are gone")));
   }
-  WatchLives();
+  WatchLiveness();
   RETURN_IF_ERROR(council_.Together("connect", quorum_.id, [this] { return Connect(); }));
-  const std::optional<QuorumId>& dealt_by = quorum_.intent.dealt_by;
+  const std::optional<QuorumId>& assigned_by = quorum_.intent.assigned_by;
   equipment_.events.Record(
       EventOf(Event::Kind::kQuorum,
-              dealt_by.has_value() ? "keeps the step of " + ToString(*dealt_by) : ""));
+              assigned_by.has_value() ? "keeps the step of " + ToString(*assigned_by) : ""));
   if (healed()) return Annotate(Heal(), "healing in quorum ", ToString(quorum_.id));
   if (!healing()) return absl::OkStatus();
   return council_.Together("serve joiners", quorum_.id, [this] { return Serve(); });
 }
 
 // The members on one host form a ring, in which each watches the next.
-void Term::WatchLives() {
+void Term::WatchLiveness() {
   const int size = static_cast<int>(quorum_.members.size());
-  for (int i = 1; i < size && equipment_.life.has_value(); ++i) {
-    const Rank peer((seat_.rank + i) % size);
-    std::optional<Life> life = Life::Find(quorum_.members[peer].shards[shard_].life);
-    if (!life.has_value()) continue;
-    life_watch_.emplace(*equipment_.life, *std::move(life), [this, peer] {
+  for (int i = 1; i < size && equipment_.liveness.has_value(); ++i) {
+    const Rank peer((slot_.rank + i) % size);
+    std::optional<LivenessFutex> liveness =
+        LivenessFutex::Find(quorum_.members[peer].shards[shard_].liveness);
+    if (!liveness.has_value()) continue;
+    liveness_watch_.emplace(*equipment_.liveness, *std::move(liveness), [this, peer] {
       const absl::Status error = Error(kPeerLost, quorum_.members[peer].name.text, " has died");
-      council_.crew().Interrupt(quorum_.id, Accuse(error, Charge::kDead, {peer}));
+      council_.shards().Interrupt(quorum_.id, WithSuspects(error, Suspicion::kDead, {peer}));
     });
     return;
   }
@@ -89,7 +90,7 @@ absl::Status Term::Connect() {
   const auto on_down = [this](Rank peer) {
     const absl::Status error =
         Error(kPeerLost, "the link to ", quorum_.members[peer].name.text, " is down");
-    council_.crew().Interrupt(quorum_.id, Accuse(error, Charge::kUnreachable, {peer}));
+    council_.shards().Interrupt(quorum_.id, WithSuspects(error, Suspicion::kUnreachable, {peer}));
   };
   const auto open = [&](host::Connections made) -> absl::StatusOr<std::unique_ptr<Communicator>> {
     // Longer than it takes to miss a machine's heartbeats, which is the surer sign.
@@ -107,7 +108,7 @@ absl::Status Term::Connect() {
                  " members; a ProcessGroupDummy serves a single replica only");
   }
   abort_on_interruption_.emplace(interrupted_, [this] {
-    const std::string reason(council_.crew().interruption(quorum_.id).message());
+    const std::string reason(council_.shards().interruption(quorum_.id).message());
     equipment_.group->Abort(reason);
     votes_->comm_state().Abort(reason);
   });
@@ -119,7 +120,7 @@ absl::Status Term::Serve() {
                    equipment_.registry.Capture(quorum_.version, equipment_.timeout, interrupted_));
   source_ = std::make_unique<heal::Source>(
       equipment_.heal_listener, quorum_.id, std::move(snapshot), GpuLinkOver(*equipment_.group),
-      [&crew = council_.crew(), id = id()](const auto& error) { crew.Interrupt(id, error); });
+      [&shards = council_.shards(), id = id()](const auto& error) { shards.Interrupt(id, error); });
   return absl::OkStatus();
 }
 
@@ -128,19 +129,19 @@ absl::Status Term::Heal() {
       council_.With([](MemberRules& rules) { return rules.version(); });
   // The holders serve until they vote, whatever becomes of the quorum, so the rest may do.
   const auto grace = [this] {
-    const absl::Status cause = council_.crew().interruption(quorum_.id);
-    const bool hope = council_.crew().loss().ok() &&
-                      (cause.code() == kAborted || !Accused(cause, Charge::kDead).empty());
+    const absl::Status cause = council_.shards().interruption(quorum_.id);
+    const bool hope = council_.shards().loss().ok() &&
+                      (cause.code() == kAborted || !Suspects(cause, Suspicion::kDead).empty());
     return hope ? council_.heartbeat_timeout() : absl::ZeroDuration();
   };
-  const heal::PullOptions from = {.sources = SourcesFor(seat_.rank, shard_, quorum_.members),
+  const heal::PullOptions from = {.sources = SourcesFor(slot_.rank, shard_, quorum_.members),
                                   .quorum = quorum_.id,
                                   .version = quorum_.version,
                                   .transport = equipment_.heal_listener.transport(),
                                   .gpu_link = GpuLinkOver(*equipment_.group),
                                   .timeout = equipment_.timeout,
                                   .stop = interrupted_,
-                                  .on_progress = [this] { council_.crew().NoteProgress(); },
+                                  .on_progress = [this] { council_.shards().NoteProgress(); },
                                   .grace = grace};
   const heal::RestoreOptions how = {
       .stage = council_.Whether("heal", std::mem_fn(&MemberRules::MustStage)),
@@ -179,7 +180,7 @@ absl::Duration Term::timeout() const {
 }
 
 void Term::Oversee(std::function<bool()> waiting) {
-  patience_.emplace(council_.crew(), quorum_.id, equipment_.patience(), JoinNames(healers_),
+  patience_.emplace(council_.shards(), quorum_.id, equipment_.patience(), JoinNames(healers_),
                     std::move(waiting));
 }
 
@@ -198,7 +199,7 @@ Verdict Term::AuditAndVote(const protocol::Intent& intent, OpenStep::Result own,
       council_.With([&](MemberRules& rules) { return rules.audit_window(intent); });
   own.evidence.digest = auditor.HashValues();
   // A shard's hooks may run collectives, so all shards call them or none.
-  if (window.size > 0 && council_.crew().Agree("end its step", own.error).ok()) {
+  if (window.size > 0 && council_.shards().Agree("end its step", own.error).ok()) {
     Audit(own, [&] { return auditor.HashWindow(window); });
   }
   if (intent.kind == protocol::StepKind::kTrain)
@@ -211,7 +212,7 @@ Verdict Term::AuditAndVote(const protocol::Intent& intent, OpenStep::Result own,
   verdict = Vote(intent, own);
   if (verdict.states_differ()) {
     const absl::Status difference =
-        council_.crew().Agree("compare state", auditor.Compare(*votes_));
+        council_.shards().Agree("compare state", auditor.Compare(*votes_));
     absl::Status& reason = verdict.outcome.reason;
     if (difference.code() == kRanksDisagree) {
       reason = Reword(reason, absl::StrCat(reason.message(), ": ", difference.message()));

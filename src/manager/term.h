@@ -20,16 +20,16 @@
 #include "manager/auditor.h"
 #include "manager/council.h"
 #include "manager/equipment.h"
-#include "manager/life.h"
+#include "manager/heal_watchdog.h"
 #include "manager/link_watch.h"
-#include "manager/patience.h"
+#include "manager/liveness.h"
 
 namespace stayline {
 
 // For the training thread only. An interruption of the quorum ends whatever it waits for.
 class Term {
  public:
-  Term(Equipment& equipment, Council& council, protocol::Seat seat, int shard);
+  Term(Equipment& equipment, Council& council, protocol::QuorumSlot slot, int shard);
   // Closes the connections, which tells the other members if they do not know yet.
   ~Term();
 
@@ -57,10 +57,10 @@ class Term {
   QuorumId id() const { return quorum_.id; }
   const std::stop_token& interrupted() const { return interrupted_; }
   const protocol::Quorum& quorum() const { return quorum_; }
-  bool healed() const { return !seat_.self().holds; }
+  bool healed() const { return !slot_.self().holds; }
 
  private:
-  void WatchLives();
+  void WatchLiveness();
   absl::Status Connect();
   absl::Status Heal();
   absl::Status Serve();
@@ -73,7 +73,7 @@ class Term {
 
   Equipment& equipment_;
   Council& council_;
-  const protocol::Seat seat_;
+  const protocol::QuorumSlot slot_;
   const protocol::Quorum& quorum_;
   const int shard_;
   const std::stop_token interrupted_;
@@ -82,10 +82,10 @@ class Term {
   // Every shard has these connections, for the audit and the watch. Shard 0 votes on them.
   std::unique_ptr<Communicator> votes_;
   LinkWatch link_watch_;
-  std::optional<LifeWatch> life_watch_;
+  std::optional<LivenessWatch> liveness_watch_;
   std::optional<std::stop_callback<std::function<void()>>> abort_on_interruption_;
   std::unique_ptr<heal::Source> source_;
-  std::optional<Patience> patience_;
+  std::optional<HealWatchdog> patience_;
 };
 
 }  // namespace stayline

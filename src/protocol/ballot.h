@@ -45,7 +45,7 @@ enum class Trust : uint8_t {
 // Sent as it is.
 struct Ballot {
   Version version;     // What the member computed its step from.
-  uint64_t label = 0;  // A hash of the step's label, or of the deal of a step that is kept.
+  uint64_t label = 0;  // A hash of the step's label, or of the assignment of a step that is kept.
   int64_t samples = 0;
   StepKind kind = StepKind::kTrain;
   Choice choice = Choice::kFailed;

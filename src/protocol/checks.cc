@@ -58,7 +58,7 @@ absl::Status CheckHello(const Hello& hello) {
     return Error(kBadArgument, "there is no shard ", hello.shard, " of ", hello.shard_count);
   }
   if (std::ssize(hello.members) > kMaxReplicas ||
-      hello.muster.value_or("").size() > kMaxHandleBytes) {
+      hello.rendezvous.value_or("").size() > kMaxHandleBytes) {
     return Error(kBadArgument, "the hello is larger than any that a replica sends");
   }
   return absl::OkStatus();
@@ -80,8 +80,8 @@ absl::Status CheckReady(const Ready& ready, const Hello& hello) {
     return Error(kBadArgument, "it has ", hello.shard_count, " shards, and sent the handles of ",
                  ready.shards.size());
   }
-  for (const auto& [group, vote, heal, life] : ready.shards) {
-    if (std::max({group.size(), vote.size(), heal.size(), life.size()}) > kMaxHandleBytes) {
+  for (const auto& [group, vote, heal, liveness] : ready.shards) {
+    if (std::max({group.size(), vote.size(), heal.size(), liveness.size()}) > kMaxHandleBytes) {
       return Error(kBadArgument, "a handle exceeds the limit of ", kMaxHandleBytes, " bytes");
     }
   }

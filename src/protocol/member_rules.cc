@@ -27,8 +27,8 @@ MemberRules::MemberRules(Hello identity, int max_vetoes)
       audit_(version_.value_or(Version()).step) {}
 
 bool MemberRules::change_is_due() const {
-  return !seat_.has_value() || !term_.revocation.ok() || term_.change_wanted || leaving_ ||
-         term_.audit_is_due || seat_->quorum->one_step;
+  return !slot_.has_value() || !quorum_.revocation.ok() || quorum_.change_wanted || leaving_ ||
+         quorum_.audit_is_due || slot_->quorum->one_step;
 }
 
 std::vector<Upward> MemberRules::OnConnected() {
@@ -37,7 +37,7 @@ std::vector<Upward> MemberRules::OnConnected() {
   hello.sequence = sequence_;
   if (sequence_ > 0) hello.predecessor.reset();
   if (hello.standing.quorum.has_value()) {
-    for (const Member& member : seat_->quorum->members) hello.members.push_back(member.name);
+    for (const Member& member : slot_->quorum->members) hello.members.push_back(member.name);
   }
   std::vector<Upward> messages = {std::move(hello)};
   if (layout_.has_value()) messages.emplace_back(*layout_);
@@ -49,9 +49,9 @@ std::vector<Upward> MemberRules::OnConnected() {
 
 void MemberRules::OnDisconnected() {
   // Without a lighthouse there would be no next quorum, so keep this one (G6).
-  term_.change_wanted = false;
-  term_.joiner_coming = false;
-  term_.lighthouse_lost = true;
+  quorum_.change_wanted = false;
+  quorum_.joiner_coming = false;
+  quorum_.lighthouse_lost = true;
   waiting_ = {};
   awaits_handover_ = false;
 }
@@ -59,8 +59,8 @@ void MemberRules::OnDisconnected() {
 Heartbeat MemberRules::MakeHeartbeat() const {
   Heartbeat heartbeat = {.version = version_, .progress = progress_, .shrink_only = shrink_only_};
   // A quorum of the replica's own making has the counter 0.
-  if (seat_.has_value() && term_.revocation.ok() && seat_->quorum->id.counter > 0) {
-    heartbeat.quorum = seat_->quorum->id;
+  if (slot_.has_value() && quorum_.revocation.ok() && slot_->quorum->id.counter > 0) {
+    heartbeat.quorum = slot_->quorum->id;
   }
   return heartbeat;
 }
@@ -76,12 +76,12 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Offer& offer) { replies = OnOffer(offer); },
                  [&](const Waiting& waiting) { waiting_ = waiting; },
                  [&](const ChangeWanted& wish) {
-                   if (!SitsIn(wish.quorum)) return;
-                   (wish.only_before_finish ? term_.joiner_coming : term_.change_wanted) = true;
+                   if (!IsIn(wish.quorum)) return;
+                   (wish.only_before_finish ? quorum_.joiner_coming : quorum_.change_wanted) = true;
                  },
                  [&](const Revoked& revoked) {
-                   if (!SitsIn(revoked.quorum)) return;
-                   term_.revocation.Update(Error(kAborted, "quorum revoked: ", revoked.reason));
+                   if (!IsIn(revoked.quorum)) return;
+                   quorum_.revocation.Update(Error(kAborted, "quorum revoked: ", revoked.reason));
                  },
                  [&](const Finished& finished) {
                    final_version_ = finished.version;
@@ -95,7 +95,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [](const Progress&) {},
                  [&](const Drain&) { replies.emplace_back(RequestLeave()); },
                  [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
-                 [](const Mustered&) {},
+                 [](const ShardsMet&) {},
                  [&](const Save&) { chosen_ = std::exchange(awaits_handover_, false); },
                  [&](const Released& released) {
                    if (!std::exchange(awaits_handover_, false)) return;
@@ -119,7 +119,7 @@ std::vector<Upward> MemberRules::OnOffer(const Offer& offer) {
     return {Ask(Intent(*asking_))};
   }
   asking_.reset();
-  Sit(offer.quorum);
+  Enter(offer.quorum);
   return {};
 }
 
@@ -135,27 +135,28 @@ bool MemberRules::Fits(const Quorum& quorum) const {
       (version_.has_value() && version_->step > quorum.version.step)) {
     return false;
   }
-  const std::optional<QuorumId>& dealt_by = quorum.intent.dealt_by;
-  return !dealt_by.has_value() ||
-         (deal_.has_value() && deal_->quorum->id == dealt_by && deal_->Covers(quorum));
+  const std::optional<QuorumId>& assigned_by = quorum.intent.assigned_by;
+  return !assigned_by.has_value() ||
+         (assignment_.has_value() && assignment_->quorum->id == assigned_by &&
+          assignment_->Covers(quorum));
 }
 
 void MemberRules::Follow(std::shared_ptr<const Quorum> quorum) {
-  Sit(std::move(quorum));
-  if (seat_->self().holds) version_ = seat_->quorum->version;
+  Enter(std::move(quorum));
+  if (slot_->self().holds) version_ = slot_->quorum->version;
 }
 
-void MemberRules::SitAlone(const Intent& intent, uint64_t nonce) {
+void MemberRules::EnterAlone(const Intent& intent, uint64_t nonce) {
   const Member self = {identity_.replica, shards_, true, true};
-  Sit(std::make_shared<Quorum>(Quorum{.id = {.nonce = nonce},
-                                      .version = *version_,
-                                      .intent = intent,
-                                      .members = {self},
-                                      .one_step = true}));
+  Enter(std::make_shared<Quorum>(Quorum{.id = {.nonce = nonce},
+                                        .version = *version_,
+                                        .intent = intent,
+                                        .members = {self},
+                                        .one_step = true}));
 }
 
-void MemberRules::Sit(std::shared_ptr<const Quorum> quorum) {
-  if (!quorum->intent.dealt_by.has_value()) deal_ = {quorum};
+void MemberRules::Enter(std::shared_ptr<const Quorum> quorum) {
+  if (!quorum->intent.assigned_by.has_value()) assignment_ = {quorum};
   const Rank rank = *RankIn(*quorum, identity_.replica);
   // One who leads a single step only stands in.
   if (!quorum->one_step) leads_ = quorum->leader == rank;
@@ -165,8 +166,8 @@ void MemberRules::Sit(std::shared_ptr<const Quorum> quorum) {
     non_finite_tries_ = 0;
     vetoes_in_a_row_.clear();
   }
-  seat_ = {std::move(quorum), rank};
-  term_ = {};
+  slot_ = {std::move(quorum), rank};
+  quorum_ = {};
   needs_no_save_ = false;
 }
 
@@ -178,8 +179,9 @@ Layout MemberRules::Describe(Layout layout, std::vector<Handles> shards) {
 Ready MemberRules::Ask(const Intent& intent) {
   asking_ = intent;
   // A replica that has yet to begin the step can still take it with those that have.
-  if (keeps_steps_ && intent.kind == StepKind::kTrain && !intent.underway && deal_.has_value()) {
-    asking_->dealt_by = deal_->quorum->id;
+  if (keeps_steps_ && intent.kind == StepKind::kTrain && !intent.underway &&
+      assignment_.has_value()) {
+    asking_->assigned_by = assignment_->quorum->id;
   }
   waiting_ = {};
   declined_ = absl::OkStatus();
@@ -192,7 +194,7 @@ Ready MemberRules::Ask(const Intent& intent) {
           .slack = slack_,
           .awaits_first = version_.has_value() && version_ == unwanted_version_,
           .leads = leads_,
-          .deals_samples = deals_samples_,
+          .assigns_samples = assigns_samples_,
           .checkpoints = checkpoints_};
 }
 
@@ -204,11 +206,11 @@ Withdraw MemberRules::StopAsking() {
 bool MemberRules::MustStage() const {
   // If the only source died midway, the job's best state would be the one being overwritten.
   return version_.has_value() && version_->step > 0 &&
-         std::ranges::count_if(seat_->quorum->members, &Member::holds) == 1;
+         std::ranges::count_if(slot_->quorum->members, &Member::holds) == 1;
 }
 
 void MemberRules::Healed() {
-  version_ = seat_->quorum->version;
+  version_ = slot_->quorum->version;
   audit_.OnHealed(*version_);
   just_healed_ = true;
   non_finite_tries_ = 0;
@@ -222,19 +224,19 @@ void MemberRules::LoadedCheckpoint(Step step, uint64_t nonce) {
   non_finite_tries_ = 0;
 }
 
-absl::Status MemberRules::CheckSeat(const Intent& intent) const {
-  RETURN_IF_ERROR(term_.revocation);
-  if (!term_.in_lockstep && !intent.GoesWith(seat_->quorum->intent)) {
+absl::Status MemberRules::CheckSlot(const Intent& intent) const {
+  RETURN_IF_ERROR(quorum_.revocation);
+  if (!quorum_.in_lockstep && !intent.GoesWith(slot_->quorum->intent)) {
     return Error(kAborted, "the quorum was formed for another kind of step");
   }
-  return keeping() ? CheckCanKeep(deal_->quorum->id) : absl::OkStatus();
+  return keeping() ? CheckCanKeep(assignment_->quorum->id) : absl::OkStatus();
 }
 
-absl::Status MemberRules::CheckCanKeep(QuorumId dealt_by) const {
-  if (seat_->quorum->intent.dealt_by != dealt_by) {
+absl::Status MemberRules::CheckCanKeep(QuorumId assigned_by) const {
+  if (slot_->quorum->intent.assigned_by != assigned_by) {
     return Error(kAborted, "the quorum was not formed to keep this step");
   }
-  if (deal_->LeavesEnoughIn(*seat_->quorum)) return absl::OkStatus();
+  if (assignment_->LeavesEnoughIn(*slot_->quorum)) return absl::OkStatus();
   return Error(kAborted, "fewer than min_replicas of the step's contributors are left");
 }
 
@@ -245,41 +247,41 @@ StepInfo MemberRules::Plan(const Intent& intent) const {
       .shard = identity_.shard,
       .shard_count = identity_.shard_count,
       .keepable = keeps_steps_ && intent.kind == StepKind::kTrain && !in_trial(intent.kind)};
-  const Deal deal = keeping() && intent.kind == StepKind::kTrain
-                        ? *deal_
-                        : Deal{seat_->quorum, term_.in_lockstep};
-  deal.Describe(*deal.quorum, identity_.replica, step);
+  const WorkAssignment assignment = keeping() && intent.kind == StepKind::kTrain
+                                        ? *assignment_
+                                        : WorkAssignment{slot_->quorum, quorum_.in_lockstep};
+  assignment.Describe(*assignment.quorum, identity_.replica, step);
   return step;
 }
 
-StepInfo MemberRules::Regroup(StepInfo step) const {
-  deal_->Describe(*seat_->quorum, identity_.replica, step);
+StepInfo MemberRules::DescribeKept(StepInfo step) const {
+  assignment_->Describe(*slot_->quorum, identity_.replica, step);
   step.membership_changed = true;
   return step;
 }
 
 void MemberRules::CountVeto(const Intent& intent, const absl::Status& error) {
   if (intent.kind == StepKind::kTrain) NoteAttempt(Attempt::Outcome::kAtFault, error);
-  if (in_trial(intent.kind) && seat_->self().contributes) return;
+  if (in_trial(intent.kind) && slot_->self().contributes) return;
   if (++vetoes_in_a_row_[intent.kind] < max_vetoes_) return;
   Stop(Error(kAborted, identity_.replica.text, " has stopped, as it kept ", max_vetoes_,
              " steps in a row from committing; the last: ", error.message()));
 }
 
 void MemberRules::NoteAttempt(Attempt::Outcome outcome, const absl::Status& reason) {
-  term_.attempt = {.quorum = seat_->quorum->id,
-                   .step = version_.value_or(seat_->quorum->version).step,
-                   .outcome = outcome,
-                   .may_pass = MayPass(reason),
-                   .reason = std::string(absl::StripPrefix(reason.message(), "vetoed: ")),
-                   .share_size = term_.share_size};
+  quorum_.attempt = {.quorum = slot_->quorum->id,
+                     .step = version_.value_or(slot_->quorum->version).step,
+                     .outcome = outcome,
+                     .may_pass = MayPass(reason),
+                     .reason = std::string(absl::StripPrefix(reason.message(), "vetoed: ")),
+                     .share_size = quorum_.share_size};
 }
 
 void MemberRules::AcceptStop() { NoteAttempt(Attempt::Outcome::kStopped, {}); }
 
 AuditWindow MemberRules::audit_window(const Intent& intent) const {
   // In a read-only step the program may have swapped other weights in.
-  return intent.kind == StepKind::kTrain ? term_.window : AuditWindow();
+  return intent.kind == StepKind::kTrain ? quorum_.window : AuditWindow();
 }
 
 bool MemberRules::WantsAudit(const Intent& intent) const {
@@ -288,19 +290,19 @@ bool MemberRules::WantsAudit(const Intent& intent) const {
 }
 
 Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
-  const bool own_wish = intent.kind == StepKind::kFinish ? term_.joiner_coming : leaving_;
-  const Quorum& quorum = *seat_->quorum;
-  const bool last_step = quorum.one_step || (quorum.ends_at_save_step && !term_.lighthouse_lost &&
+  const bool own_wish = intent.kind == StepKind::kFinish ? quorum_.joiner_coming : leaving_;
+  const Quorum& quorum = *slot_->quorum;
+  const bool last_step = quorum.one_step || (quorum.ends_at_save_step && !quorum_.lighthouse_lost &&
                                              intent.kind == StepKind::kTrain &&
                                              quorum.save_step == version_->step + 1);
   const bool kept = keeping() && intent.kind == StepKind::kTrain;
   const AuditScope least = WantsAudit(intent) ? AuditScope::kWantsWhole : AuditScope::kWindow;
   return {.version = *version_,
-          .label = kept ? deal_->Digest() : Hash(BytesOf(intent.label)),
+          .label = kept ? assignment_->Digest() : Hash(BytesOf(intent.label)),
           .samples = evidence.samples,
           .kind = intent.kind,
           .choice = evidence.choice,
-          .wants_change = own_wish || term_.change_wanted || last_step,
+          .wants_change = own_wish || quorum_.change_wanted || last_step,
           .course = leaving_ ? Course::kLeaves : Course::kStays,
           .gradient = evidence.gradient,
           .scope = std::max(evidence.scope, least),
@@ -315,7 +317,7 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
 }
 
 Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
-  Verdict verdict = Count(seat_->quorum->members, ballots);
+  Verdict verdict = Count(slot_->quorum->members, ballots);
   just_healed_ = false;
   if (verdict.finding == Verdict::Finding::kNeedsAudit) {
     audit_.Request();  // It stands if the quorum breaks before the next ballots have come.
@@ -324,7 +326,7 @@ Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
   if (in_trial(ballots[0].kind)) OnTrial(verdict);
   OnFindings(ballots, verdict);
   if (verdict.outcome.committed) OnCommit(ballots, verdict);
-  term_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
+  quorum_.settled = verdict.quorum_ends || ballots[0].kind == StepKind::kFinish;
   return verdict;
 }
 
@@ -332,7 +334,7 @@ Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
 void MemberRules::OnTrial(Verdict& verdict) {
   const bool passed = verdict.outcome.committed;
   if (!passed && verdict.finding != Verdict::Finding::kNotFinite) return;
-  if (seat_->self().contributes) {
+  if (slot_->self().contributes) {
     NoteAttempt(passed ? Attempt::Outcome::kPassed : Attempt::Outcome::kAtFault,
                 passed ? absl::OkStatus() : Error(kNotFinite, kOwnNotFinite));
   }
@@ -348,12 +350,12 @@ void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& ver
   };
   non_finite_tries_ = std::max(non_finite_tries_, verdict.non_finite_tries);
   if (verdict.finding == Verdict::Finding::kNotFinite) {
-    const bool own = ballots[seat_->rank].gradient == GradientState::kOwnNotFinite;
+    const bool own = ballots[slot_->rank].gradient == GradientState::kOwnNotFinite;
     NoteAttempt(own ? Attempt::Outcome::kAtFault : Attempt::Outcome::kSpoilt,
                 Error(kNotFinite, kOwnNotFinite));
   }
-  if (has(verdict.damaged, seat_->rank)) {
-    audit_.OnDamaged(has(AtFault(ballots, verdict.damaged), seat_->rank));
+  if (has(verdict.damaged, slot_->rank)) {
+    audit_.OnDamaged(has(AtFault(ballots, verdict.damaged), slot_->rank));
     version_.reset();
   } else if (verdict.audited) {
     audit_.OnPassed(version_->step);
@@ -364,41 +366,41 @@ void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& ver
 void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
   if (keeping()) {
     for (Contribution& part : verdict.outcome.contributors) {
-      part.rank = *RankIn(*deal_->quorum, seat_->quorum->members[part.rank].name);
+      part.rank = *RankIn(*assignment_->quorum, slot_->quorum->members[part.rank].name);
     }
   }
-  deal_ = {seat_->quorum, true};
-  term_.in_lockstep = true;
+  assignment_ = {slot_->quorum, true};
+  quorum_.in_lockstep = true;
   vetoes_in_a_row_.erase(ballots[0].kind);
   const StepKind kind = ballots[0].kind;
   if (kind == StepKind::kTrain) {
-    version_ = {Step(version_->step + 1), seat_->quorum->id};
+    version_ = {Step(version_->step + 1), slot_->quorum->id};
     non_finite_tries_ = 0;
-    term_.window = NextWindow(ballots);
-    audited_to_ = term_.window.offset;
+    quorum_.window = NextWindow(ballots);
+    audited_to_ = quorum_.window.offset;
   }
 
   const int64_t staying = std::ranges::count(ballots, Course::kStays, &Ballot::course);
   const bool too_few_stay = staying < std::ssize(ballots) &&
-                            staying < std::max(seat_->quorum->min_replicas, identity_.min_replicas);
-  if (kind == StepKind::kAudit) term_.ends_put_off = 0;
-  term_.audit_is_due |= too_few_stay || std::ranges::any_of(ballots, &Ballot::saves_next);
-  term_.audit_is_due &= kind == StepKind::kTrain || kind == StepKind::kReadOnly;
+                            staying < std::max(slot_->quorum->min_replicas, identity_.min_replicas);
+  if (kind == StepKind::kAudit) quorum_.ends_put_off = 0;
+  quorum_.audit_is_due |= too_few_stay || std::ranges::any_of(ballots, &Ballot::saves_next);
+  quorum_.audit_is_due &= kind == StepKind::kTrain || kind == StepKind::kReadOnly;
   // A job resumes with a training step. So the save, and with it the quorum, has to wait for any
   // validation that comes before that, and for what the program makes of its result.
-  if (verdict.quorum_ends && term_.audit_is_due && !seat_->quorum->one_step &&
-      ++term_.ends_put_off < kMostEndsPutOff) {
+  if (verdict.quorum_ends && quorum_.audit_is_due && !slot_->quorum->one_step &&
+      ++quorum_.ends_put_off < kMostEndsPutOff) {
     verdict.quorum_ends = false;
   }
   needs_no_save_ =
-      verdict.quorum_ends && ballots[seat_->rank].course != Course::kStays && !too_few_stay;
+      verdict.quorum_ends && ballots[slot_->rank].course != Course::kStays && !too_few_stay;
 }
 
-void MemberRules::Vacate(const std::string& reason, std::optional<Trouble> trouble) {
-  if (!seat_.has_value()) return;
-  exit_ = {.reason = reason, .trouble = std::move(trouble), .attempt = term_.attempt};
-  if (term_.settled) exit_.settled = seat_->quorum->id;
-  seat_.reset();
+void MemberRules::ExitQuorum(const std::string& reason, std::optional<FailureReport> failure) {
+  if (!slot_.has_value()) return;
+  exit_ = {.reason = reason, .failure = std::move(failure), .attempt = quorum_.attempt};
+  if (quorum_.settled) exit_.settled = slot_->quorum->id;
+  slot_.reset();
 }
 
 Leaving MemberRules::RequestLeave() {
@@ -437,7 +439,7 @@ Leave MemberRules::Depart(bool finished) {
   Dismiss(finished ? Error(kJobFinished, "this replica has finished job '", identity_.job, "'")
                    : Error(kLeft, "this replica has left job '", identity_.job, "'"));
   if (finished) final_version_ = version_;
-  if (seat_.has_value()) exit_ = {.reason = std::string(dismissal_.message())};
+  if (slot_.has_value()) exit_ = {.reason = std::string(dismissal_.message())};
   return {.exit = exit_,
           .finished = finished ? version_ : std::nullopt,
           .reason = std::string(resignation_.message())};
@@ -450,7 +452,7 @@ void MemberRules::Refuse(const absl::Status& reason) {
 
 void MemberRules::Dismiss(const absl::Status& reason) {
   dismissal_.Update(reason);
-  term_.revocation.Update(reason);
+  quorum_.revocation.Update(reason);
   asking_.reset();
   awaits_handover_ = false;
 }

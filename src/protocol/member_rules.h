@@ -17,15 +17,15 @@
 #include "absl/status/status.h"
 
 #include "protocol/audit.h"
-#include "protocol/deal.h"
 #include "protocol/messages.h"
 #include "protocol/vote.h"
+#include "protocol/work_assignment.h"
 #include "stayline/step.h"
 
 namespace stayline::protocol {
 
 // A replica's place in a quorum.
-struct Seat {
+struct QuorumSlot {
   std::shared_ptr<const Quorum> quorum;
   Rank rank;
 
@@ -40,10 +40,10 @@ class MemberRules {
 
   // Empty while the state is half overwritten, or damaged.
   const std::optional<Version>& version() const { return version_; }
-  // Set from an offer's acceptance until Vacate.
-  const std::optional<Seat>& seat() const { return seat_; }
-  // Not OK once the seat is revoked.
-  const absl::Status& revocation() const { return term_.revocation; }
+  // Set from an offer's acceptance until ExitQuorum.
+  const std::optional<QuorumSlot>& slot() const { return slot_; }
+  // Not OK once the slot is revoked.
+  const absl::Status& revocation() const { return quorum_.revocation; }
   // Not OK once the replica is out of the job for good: finished, refused or left.
   const absl::Status& dismissal() const { return dismissal_; }
   // The lighthouse has said that the job finished at this replica's version.
@@ -61,69 +61,71 @@ class MemberRules {
   Heartbeat MakeHeartbeat() const;
   std::vector<Upward> OnMessage(const Downward& message);
 
-  // Getting a seat. Ask only when there is none.
+  // Getting a slot. Ask only when there is none.
   Layout Describe(Layout layout, std::vector<Handles> shards);
   Ready Ask(const Intent& intent);
   Withdraw StopAsking();
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
   void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
-  void SetDealsSamples() { deals_samples_ = true; }
+  void SetAssignsSamples() { assigns_samples_ = true; }
   // The replica's own settings, and from each quorum on what they lack of the job's.
   const CheckpointPolicy& checkpoints() const { return checkpoints_; }
   void SetCheckpoints(CheckpointPolicy own) { checkpoints_ = std::move(own); }
   // No quorum is to start from the state that this replica has now.
   void AwaitFirstReplica() { unwanted_version_ = version_; }
-  // For a shard other than 0, which has no link: takes the seat that shard 0 has got.
+  // For a shard other than 0, which has no link: takes the slot that shard 0 has got.
   void Follow(std::shared_ptr<const Quorum> quorum);
-  // Takes a seat that no lighthouse has offered, for one read-only step. That changes no state, and
+  // Takes a slot that no lighthouse has offered, for one read-only step. That changes no state, and
   // lets the program get to a training step, where it can save.
-  void SitAlone(const Intent& intent, uint64_t nonce);
+  void EnterAlone(const Intent& intent, uint64_t nonce);
 
-  // Healing, for a seat that does not hold the quorum's version. Between BeginOverwrite and Healed
+  // Healing, for a slot that does not hold the quorum's version. Between BeginOverwrite and Healed
   // the replica has no version.
   bool MustStage() const;
   void BeginOverwrite() { version_.reset(); }
   void NoteProgress() { ++progress_; }
   void Healed();
-  // In place of Healed, with no seat. `nonce` is fresh: nothing says that two checkpoints are
+  // In place of Healed, with no slot. `nonce` is fresh: nothing says that two checkpoints are
   // equal.
   void LoadedCheckpoint(Step step, uint64_t nonce);
 
-  // A step. CheckSeat says whether the seat is good for one; if not, Vacate and ask again.
-  absl::Status CheckSeat(const Intent& intent) const;
+  // A step. CheckSlot says whether the slot is good for one; if not, ExitQuorum and ask again.
+  absl::Status CheckSlot(const Intent& intent) const;
   // The same for a step that is underway. All members get the same answer.
-  absl::Status CheckCanKeep(QuorumId dealt_by) const;
-  // For a step that is kept, this and the verdict are in the terms of the quorum that dealt it.
+  absl::Status CheckCanKeep(QuorumId assigned_by) const;
+  // For a step that is kept, this and the verdict are in the terms of the quorum that assigned it.
   StepInfo Plan(const Intent& intent) const;
-  // Whether a training step in this seat is one that is kept; and if so, that step as it is among
+  // Whether a training step in this slot is one that is kept; and if so, that step as it is among
   // the present members.
-  bool keeping() const { return !term_.in_lockstep && seat_->quorum->intent.dealt_by.has_value(); }
-  StepInfo Regroup(StepInfo step) const;
-  // The step has failed for good, so its deal is void.
-  void DropStep() { deal_.reset(); }
+  bool keeping() const {
+    return !quorum_.in_lockstep && slot_->quorum->intent.assigned_by.has_value();
+  }
+  StepInfo DescribeKept(StepInfo step) const;
+  // The step has failed for good, so its assignment is void.
+  void DropStep() { assignment_.reset(); }
   // The step cannot commit, for a reason that lies with this replica.
   void CountVeto(const Intent& intent, const absl::Status& error);
   // For a trial: the length of the share that its samples are from.
-  void SetShareSize(int64_t size) { term_.share_size = size; }
+  void SetShareSize(int64_t size) { quorum_.share_size = size; }
   // What to hash for the step's first ballot. The same on all members.
   AuditWindow audit_window(const Intent& intent) const;
   // The next vote that is no read-only one compares the whole state.
   void RequestAudit() { audit_.Request(); }
   // Whether the members are to vote on an audit before their next step that is not read-only, since
   // one of them is going to save. The same on all.
-  bool audit_is_due() const { return term_.audit_is_due; }
+  bool audit_is_due() const { return quorum_.audit_is_due; }
   // Whether the whole of the present state has been found to be the majority's.
   bool audited() const { return version_.has_value() && audit_.passed_at(version_->step); }
   // From an audit that this replica has failed until it has healed.
   bool damaged() const { return audit_.damaged(); }
   Ballot Vote(const Intent& intent, const Evidence& evidence) const;
   // Moves the version if the step commits, and gives it up if this replica's state is damaged. If
-  // the verdict stops the job, Stop; and then, if it ends the quorum, Vacate.
+  // the verdict stops the job, Stop; and then, if it ends the quorum, ExitQuorum.
   Verdict OnBallots(std::span<const Ballot> ballots);
-  void Vacate(const std::string& reason, std::optional<Trouble> trouble = {});
+  void ExitQuorum(const std::string& reason, std::optional<FailureReport> failure = {});
 
-  // Ending. After RequestLeave the next vote ends the quorum; once there is no seat, Depart.
+  // Ending. After RequestLeave the next vote ends the quorum; once there is no slot, Depart.
   Leaving RequestLeave();
   bool leaving() const { return leaving_; }
   // It is leaving because it was asked to, and for no error.
@@ -149,8 +151,8 @@ class MemberRules {
   Saved OnSave(bool done);
 
  private:
-  // What is known about the quorum of the present seat.
-  struct Term {
+  // What is known about the quorum of the present slot.
+  struct QuorumState {
     bool in_lockstep = false;  // A step has committed, so all members have healed and move as one.
     bool settled = false;      // The last vote reached this member, and ended the quorum.
     bool change_wanted = false;
@@ -167,15 +169,15 @@ class MemberRules {
 
   std::vector<Upward> OnOffer(const Offer& offer);
   bool Fits(const Quorum& quorum) const;
-  void Sit(std::shared_ptr<const Quorum> quorum);
-  bool SitsIn(QuorumId id) const { return seat_.has_value() && seat_->quorum->id == id; }
+  void Enter(std::shared_ptr<const Quorum> quorum);
+  bool IsIn(QuorumId id) const { return slot_.has_value() && slot_->quorum->id == id; }
   bool WantsAudit(const Intent& intent) const;
   void OnFindings(std::span<const Ballot> ballots, const Verdict& verdict);
   void OnCommit(std::span<const Ballot> ballots, Verdict& verdict);
   void OnTrial(Verdict& verdict);
   void NoteAttempt(Attempt::Outcome outcome, const absl::Status& reason);
   bool in_trial(StepKind kind) const {
-    return kind == StepKind::kTrain && seat_->quorum->trial.has_value();
+    return kind == StepKind::kTrain && slot_->quorum->trial.has_value();
   }
   void Refuse(const absl::Status& reason);
   void Dismiss(const absl::Status& reason);
@@ -194,17 +196,17 @@ class MemberRules {
   Waiting waiting_;
   absl::Status declined_;
   bool keeps_steps_ = false;
-  bool deals_samples_ = false;
+  bool assigns_samples_ = false;
   bool leads_ = false;
   CheckpointPolicy checkpoints_;
   bool shrink_only_ = false;
   absl::Duration slack_;
   uint64_t progress_ = 0;
 
-  std::optional<Seat> seat_;
-  Term term_;
+  std::optional<QuorumSlot> slot_;
+  QuorumState quorum_;
   Exit exit_;
-  std::optional<Deal> deal_;  // Of the next training step. It outlasts the seat.
+  std::optional<WorkAssignment> assignment_;  // Of the next training step. It outlasts the slot.
 
   // A loop may take a read-only step after each training step, whatever came of that.
   std::map<StepKind, int> vetoes_in_a_row_;

@@ -41,7 +41,7 @@ enum class StepKind : uint8_t { kTrain = 0, kReadOnly = 1, kFinish = 2, kAudit =
 struct Intent {
   StepKind kind = StepKind::kTrain;
   std::string label;
-  std::optional<QuorumId> dealt_by;
+  std::optional<QuorumId> assigned_by;
   bool underway = false;
 
   // Whether two replicas can enter a quorum together. A replica that asks to train may find, once
@@ -56,10 +56,10 @@ struct Handles {
   std::string group;
   std::string vote;
   std::string heal;
-  std::string life;
+  std::string liveness;
 };
 
-struct Trouble {
+struct FailureReport {
   QuorumId quorum;
   std::vector<ReplicaName> unreachable;
   std::vector<ReplicaName> late;
@@ -80,7 +80,7 @@ struct Attempt {
 struct Exit {
   std::optional<QuorumId> settled;
   std::string reason;
-  std::optional<Trouble> trouble;
+  std::optional<FailureReport> failure;
   std::optional<Attempt> attempt = {};
 };
 
@@ -156,7 +156,7 @@ struct Hello {
   bool keeps_checkpoints = false;
   bool auto_saves = false;
   std::optional<LastStep> predecessor = {};
-  std::optional<std::string> muster;
+  std::optional<std::string> rendezvous;
   uint32_t protocol_version = kProtocolVersion;
 };
 
@@ -175,7 +175,7 @@ struct Ready {
   absl::Duration slack = {};
   bool awaits_first = false;
   bool leads = false;
-  bool deals_samples = false;
+  bool assigns_samples = false;
   CheckpointPolicy checkpoints = {};
 };
 
@@ -258,12 +258,12 @@ struct Drain {};
 
 struct Kill {};
 
-struct Mustered {
+struct ShardsMet {
   std::string handle;
 };
 
 using Downward = std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused,
-                              Progress, Drain, Kill, Mustered, Declined, Save, Released>;
+                              Progress, Drain, Kill, ShardsMet, Declined, Save, Released>;
 
 struct DismissRequest {
   std::string job;

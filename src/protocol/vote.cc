@@ -41,7 +41,7 @@ absl::Status CheckSameStep(const std::vector<Member>& members, std::span<const B
     }
     if (ballots[rank].label != ballots[0].label) {
       return Error(kRanksDisagree, first, " and ", other,
-                   ballots[0].kind == StepKind::kTrain ? " have shares of different deals"
+                   ballots[0].kind == StepKind::kTrain ? " have shares of different assignments"
                                                        : " take different read-only steps");
     }
   }

@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 
 #include "base/status.h"
-#include "sampler/dealer.h"
+#include "sampler/sample_assigner.h"
 
 namespace stayline {
 namespace {
@@ -31,49 +31,50 @@ absl::Status Check(const SamplerOptions& options) {
   return absl::OkStatus();
 }
 
-SampleHooks HooksOf(const std::shared_ptr<const Dealer>& dealer, const SamplerOptions& options) {
+SampleHooks HooksOf(const std::shared_ptr<const SampleAssigner>& assigner,
+                    const SamplerOptions& options) {
   return {
       .share_size =
-          [dealer](const SampleRange& range, Step step) {
-            return std::ssize(dealer->IndicesOf({range.shares, range.share, 0, kMaxSize}, step));
+          [assigner](const SampleRange& range, Step step) {
+            return std::ssize(assigner->IndicesOf({range.shares, range.share, 0, kMaxSize}, step));
           },
       .name =
-          [dealer](const SampleRange& range, Step step) {
-            return "sample " + absl::StrJoin(dealer->IndicesOf(range, step), ", ");
+          [assigner](const SampleRange& range, Step step) {
+            return "sample " + absl::StrJoin(assigner->IndicesOf(range, step), ", ");
           },
-      .skipped = [dealer] { return std::ssize(dealer->position().skipped()); },
+      .skipped = [assigner] { return std::ssize(assigner->position().skipped()); },
       .max_skipped = options.max_skipped_samples};
 }
 
 class ManagedSampler final : public Sampler {
  public:
-  ManagedSampler(Manager& manager, std::shared_ptr<Dealer> dealer)
-      : manager_(manager), dealer_(std::move(dealer)) {}
+  ManagedSampler(Manager& manager, std::shared_ptr<SampleAssigner> assigner)
+      : manager_(manager), assigner_(std::move(assigner)) {}
 
   SampleShare Share(const StepInfo& step) override {
-    SampleShare share = dealer_->Deal(step);
+    SampleShare share = assigner_->Assign(step);
     manager_.ReportSamples(std::ssize(share.indices));
     return share;
   }
 
   SampleShare ForecastShare(const StepInfo& step, int ahead) const override {
-    return dealer_->Forecast(step, ahead);
+    return assigner_->Forecast(step, ahead);
   }
 
-  int64_t epoch() const override { return dealer_->position().epoch(); }
+  int64_t epoch() const override { return assigner_->position().epoch(); }
   std::vector<int64_t> skipped() const override {
-    const std::set<int64_t>& indices = dealer_->position().skipped();
+    const std::set<int64_t>& indices = assigner_->position().skipped();
     return {indices.begin(), indices.end()};
   }
-  std::string Save() const override { return dealer_->position().Encode(); }
+  std::string Save() const override { return assigner_->position().Encode(); }
   absl::Status Restore(const std::string& saved) override {
-    if (manager_.step().quorum == QuorumId()) return dealer_->Restore(saved);
+    if (manager_.step().quorum == QuorumId()) return assigner_->Restore(saved);
     return Error(kBadArgument, "a sampler's position can be restored only before the first step");
   }
 
  private:
   Manager& manager_;
-  const std::shared_ptr<Dealer> dealer_;
+  const std::shared_ptr<SampleAssigner> assigner_;
 };
 
 }  // namespace
@@ -82,18 +83,19 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(Manager& manager,
                                                          const SamplerOptions& options) {
   RETURN_IF_ERROR(Check(options));
   // The Manager's hooks share it, so it may outlive the Sampler.
-  const auto dealer = std::make_shared<Dealer>(options);
+  const auto assigner = std::make_shared<SampleAssigner>(options);
   RETURN_IF_ERROR(manager.RegisterState(
-      options.name, {.signature = dealer->Signature(),
-                     .save = [dealer] { return State{.metadata = dealer->position().Encode()}; },
-                     .load = [dealer](const std::string& saved) { return dealer->Adopt(saved); }}));
+      options.name,
+      {.signature = assigner->Signature(),
+       .save = [assigner] { return State{.metadata = assigner->position().Encode()}; },
+       .load = [assigner](const std::string& saved) { return assigner->Adopt(saved); }}));
   RETURN_IF_ERROR(manager.RegisterSetting(absl::StrCat("the seed of '", options.name, "'"),
                                           absl::StrCat(options.seed)));
-  RETURN_IF_ERROR(manager.RegisterSamples(HooksOf(dealer, options)));
-  manager.OnCommit([dealer](const StepInfo& step, const StepOutcome& outcome) {
-    dealer->Advance(step, outcome);
+  RETURN_IF_ERROR(manager.RegisterSamples(HooksOf(assigner, options)));
+  manager.OnCommit([assigner](const StepInfo& step, const StepOutcome& outcome) {
+    assigner->Advance(step, outcome);
   });
-  return std::make_unique<ManagedSampler>(manager, dealer);
+  return std::make_unique<ManagedSampler>(manager, assigner);
 }
 
 }  // namespace stayline

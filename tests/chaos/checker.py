@@ -52,7 +52,7 @@ def committed_batches(events, trace):
             f"G2: step {step} committed with {event['participants']} of {len(parts)} shares",
         )
         epochs = {epoch for epoch, _ in parts}
-        require(len(epochs) <= 1, f"G3: members dealt step {step} from different epochs")
+        require(len(epochs) <= 1, f"G3: members assigned step {step} from different epochs")
         samples = [sample for _, share in parts for sample in share]
         batches[event["quorum"], step] = (min(epochs, default=None), samples)
     return batches
@@ -98,13 +98,13 @@ def check_no_going_back(events, births):
     """`births` has the times at which each replica was started."""
     reached = {}
     for event in events:
-        life = (event["replica"], sum(t <= event["time"] for t in births[event["replica"]]))
+        incarnation = (event["replica"], sum(t <= event["time"] for t in births[event["replica"]]))
         if event["event"] in ("commit", "heal"):
             require(
-                event["step"] >= reached.get(life, 0),
-                f"G4: {life[0]} went back from step {reached.get(life)} to {event['step']}",
+                event["step"] >= reached.get(incarnation, 0),
+                f"G4: {incarnation[0]} went back from step {reached.get(incarnation)} to {event['step']}",
             )
-            reached[life] = event["step"] + (event["event"] == "commit")
+            reached[incarnation] = event["step"] + (event["event"] == "commit")
 
 
 def check(events, trace, births, steps, keep_steps):

@@ -35,7 +35,7 @@ class Faults:
         self.random.choice(self.cluster.replicas[self._any()]).send_signal(signal.SIGALRM)
 
     def flip_bit(self):
-        """It must be found and healed. A second in one life would rightly stop the job."""
+        """It must be found and healed. A second in one incarnation would rightly stop the job."""
         name = self._mortal()
         if self.cluster.replicas[name][0].pid in self.flipped:
             self.cluster.end(name)

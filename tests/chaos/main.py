@@ -18,7 +18,7 @@ from cluster import BAD_SAMPLES, HEARTBEAT_TIMEOUT, WORDS, Cluster, footprint
 from faults import ELDER, KINDS, Faults
 from network import Network
 
-# How far the last quarter of a process's life may be above the second.
+# How far the last quarter of a process's incarnation may be above the second.
 SLACK = {"KiB": 1024, "threads": 1, "descriptors": 1}
 
 

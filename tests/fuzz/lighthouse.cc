@@ -42,7 +42,7 @@ class Dice {
   }
   protocol::Exit Exit() {
     protocol::Exit exit = {MaybeId()};
-    if (Below(2) == 1) exit.trouble = {Id(), Names(), Names(), Names()};
+    if (Below(2) == 1) exit.failure = {Id(), Names(), Names(), Names()};
     return exit;
   }
 
@@ -56,7 +56,7 @@ class Dice {
                              .standing = Standing(),
                              .members = Names(),
                              .max_replicas = Below(3)};
-    if (Below(8) == 7) hello.muster = "handle";
+    if (Below(8) == 7) hello.rendezvous = "handle";
     return hello;
   }
 

@@ -37,23 +37,23 @@ struct Numbers {
   Mirror mirror;
 };
 
-void ExpectWorking(Seat& seat) {
-  const Numbers numbers(1000, seat.rank() + 1);
-  ASSERT_OK(seat.group().AllReduce(numbers.buffer()));
+void ExpectWorking(RankContext& context) {
+  const Numbers numbers(1000, context.rank() + 1);
+  ASSERT_OK(context.group().AllReduce(numbers.buffer()));
   EXPECT_THAT(numbers.Read(), Each(6));
 }
 
 TEST_P(GpuBehaviour, AnOperationComesAfterItsStreamAndBeforeOneThatWaits) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    ExpectWorking(seat);
-    Gpu& gpu = seat.gpu();
-    const Numbers source(1000, seat.rank() + 1);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    ExpectWorking(context);
+    Gpu& gpu = context.gpu();
+    const Numbers source(1000, context.rank() + 1);
     const Numbers sum(1000, -1);
     const Numbers result(1000, -1);
     const Gpu::Stream reader = Must(gpu.NewStream());
     Gate gate(gpu);
     ASSERT_OK(gpu.Copy(sum.buffer().data, source.buffer().data, 4000, gate.stream()));
-    const Work work = seat.group().Submit(Operation::AllReduce(sum.buffer(gate.stream())));
+    const Work work = context.group().Submit(Operation::AllReduce(sum.buffer(gate.stream())));
     EXPECT_THAT(work.WaitFor(absl::Milliseconds(20)), Fails(kDeadline, "still running"));
 
     // Only NCCL in this process can launch behind a stream that has yet to run.
@@ -68,34 +68,34 @@ TEST_P(GpuBehaviour, AnOperationComesAfterItsStreamAndBeforeOneThatWaits) {
 }
 
 TEST_P(GpuBehaviour, AStreamThatNeverEndsIsATimeout) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    ExpectWorking(seat);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    ExpectWorking(context);
     const Numbers numbers(1000, 1);
     {
-      Gate gate(seat.gpu());
+      Gate gate(context.gpu());
       Operation operation = Operation::AllReduce(numbers.buffer(gate.stream()));
       operation.timeout = absl::Milliseconds(200);
-      const Work work = seat.group().Submit(operation);
-      Eventually("the failure", [&] { return !seat.group().status().ok(); });
+      const Work work = context.group().Submit(operation);
+      Eventually("the failure", [&] { return !context.group().status().ok(); });
       gate.Open();
       EXPECT_THAT(work.Wait(), AnyOf(Fails(kDeadline, "never"), Fails(kPeerLost, "lost")));
     }
-    seat.Configure();
-    ExpectWorking(seat);
+    context.Configure();
+    ExpectWorking(context);
   });
 }
 
 TEST_P(GpuBehaviour, MetricsOnTheHostMixWithOperationsOnTheGpu) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    const Metrics metrics({std::shared_ptr<void>(), &seat.group()});
+  OnEachRank(GetParam(), [](RankContext& context) {
+    const Metrics metrics({std::shared_ptr<void>(), &context.group()});
     EXPECT_EQ(Must(metrics.Sum(1)), 3);
     const Numbers numbers(100'000, 1);
     std::vector<Work> works;
     for (int round = 0; round < 5; ++round) {
-      works.push_back(seat.group().Submit(Operation::AllReduce(numbers.buffer())));
-      EXPECT_EQ(Must(metrics.Max(round + seat.rank())), round + 2);
+      works.push_back(context.group().Submit(Operation::AllReduce(numbers.buffer())));
+      EXPECT_EQ(Must(metrics.Max(round + context.rank())), round + 2);
     }
-    ASSERT_OK(seat.group().Barrier());
+    ASSERT_OK(context.group().Barrier());
     EXPECT_THAT(numbers.Read(), Each(243));
     for (const Work& work : works) EXPECT_OK(work.Wait());
   });
@@ -104,24 +104,24 @@ TEST_P(GpuBehaviour, MetricsOnTheHostMixWithOperationsOnTheGpu) {
 // Each rank submits its messages in an order of its own. On the double all of a process's kernels
 // share one queue here, so two ranks that launched in different orders would never finish.
 TEST_P(GpuBehaviour, MessagesInAnyOrderAmongCollectives) {
-  const auto program = [](Seat& seat) {
+  const auto program = [](RankContext& context) {
     constexpr size_t kCount = 5000;
     constexpr int kTags = 4;
-    const Numbers own(kCount, seat.rank());
+    const Numbers own(kCount, context.rank());
     const Numbers sum(kCount, 1);
-    const Numbers received(kCount * 3 * kTags, seat.rank());
+    const Numbers received(kCount * 3 * kTags, context.rank());
     std::vector<Operation> operations(3, Operation::AllReduce(sum.buffer()));
     for (int index = 0; index < 3 * kTags; ++index) {
       const Rank peer(index / kTags);
-      if (peer == seat.rank()) continue;
+      if (peer == context.rank()) continue;
       operations.push_back(Operation::Send(own.buffer(), peer, index % kTags));
       operations.push_back(
           Operation::Recv(received.buffer().Slice(index * kCount, kCount), peer, index % kTags));
     }
-    std::mt19937 random(seat.rank());
+    std::mt19937 random(context.rank());
     for (int round = 0; round < 5; ++round) {
       std::ranges::shuffle(operations, random);
-      ASSERT_OK(seat.group().Run(Operation::Batch(operations)));
+      ASSERT_OK(context.group().Run(Operation::Batch(operations)));
     }
     EXPECT_THAT(sum.Read(), Each(14'348'907));
     const std::vector<int>& values = received.Read();
@@ -131,87 +131,89 @@ TEST_P(GpuBehaviour, MessagesInAnyOrderAmongCollectives) {
 }
 
 TEST_P(GpuBehaviour, MistakesAreNamedBeforeAnyDataMoves) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    ProcessGroup& group = seat.group();
+  OnEachRank(GetParam(), [](RankContext& context) {
+    ProcessGroup& group = context.group();
     const Numbers numbers(10, 7);
     std::vector<int> host(10, 7);
     EXPECT_THAT(group.AllReduce(Buffer::OnGpu(0, host.data(), 10)),
                 Fails(kBadArgument, "on no GPU"));
-    ExpectWorking(seat);
+    ExpectWorking(context);
     EXPECT_THAT(group.AllReduce(Buffer::OnGpu<int>(1, nullptr, 0)),
                 Fails(kBadArgument, "on GPU 1, but this group drives GPU 0"));
 
-    EXPECT_THAT(group.AllReduce(numbers.buffer().Slice(0, seat.rank() == 1 ? 9 : 10)),
+    EXPECT_THAT(group.AllReduce(numbers.buffer().Slice(0, context.rank() == 1 ? 9 : 10)),
                 Fails(kRanksDisagree, "disagree on the count"));
     EXPECT_THAT(numbers.Read(), Each(7));
 
     // To the host backend it is all the same where a rank keeps its data.
-    seat.Configure();
+    context.Configure();
     const absl::Status mixed =
-        group.AllReduce(seat.rank() == 0 ? Buffer::Of(host) : numbers.buffer());
+        group.AllReduce(context.rank() == 0 ? Buffer::Of(host) : numbers.buffer());
     if (GetParam().nccl()) {
       EXPECT_THAT(mixed, Fails(kRanksDisagree, "has host memory"));
     } else {
-      EXPECT_THAT(seat.rank() == 0 ? host : numbers.Read(), Each(21)) << mixed;
+      EXPECT_THAT(context.rank() == 0 ? host : numbers.Read(), Each(21)) << mixed;
     }
   });
 }
 
 TEST_P(GpuBehaviour, AMistakeInALoopIsStillNamed) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    for (int round = 0; round < 5; ++round) ExpectWorking(seat);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    for (int round = 0; round < 5; ++round) ExpectWorking(context);
     const Numbers numbers(1000, 1);
-    EXPECT_THAT(seat.group().AllReduce(numbers.buffer().Slice(0, seat.rank() == 1 ? 999 : 1000)),
-                Fails(kRanksDisagree, "disagree on the count"));
-    seat.Configure();
-    ExpectWorking(seat);
+    EXPECT_THAT(
+        context.group().AllReduce(numbers.buffer().Slice(0, context.rank() == 1 ? 999 : 1000)),
+        Fails(kRanksDisagree, "disagree on the count"));
+    context.Configure();
+    ExpectWorking(context);
   });
 }
 
 // Rank 2 goes while the others are at work, and its own data is not yet ready.
 TEST_P(GpuBehaviour, APeerLostInTheMiddleIsAnErrorAndNotGarbage) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    ExpectWorking(seat);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    ExpectWorking(context);
     const Numbers numbers(100'000, 1);
     // NCCL connects for each algorithm when it first needs it, and that waits for the device.
-    ASSERT_OK(seat.group().AllReduce(numbers.buffer()));
+    ASSERT_OK(context.group().AllReduce(numbers.buffer()));
     {
-      Gate gate(seat.gpu());
-      if (seat.rank() != 2) gate.Open();
-      const Work work = seat.group().Submit(Operation::AllReduce(numbers.buffer(gate.stream())));
+      Gate gate(context.gpu());
+      if (context.rank() != 2) gate.Open();
+      const Work work = context.group().Submit(Operation::AllReduce(numbers.buffer(gate.stream())));
       if (GetParam().nccl() && GetParam().base == Base::kWrapper) {
         ASSERT_OK(work.WaitOnStream(gate.stream()));
       }
-      seat.Meet();
-      if (seat.rank() == 2) seat.group().Abort("died");
+      context.Meet();
+      if (context.rank() == 2) context.group().Abort("died");
       gate.Open();
-      EXPECT_THAT(work.Wait(), seat.rank() == 2 ? Fails(kAborted, "died") : Fails(kPeerLost, ""));
+      EXPECT_THAT(work.Wait(),
+                  context.rank() == 2 ? Fails(kAborted, "died") : Fails(kPeerLost, ""));
     }
-    seat.Configure();
-    ExpectWorking(seat);
+    context.Configure();
+    ExpectWorking(context);
   });
 }
 
 TEST_P(GpuBehaviour, RebuildsLeaveNothingBehind) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    const auto rebuild = [&seat] {
-      seat.Configure();
-      ExpectWorking(seat);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    const auto rebuild = [&context] {
+      context.Configure();
+      ExpectWorking(context);
       const Numbers numbers(1000, 1);
-      ASSERT_OK(seat.group().AllReduce(numbers.buffer(), ReduceOp::kBitXor));
+      ASSERT_OK(context.group().AllReduce(numbers.buffer(), ReduceOp::kBitXor));
       // The children of a Baby group hold memory too, so all are to be in the same state.
       const int children = GetParam().base == Base::kBaby ? 2 : 0;
       Eventually("the spare", [=] { return Census::Take().children == children; });
-      seat.Meet();
+      context.Meet();
     };
     rebuild();
     const Census census = Census::Take();
-    const size_t free = FreeBytes(seat.gpu());
+    const size_t free = FreeBytes(context.gpu());
     for (int i = 0; i < 5; ++i) rebuild();
     ExpectNoMoreThan(census);
     // A spare takes its context at a time of its own, so the GPU's total says nothing there.
     if (GetParam().base == Base::kWrapper) {
-      EXPECT_GE(FreeBytes(seat.gpu()) + (8 << 20), free);
+      EXPECT_GE(FreeBytes(context.gpu()) + (8 << 20), free);
     }
   });
 }

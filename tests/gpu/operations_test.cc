@@ -25,8 +25,8 @@ INSTANTIATE_TEST_SUITE_P(, GpuOperations, AllFlavors(), NameOfFlavor);
 class Runner {
  public:
   // On a Baby group, some ranks stage a scenario and the others do not.
-  Runner(Seat& seat, size_t bytes)
-      : seat_(seat), blocks_{seat.Allocate(bytes, false), seat.Allocate(bytes, true)} {}
+  Runner(RankContext& context, size_t bytes)
+      : seat_(context), blocks_{context.Allocate(bytes, false), context.Allocate(bytes, true)} {}
 
   // All are in flight at once; or one after another, if `blocking`.
   void ExpectRight(const std::vector<Setting>& settings, bool blocking) {
@@ -72,17 +72,17 @@ class Runner {
     });
   }
 
-  Seat& seat_;
+  RankContext& seat_;
   const std::array<Gpu::Memory, 2> blocks_;
   size_t used_ = 0;
   int loaded_ = 0;
 };
 
 TEST_P(GpuOperations, MatchTheReference) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    Runner runner(seat, 16 << 20);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    Runner runner(context, 16 << 20);
     for (const int size : {3, 2, 1}) {
-      if (size < 3 && !seat.Configure(size)) continue;
+      if (size < 3 && !context.Configure(size)) continue;
       for (const Case& one : kCases) {
         SCOPED_TRACE(absl::StrCat(one.name, " on ", size, " ranks"));
         std::vector<Setting> settings;
@@ -100,15 +100,16 @@ TEST_P(GpuOperations, MatchTheReference) {
 }
 
 TEST_P(GpuOperations, TakeEveryTypeAndOperator) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    Runner runner(seat, 1 << 20);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    Runner runner(context, 1 << 20);
     for (const int size : {3, 1}) {
-      if (size < 3 && !seat.Configure(size)) continue;
+      if (size < 3 && !context.Configure(size)) continue;
       for (const auto& [dtype, op, supported] : AllReductions()) {
         SCOPED_TRACE(absl::StrCat(Name(op), " of ", Name(dtype), " on ", size, " ranks"));
         if (!supported) {
-          EXPECT_THAT(seat.group().AllReduce({.dtype = dtype, .device = {Device::Kind::kCuda}}, op),
-                      Fails(kUnsupported, "has no meaning"));
+          EXPECT_THAT(
+              context.group().AllReduce({.dtype = dtype, .device = {Device::Kind::kCuda}}, op),
+              Fails(kUnsupported, "has no meaning"));
           continue;
         }
         const Buffer type = {.dtype = dtype};
@@ -125,8 +126,8 @@ TEST_P(GpuOperations, TakeEveryTypeAndOperator) {
 // Each takes more than one slice, or more than one round of folding.
 TEST_P(GpuOperations, LargerThanAnyWindow) {
   const size_t count = GetParam().nccl() ? 9'000'001 : 300'007;
-  OnEachRank(GetParam(), [count](Seat& seat) {
-    Runner runner(seat, 16 * count);
+  OnEachRank(GetParam(), [count](RankContext& context) {
+    Runner runner(context, 16 * count);
     const Buffer floats = TypeFor(kAllReduce);
     const Buffer raw = TypeFor(kSend);
     const std::vector<Setting> settings = {
@@ -146,12 +147,12 @@ TEST_P(GpuOperations, LargerThanAnyWindow) {
 
 TEST_P(GpuOperations, QuantiseToTheSameBitsAsTheHost) {
   const size_t several_rounds = GetParam().nccl() ? 16'500'001 : 300'007;
-  OnEachRank(GetParam(), [several_rounds](Seat& seat) {
-    const auto average = [&seat](Tensor own) {
+  OnEachRank(GetParam(), [several_rounds](RankContext& context) {
+    const auto average = [&context](Tensor own) {
       const Mirror mirror(own.view());
       Operation operation = Operation::QuantizedAllReduce(mirror.twin(), ReduceOp::kAvg);
-      operation.weight = std::array{2, 0, 3}.at(seat.rank());
-      EXPECT_OK(seat.group().Run(operation));
+      operation.weight = std::array{2, 0, 3}.at(context.rank());
+      EXPECT_OK(context.group().Run(operation));
       mirror.Download();
       return own;
     };
@@ -162,13 +163,13 @@ TEST_P(GpuOperations, QuantiseToTheSameBitsAsTheHost) {
     for (const Buffer& shape : shapes) {
       const Tensor first = Tensor::Random(shape, 1);
       const Tensor last = Tensor::Random(shape, 2);
-      EXPECT_TRUE(average(seat.rank() == 0 ? first : last).bytes ==
+      EXPECT_TRUE(average(context.rank() == 0 ? first : last).bytes ==
                   SerialQuantizedReduce({{&first, 2}, {&last, 3}}, ReduceOp::kAvg).bytes)
           << ShapeOf(shape);
     }
     for (const float poison : {NAN, -INFINITY}) {
       std::vector<float> numbers(300, 0);
-      if (seat.rank() == 2) numbers[200] = poison;
+      if (context.rank() == 2) numbers[200] = poison;
       numbers = NumbersOf(average(TensorOf(numbers, DType::kFloat32)));
       EXPECT_THAT(std::span(numbers).subspan(128, 128), testing::Each(testing::IsNan()));
       EXPECT_EQ(std::ranges::count(numbers, 0), 300 - 128);
@@ -177,11 +178,11 @@ TEST_P(GpuOperations, QuantiseToTheSameBitsAsTheHost) {
 }
 
 TEST_P(GpuOperations, GiveTheHostsAnswersWhereNcclsDiffer) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    const auto reduce = [&seat](const std::array<float, 3>& values, DType dtype, ReduceOp op) {
-      Tensor own = TensorOf(std::vector(5, values.at(seat.rank())), dtype);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    const auto reduce = [&context](const std::array<float, 3>& values, DType dtype, ReduceOp op) {
+      Tensor own = TensorOf(std::vector(5, values.at(context.rank())), dtype);
       const Mirror mirror(own.view());
-      EXPECT_OK(seat.group().AllReduce(mirror.twin(), op));
+      EXPECT_OK(context.group().AllReduce(mirror.twin(), op));
       mirror.Download();
       return NumbersOf(own);
     };
@@ -200,13 +201,13 @@ TEST_P(GpuOperations, GiveTheHostsAnswersWhereNcclsDiffer) {
 }
 
 // Averages three parts, each at its owner, and gathers them again; and averages a fourth.
-void ExpectAverages(Seat& seat, const std::array<int, 3>& weights, bool scattered) {
+void ExpectAverages(RankContext& context, const std::array<int, 3>& weights, bool scattered) {
   // Where each rank's part lies, among the three.
   const std::array<size_t, 3> places = {scattered ? 200U : 0U, 100, scattered ? 0U : 200U};
-  std::vector<float> values(800, static_cast<float>(seat.rank() + 1));
+  std::vector<float> values(800, static_cast<float>(context.rank() + 1));
   float sum = 0;
   for (int rank = 0; rank < 3; ++rank) {
-    std::fill_n(&values[places.at(rank)], 100, (seat.rank() + 1) << rank);
+    std::fill_n(&values[places.at(rank)], 100, (context.rank() + 1) << rank);
     if (weights.at(rank) > 0) sum += static_cast<float>(rank + 1);
   }
   const Mirror mirror(Buffer::Of(values));
@@ -220,8 +221,8 @@ void ExpectAverages(Seat& seat, const std::array<int, 3>& weights, bool scattere
       Operation::Batch({Operation::ReduceScatter(parts(0), own, ReduceOp::kAvg),
                         Operation::AllGather(own, parts(400)),
                         Operation::AllReduce(mirror.twin().Slice(700, 100), ReduceOp::kAvg)});
-  for (Operation& member : batch.batch) member.weight = weights.at(seat.rank());
-  ASSERT_OK(seat.group().Run(batch));
+  for (Operation& member : batch.batch) member.weight = weights.at(context.rank());
+  ASSERT_OK(context.group().Run(batch));
   mirror.Download();
   const float mean = sum / static_cast<float>(weights[0] + weights[1] + weights[2]);
   for (int rank = 0; rank < 3; ++rank) {
@@ -234,13 +235,13 @@ void ExpectAverages(Seat& seat, const std::array<int, 3>& weights, bool scattere
 // NCCL launches these before the ranks have compared them, so each has to cope with what only it
 // knows: its weight, and how its buffers lie.
 TEST_P(GpuOperations, ThatRepeatMayChangeTheirWeightsAndLayouts) {
-  OnEachRank(GetParam(), [](Seat& seat) {
-    for (int round = 0; round < 3; ++round) ExpectAverages(seat, {1, 1, 1}, false);
+  OnEachRank(GetParam(), [](RankContext& context) {
+    for (int round = 0; round < 3; ++round) ExpectAverages(context, {1, 1, 1}, false);
     for (int round = 1; round <= 6; ++round) {
       SCOPED_TRACE(round);
       std::array weights = {0, round, 7};
       std::ranges::rotate(weights, weights.begin() + (round % 3));
-      ExpectAverages(seat, weights, (round + seat.rank()) % 2 == 0);
+      ExpectAverages(context, weights, (round + context.rank()) % 2 == 0);
     }
   });
 }
@@ -260,7 +261,7 @@ TEST(GpuChecksum, IsTheHosts) {
 }
 
 TEST_P(GpuOperations, ARankWithoutWeightAddsTheIdentity) {
-  OnEachRank(GetParam(), [](Seat& seat) {
+  OnEachRank(GetParam(), [](RankContext& context) {
     struct Expected {
       ReduceOp op;
       float of_two;
@@ -269,8 +270,8 @@ TEST_P(GpuOperations, ARankWithoutWeightAddsTheIdentity) {
     for (const Expected expected :
          {Expected{ReduceOp::kAvg, 4, 0}, Expected{ReduceOp::kMin, 6, INFINITY},
           Expected{ReduceOp::kProduct, 84, 1}}) {
-      for (const int weight : {std::array{2, 0, 3}.at(seat.rank()), -1}) {
-        const float own = std::array{6.0F, std::nanf(""), 14.0F}.at(seat.rank());
+      for (const int weight : {std::array{2, 0, 3}.at(context.rank()), -1}) {
+        const float own = std::array{6.0F, std::nanf(""), 14.0F}.at(context.rank());
         std::vector<float> input(300, own);
         std::vector<float> output(700, -1);
         const Mirror in(Buffer::Of(input));
@@ -280,12 +281,12 @@ TEST_P(GpuOperations, ARankWithoutWeightAddsTheIdentity) {
              Operation::ReduceScatter(in.twin(), out.twin().Slice(300, 100), expected.op),
              Operation::Reduce(in.twin(), out.twin().Slice(400, 300), Rank(1), expected.op)});
         for (Operation& member : batch.batch) member.weight = std::max(weight, 0);
-        ASSERT_OK(seat.group().Run(batch));
+        ASSERT_OK(context.group().Run(batch));
         in.Download();
         out.Download();
         EXPECT_THAT(input, testing::Each(testing::NanSensitiveFloatEq(own)));
         EXPECT_EQ(std::ranges::count(output, weight < 0 ? expected.of_none : expected.of_two),
-                  seat.rank() == 1 ? 700 : 400)
+                  context.rank() == 1 ? 700 : 400)
             << Name(expected.op);
       }
     }

@@ -40,7 +40,7 @@ Variables SharingOneGpu() {
   return {{"NCCL_SOCKET_IFNAME", "lo"}, {"NCCL_IB_DISABLE", "1"}, {"NCCL_RAS_ENABLE", "0"}};
 }
 
-Seat::Seat(const Flavor& flavor, int rank, int size, const std::string& folder)
+RankContext::RankContext(const Flavor& flavor, int rank, int size, const std::string& folder)
     : rank_(rank),
       group_(MakeGroup(flavor.base, {.kind = flavor.backend})),
       side_(Must(ProcessGroupWrapper::Create())),
@@ -49,7 +49,7 @@ Seat::Seat(const Flavor& flavor, int rank, int size, const std::string& folder)
       {"side", ThroughFiles(side_->handle(), rank, size, folder + "side"), kPatience}));
 }
 
-bool Seat::Configure(int size) {
+bool RankContext::Configure(int size) {
   Meet();
   ConfigureOptions options = {absl::StrCat("round ", ++rounds_), handles_, kPatience};
   if (size > 0) options.handles.resize(size);
@@ -59,25 +59,25 @@ bool Seat::Configure(int size) {
   return true;
 }
 
-void Seat::Meet() const {
+void RankContext::Meet() const {
   const absl::Status met = side_->Barrier();
   if (!met.ok()) throw std::runtime_error(met.ToString());
 }
 
-Gpu::Memory Seat::Allocate(size_t bytes, bool shared) const {
+Gpu::Memory RankContext::Allocate(size_t bytes, bool shared) const {
   auto* baby = dynamic_cast<ProcessGroupBaby*>(group_.get());
   if (baby == nullptr || !shared) return Must(gpu().Allocate(bytes));
   return std::static_pointer_cast<std::byte>(
       Must(baby->AllocateBytes(bytes, {Device::Kind::kCuda, 0})));
 }
 
-void OnEachRank(const Flavor& flavor, const std::function<void(Seat&)>& program,
+void OnEachRank(const Flavor& flavor, const std::function<void(RankContext&)>& program,
                 const Variables& variables) {
   if (const std::string rank = Environment("TEST_RANK"); !rank.empty()) {
-    Seat seat(flavor, std::stoi(rank), kRanks, Environment("TEST_FOLDER"));
-    seat.Configure();
-    program(seat);
-    seat.Meet();
+    RankContext context(flavor, std::stoi(rank), kRanks, Environment("TEST_FOLDER"));
+    context.Configure();
+    program(context);
+    context.Meet();
     return;
   }
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();

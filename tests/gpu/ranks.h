@@ -40,9 +40,9 @@ inline std::string NameOfFlavor(const testing::TestParamInfo<Flavor>& info) {
 Variables SharingOneGpu();
 
 // One rank's group, on GPU 0, in that rank's process.
-class Seat {
+class RankContext {
  public:
-  Seat(const Flavor& flavor, int rank, int size, const std::string& folder);
+  RankContext(const Flavor& flavor, int rank, int size, const std::string& folder);
 
   int rank() const { return rank_; }
   ProcessGroup& group() const { return *group_; }
@@ -65,7 +65,7 @@ class Seat {
 };
 
 // Runs `program` on three configured ranks. At most once in a test.
-void OnEachRank(const Flavor& flavor, const std::function<void(Seat&)>& program,
+void OnEachRank(const Flavor& flavor, const std::function<void(RankContext&)>& program,
                 const Variables& variables = {});
 
 // A stream on which nothing runs until Open.

@@ -36,7 +36,7 @@ mutant(nonce
 mutant(version_check
   src/protocol/member_rules.cc "self->holds != (version_ == quorum.version)" "false"
   src/protocol/vote.cc "ballots[rank].version != ballots[0].version" "false")
-mutant(dealt_ranks
+mutant(assigned_ranks
   src/protocol/member_rules.cc "if (keeping()) {" "if (false) {")
 mutant(joiner_audit
   src/protocol/member_rules.cc "audit_.is_new()" "false")

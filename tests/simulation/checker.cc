@@ -29,7 +29,7 @@ void Checker::OnCommit(const Round& round, const protocol::Quorum& quorum,
 }
 
 void Checker::OnVersion(const Version& version, const Model& model) {
-  const std::pair state(model.weights, model.dealer.position());
+  const std::pair state(model.weights, model.assigner.position());
   if (states_.try_emplace(version, state).first->second == state) return;
   throw Violation(absl::StrCat("G1: two states have the version of step ", version.step.value(),
                                " and quorum ", ToString(version.committed_by)));

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "protocol/messages.h"
-#include "sampler/dealer.h"
+#include "sampler/sample_assigner.h"
 
 namespace stayline::simulation {
 
@@ -30,7 +30,7 @@ inline constexpr uint64_t kStateBytes = 8 << 10;
 // What a replica trains.
 struct Model {
   uint64_t weights = 0;
-  Dealer dealer;
+  SampleAssigner assigner;
   uint64_t seen = 0;  // A bit for each sample that this epoch has used so far.
   // Not 0 once a bit has flipped, in the byte of this number modulo kStateBytes. Only the audit
   // sees it, and sees nothing else: it would hide the loss of the other safeguards.

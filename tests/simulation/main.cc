@@ -61,16 +61,16 @@ bool IsSteady(World& world) {
   return places == std::ranges::count_if(world.replicas, [&](Replica* replica) {
            const protocol::MemberRules& rules = replica->rules();
            return replica->alive() && !rules.change_is_due() &&
-                  std::ssize(rules.seat()->quorum->members) == places &&
+                  std::ssize(rules.slot()->quorum->members) == places &&
                   rules.version().has_value() &&
-                  rules.version()->committed_by == rules.seat()->quorum->id;
+                  rules.version()->committed_by == rules.slot()->quorum->id;
          });
 }
 
 bool AreAlike(const World& world) {
   std::set<uint64_t> damage;
   for (Replica* replica : world.replicas) {
-    if (replica->rules().seat().has_value()) damage.insert(replica->damage());
+    if (replica->rules().slot().has_value()) damage.insert(replica->damage());
   }
   return damage.size() == 1;
 }
@@ -102,7 +102,7 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
   // A quorum that has been asked to end before the job does needs the lighthouse for the next.
   const auto awaits_joiner = [](Replica* replica) {
     const protocol::MemberRules& rules = replica->rules();
-    return rules.seat() && rules.Vote({protocol::StepKind::kFinish}, {}).wants_change != 0;
+    return rules.slot() && rules.Vote({protocol::StepKind::kFinish}, {}).wants_change != 0;
   };
   if (world.finished ||
       (world.scenario.last_step > 0 && std::ranges::any_of(world.replicas, awaits_joiner))) {
@@ -119,14 +119,14 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
   std::ranges::fill(world.homes, &world.past_lighthouses.emplace_back(world));
   scheduler.Run(kHeartbeatTimeout + kBeat, [] { return false; });
   Replica& victim = *world.replicas[scheduler.Nonce() % world.replicas.size()];
-  const bool was_steady = IsSteady(world) && victim.rules().seat().has_value();
-  const QuorumId doomed = was_steady ? victim.rules().seat()->quorum->id : QuorumId();
+  const bool was_steady = IsSteady(world) && victim.rules().slot().has_value();
+  const QuorumId doomed = was_steady ? victim.rules().slot()->quorum->id : QuorumId();
   scheduler.Trace(victim.name().text, " vanishes");
   victim.Crash(true);
   const auto released = [&] {
     return std::ranges::none_of(world.replicas, [&](Replica* replica) {
       const protocol::MemberRules& rules = replica->rules();
-      return replica->alive() && rules.seat().has_value() && rules.seat()->quorum->id == doomed &&
+      return replica->alive() && rules.slot().has_value() && rules.slot()->quorum->id == doomed &&
              rules.revocation().ok();
     });
   };

@@ -54,9 +54,10 @@ protocol::Intent Replica::NextIntent() const {
 }
 
 void Replica::StartStep() {
-  intent_ = keeping_ ? protocol::Intent{.dealt_by = step_.quorum, .underway = true} : NextIntent();
-  if (rules_.seat().has_value()) {
-    const absl::Status fit = rules_.CheckSeat(intent_);
+  intent_ =
+      keeping_ ? protocol::Intent{.assigned_by = step_.quorum, .underway = true} : NextIntent();
+  if (rules_.slot().has_value()) {
+    const absl::Status fit = rules_.CheckSlot(intent_);
     if (fit.ok() && !intent_.read_only() && rules_.audit_is_due()) {
       intent_ = {.kind = StepKind::kAudit};
       PostToAll([](Inbox& inbox) { inbox.gradients.emplace_back(); });
@@ -70,7 +71,7 @@ void Replica::StartStep() {
 }
 
 void Replica::AwaitQuorum() {
-  if (!rules_.seat().has_value()) {
+  if (!rules_.slot().has_value()) {
     if (rules_.leaving() || !rules_.dismissal().ok()) {
       Tell(rules_.StopAsking());
       return keeping_ ? GiveUpKeeping() : HandOver(Ending::kLeaves);
@@ -109,7 +110,7 @@ void Replica::Connect() {
   if (!Await([](const Inbox& inbox) { return inbox.connected; }, &Inbox::votes_closed)) return;
   if (keeping_)
     return Enter(Phase::kComputing, std::max<Millis>(computed_at_ - scheduler_.now(), 0));
-  if (rules_.seat()->self().holds) serving_ = quorum().id;
+  if (rules_.slot()->self().holds) serving_ = quorum().id;
   first_half_.reset();
   healing_from_ = rules_.version();
   Enter(serving_ ? Phase::kBetween : Phase::kHealing, serving_ ? 0 : scheduler_.Between(1, 30));
@@ -171,7 +172,7 @@ void Replica::OpenStep() {
   if (world_.scenario.checkpoints && step_.is_leader && due && rules_.audited()) Save();
   if (step_.trial.has_value()) {
     SampleRange share = {step_.trial->shares, step_.trial->share, 0, kSamples};
-    rules_.SetShareSize(std::ssize(model_.dealer.IndicesOf(share, step_.number)));
+    rules_.SetShareSize(std::ssize(model_.assigner.IndicesOf(share, step_.number)));
   }
   const int stretch = scheduler_.Chance(world_.odds.long_step) ? 20 : 1;
   const Millis span = stretch * scheduler_.Between(10, world_.scenario.longest_step);
@@ -196,7 +197,7 @@ void Replica::Compute() {
   } else {
     gradient_ = {.from_weights = model_.weights};
     if (intent_.kind == StepKind::kTrain && !scheduler_.Chance(world_.odds.hand_back)) {
-      for (const int64_t sample : model_.dealer.Deal(step_).indices) {
+      for (const int64_t sample : model_.assigner.Assign(step_).indices) {
         gradient_->samples |= uint64_t{1} << sample;
       }
       if (scheduler_.Chance(world_.odds.nan)) gradient_->nan_at = scheduler_.Between(1, 60);
@@ -235,7 +236,7 @@ protocol::GradientState Replica::SearchGradient() {
   }
   const auto has_nan_here = [this](const Member& member) {
     const uint64_t at = From(member).gradients[round_].nan_at;
-    return at != 0 && at % quorum().members.size() == static_cast<size_t>(rules_.seat()->rank);
+    return at != 0 && at % quorum().members.size() == static_cast<size_t>(rules_.slot()->rank);
   };
   return intent_.kind == StepKind::kTrain && std::ranges::any_of(quorum().members, has_nan_here)
              ? protocol::GradientState::kNotFinite
@@ -320,7 +321,7 @@ void Replica::Apply(const StepOutcome& outcome) {
   failures_in_a_row_ = 0;
   if (intent_.kind == StepKind::kFinish) return world_.checker.OnTrusted(round(), "the end");
   if (intent_.kind == StepKind::kAudit) return world_.checker.OnTrusted(round(), "a checkpoint");
-  if (round_ == 0 && !intent_.read_only() && !rules_.seat()->self().holds) {
+  if (round_ == 0 && !intent_.read_only() && !rules_.slot()->self().holds) {
     world_.checker.OnTrusted(round(), "a joiner's first step");
   }
   std::vector<Gradient> gradients;
@@ -334,12 +335,12 @@ void Replica::Apply(const StepOutcome& outcome) {
     validated_ = step_.number;
     return;
   }
-  const int64_t epoch = model_.dealer.position().epoch();
-  model_.dealer.Advance(step_, outcome);
-  model_.seen = Checker::CountSamples(model_.seen, gradients, model_.dealer.position(),
-                                      model_.dealer.position().epoch() > epoch);
+  const int64_t epoch = model_.assigner.position().epoch();
+  model_.assigner.Advance(step_, outcome);
+  model_.seen = Checker::CountSamples(model_.seen, gradients, model_.assigner.position(),
+                                      model_.assigner.position().epoch() > epoch);
   if (!step_.skipped.empty()) world_.Reach("a bad sample is skipped");
-  world_.skipped |= model_.dealer.position().skipped().contains(kBadSample);
+  world_.skipped |= model_.assigner.position().skipped().contains(kBadSample);
   last_step_ = {rules_.version()->step, step_.number, false};
   world_.checker.OnHeld(this, rules_.version()->step);
   model_.weights = Hash(std::as_bytes(std::span(gradients)), model_.weights);
@@ -350,18 +351,18 @@ void Replica::Apply(const StepOutcome& outcome) {
 }
 
 bool Replica::Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed) {
-  protocol::Trouble trouble = {.quorum = quorum().id};
+  protocol::FailureReport failure = {.quorum = quorum().id};
   bool done = true;
   bool lost = false;
   for (const Member& member : quorum().members) {
     const Inbox& inbox = From(member);
-    if (inbox.unreachable) trouble.unreachable.push_back(member.name);
-    if (inbox.dead) trouble.dead.push_back(member.name);
+    if (inbox.unreachable) failure.unreachable.push_back(member.name);
+    if (inbox.dead) failure.dead.push_back(member.name);
     if (what(inbox)) continue;
     done = false;
     lost |= inbox.*closed;
     if (scheduler_.now() >= deadline_ && phase_ >= Phase::kReducing) {
-      trouble.late.push_back(member.name);
+      failure.late.push_back(member.name);
     }
   }
   if (!rules_.revocation().ok()) {
@@ -369,19 +370,19 @@ bool Replica::Await(const std::function<bool(const Inbox&)>& what, bool Inbox::*
     return false;
   }
   if (done) return true;
-  if (lost || scheduler_.now() >= deadline_ || !trouble.unreachable.empty()) {
-    keeping_ &= trouble.late.empty();
-    EndTerm("a peer was lost or late", std::move(trouble));
+  if (lost || scheduler_.now() >= deadline_ || !failure.unreachable.empty()) {
+    keeping_ &= failure.late.empty();
+    EndTerm("a peer was lost or late", std::move(failure));
   }
   return false;
 }
 
-void Replica::EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble) {
+void Replica::EndTerm(const std::string& reason, std::optional<protocol::FailureReport> failure) {
   scheduler_.Trace(name_.text, " is out of quorum ", ToString(quorum().id), ": ", reason);
   ResetConnections();
   if (!keeping_) serving_.reset();
   if (!keeping_ && phase_ >= Phase::kComputing) rules_.DropStep();
-  rules_.Vacate(reason, std::move(trouble));
+  rules_.ExitQuorum(reason, std::move(failure));
   const int back_off = ++failures_in_a_row_ > 3 ? 1 << std::min(failures_in_a_row_ - 3, 7) : 0;
   Enter(Phase::kBetween, 1 + back_off);
   if (rules_.leaving() && !rules_.must_save()) Depart(false);

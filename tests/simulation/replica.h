@@ -98,7 +98,7 @@ class Replica {
   void Enter(Phase phase, Millis busy = 0);
   // Whether all members have done `what`. If not, this gives the quorum up once there is no hope.
   bool Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed);
-  void EndTerm(const std::string& reason, std::optional<protocol::Trouble> trouble = {});
+  void EndTerm(const std::string& reason, std::optional<protocol::FailureReport> failure = {});
 
   // Ending, in replica_ending.cc.
   enum class Ending : uint8_t { kLeaves, kWaitsOn, kFinishes };
@@ -109,7 +109,7 @@ class Replica {
   void Save();
   void Depart(bool finished);
 
-  const protocol::Quorum& quorum() const { return *rules_.seat()->quorum; }
+  const protocol::Quorum& quorum() const { return *rules_.slot()->quorum; }
   Round round() const { return {quorum().id, round_}; }
 
   World& world_;

@@ -28,7 +28,7 @@ void Replica::AwaitTurn() {
   if (!intent_.read_only()) return Enter(Phase::kSaving, scheduler_.Between(1, 150));
   world_.Reach("a read-only step is taken alone");
   Tell(rules_.OnSave(false));
-  rules_.SitAlone(intent_, scheduler_.Nonce());
+  rules_.EnterAlone(intent_, scheduler_.Nonce());
   Enter(Phase::kAsking);
 }
 
@@ -58,7 +58,7 @@ void Replica::Save() {
 
 void Replica::Depart(bool finished) {
   scheduler_.Trace(name_.text, " departs");
-  rules_.Vacate("");
+  rules_.ExitQuorum("");
   if (rules_.dismissal().ok()) {
     Tell(rules_.MakeHeartbeat());
     Tell(rules_.Depart(finished));

@@ -35,14 +35,14 @@ Replica::Replica(World& world, int index, std::optional<protocol::LastStep> pred
       index_(index),
       name_{{static_cast<char>('a' + index)}},
       rules_(IdentityOf(world, name_, predecessor), kMaxVetoes),
-      model_{rules_.version()->committed_by.nonce, Dealer(world.scenario.sampler)} {
+      model_{rules_.version()->committed_by.nonce, SampleAssigner(world.scenario.sampler)} {
   scheduler_.Trace(name_.text, " starts");
   world.checker.OnVersion(*rules_.version(), model_);
   world.checker.OnHeld(this, Step());
   if (index == 0) world.first_weights.insert(model_.weights);
   if (index > 0 && world.scenario.await_first) rules_.AwaitFirstReplica();
   rules_.SetKeepSteps(world.scenario.keep_steps);
-  rules_.SetDealsSamples();
+  rules_.SetAssignsSamples();
   rules_.Describe({}, {protocol::Handles()});
   Enter(Phase::kBetween, scheduler_.Between(0, 200));
   Beat();
@@ -92,7 +92,7 @@ void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
       if (std::holds_alternative<protocol::Ready>(reply)) world_.Reach("an offer is turned down");
       Tell(reply);
     }
-    if (rules_.leaving() && !rules_.seat().has_value() && !rules_.must_save()) Depart(false);
+    if (rules_.leaving() && !rules_.slot().has_value() && !rules_.must_save()) Depart(false);
   });
 }
 
@@ -107,7 +107,7 @@ void Replica::OnDisconnected(Stream& stream) {
 void Replica::Crash(bool vanish) {
   if (!alive()) return;
   // The neighbours of a large process hear of its death before the lighthouse does.
-  const bool large = !vanish && rules_.seat().has_value() && scheduler_.Chance(30);
+  const bool large = !vanish && rules_.slot().has_value() && scheduler_.Chance(30);
   if (large) PostToAll([](Inbox& inbox) { inbox.dead = true; });
   if (!vanish) ResetConnections();
   if (stream_ != nullptr) {
@@ -126,7 +126,7 @@ void Replica::Freeze(Millis span) {
 void Replica::Hang(Millis span) { hung_until_ = scheduler_.now() + span; }
 
 void Replica::ResetConnections() {
-  if (!rules_.seat().has_value()) return;
+  if (!rules_.slot().has_value()) return;
   PostToAll([](Inbox& inbox) { inbox.group_closed = inbox.votes_closed = true; });
   for (const protocol::Member& member : quorum().members) {
     From(member).group_closed = From(member).votes_closed = From(member).cut = true;

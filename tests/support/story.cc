@@ -73,14 +73,14 @@ void Story::Thaw(const std::string& replicas) {
 
 void Story::Ask(const std::string& replicas, const protocol::Intent& intent) {
   for (const char letter : replicas) {
-    Rules(letter).Vacate("the story says so");
+    Rules(letter).ExitQuorum("the story says so");
     Send(letter, Rules(letter).Ask(intent));
   }
 }
 
 void Story::Fail(char replica, const std::string& unreachable, const std::string& late) {
-  Rules(replica).Vacate("it failed", protocol::Trouble{Rules(replica).seat()->quorum->id,
-                                                       Names(unreachable), Names(late)});
+  Rules(replica).ExitQuorum("it failed", protocol::FailureReport{Rules(replica).slot()->quorum->id,
+                                                                 Names(unreachable), Names(late)});
   Ask({replica});
 }
 
@@ -98,7 +98,7 @@ void Story::Commit(const std::string& replicas, const std::optional<std::string>
   for (const char letter : replicas) {
     protocol::MemberRules& rules = Rules(letter);
     ASSERT_EQ(absl::AsciiStrToLower(QuorumOf(letter)), replicas) << log_;
-    if (!rules.seat()->self().holds && rules.version() < rules.seat()->quorum->version) {
+    if (!rules.slot()->self().holds && rules.version() < rules.slot()->quorum->version) {
       rules.Healed();
     }
     ballots.push_back(rules.Vote(intent, {.samples = 1, .scope = protocol::AuditScope::kWhole}));
@@ -106,12 +106,12 @@ void Story::Commit(const std::string& replicas, const std::optional<std::string>
   for (const char letter : reached.value_or(replicas)) {
     const protocol::Verdict verdict = Rules(letter).OnBallots(ballots);
     ASSERT_TRUE(verdict.outcome.committed) << verdict.outcome.reason;
-    if (verdict.quorum_ends) Rules(letter).Vacate("");
+    if (verdict.quorum_ends) Rules(letter).ExitQuorum("");
   }
 }
 
 void Story::Depart(char replica, bool finished) {
-  Rules(replica).Vacate("");
+  Rules(replica).ExitQuorum("");
   Send(replica, Rules(replica).Depart(finished));
 }
 
@@ -132,8 +132,8 @@ void Story::Train(const std::string& replicas, int steps, const protocol::Hello&
 std::string Story::QuorumOf(char replica) {
   const protocol::MemberRules& rules = Rules(replica);
   std::string letters;
-  if (!rules.seat().has_value() || !rules.revocation().ok()) return letters;
-  for (const protocol::Member& member : rules.seat()->quorum->members) {
+  if (!rules.slot().has_value() || !rules.revocation().ok()) return letters;
+  for (const protocol::Member& member : rules.slot()->quorum->members) {
     letters += member.holds ? member.name.text : absl::AsciiStrToUpper(member.name.text);
   }
   return letters;

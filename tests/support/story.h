@@ -36,9 +36,9 @@ class Story : public testing::Test {
   void Freeze(const std::string& replicas);
   void Thaw(const std::string& replicas);
 
-  // Gives up any seat, and asks for a quorum.
+  // Gives up any slot, and asks for a quorum.
   void Ask(const std::string& replicas, const protocol::Intent& intent = {});
-  // Gives up the seat for a lost connection or a timeout, and asks for a quorum.
+  // Gives up the slot for a lost connection or a timeout, and asks for a quorum.
   void Fail(char replica, const std::string& unreachable = "", const std::string& late = "");
   absl::Status Dismiss(const std::string& replicas, protocol::DismissRequest request = {});
   // Heals those that are behind, and votes. The ballots reach `reached`, by default all.
@@ -52,7 +52,7 @@ class Story : public testing::Test {
 
   protocol::MemberRules& Rules(char replica) { return *processes_.at(replica).rules; }
   // The members of the replica's quorum, in upper case those that must heal; "" without a good
-  // seat.
+  // slot.
   std::string QuorumOf(char replica);
   int64_t StepOf(char replica) { return Rules(replica).version()->step; }
   protocol::JobStatus Status() const { return lighthouse_->Status(now_).at(0); }

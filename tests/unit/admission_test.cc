@@ -71,7 +71,7 @@ TEST_F(Admission, AJoinerWithOtherStateIsRefusedBeforeTheJobHearsOfIt) {
   Commit("a");
   ASSERT_EQ(QuorumOf('a'), "a");
   Ask("a");
-  EXPECT_EQ(Rules('a').seat()->quorum->lost_step, 0);
+  EXPECT_EQ(Rules('a').slot()->quorum->lost_step, 0);
 }
 
 TEST_F(Admission, JobsKnowNothingOfEachOther) {

@@ -13,7 +13,7 @@ class Handover : public Story {
   void Leave(const std::string& replicas) {
     for (const char letter : replicas) Send(letter, Rules(letter).RequestLeave());
     for (const char letter : replicas) {
-      Rules(letter).Vacate("it leaves");
+      Rules(letter).ExitQuorum("it leaves");
       ASSERT_TRUE(Rules(letter).must_save());
       Send(letter, Rules(letter).HandOver(false));
     }
@@ -31,7 +31,7 @@ class Handover : public Story {
   }
 
   char Leader(char as_seen_by) {
-    const protocol::Quorum& quorum = *Rules(as_seen_by).seat()->quorum;
+    const protocol::Quorum& quorum = *Rules(as_seen_by).slot()->quorum;
     return quorum.members[quorum.leader].name.text[0];
   }
 };

@@ -43,7 +43,7 @@ class Keeping : public testing::Test {
   }
 
   // Waits until these many have a quorum of that size for the step, which no training thread helps.
-  void AwaitMended(int count) {
+  void AwaitKept(int count) {
     Eventually("the survivors to connect", [&] {
       return std::ranges::count_if(events_.All(Event::Kind::kQuorum), [&](const Event& event) {
                return event.participants == count && !event.reason.empty();
@@ -70,10 +70,10 @@ class Keeping : public testing::Test {
   std::array<std::vector<int64_t>, 4> shares_;
 };
 
-TEST_F(Keeping, SurvivorsRegroupWhileTheyComputeAndTheLostShareComesBack) {
+TEST_F(Keeping, SurvivorsReconnectWhileTheyComputeAndTheLostShareComesBack) {
   Begin();
   job_.Kill(0);
-  AwaitMended(3);
+  AwaitKept(3);
   const std::set<int64_t> lost(shares_[0].begin(), shares_[0].end());
   On({1, 2, 3}, [&](Manager& manager, int i) {
     EXPECT_OK(manager.step_status());
@@ -116,7 +116,7 @@ TEST_F(Keeping, AContributionThatHadSucceededIsDoneAgain) {
   });
 }
 
-TEST_F(Keeping, AMemberThatHadNotBegunTakesTheSameDeal) {
+TEST_F(Keeping, AMemberThatHadNotBegunTakesTheSameAssignment) {
   Begin({}, 2);
   job_.Kill(3);
   job_.lighthouse().AwaitWaiting("0");
@@ -132,7 +132,7 @@ TEST_F(Keeping, AMemberThatHadNotBegunTakesTheSameDeal) {
 TEST_F(Keeping, AStepSurvivesTwoDeathsAndAJoinerWaitsForItsEnd) {
   Begin();
   job_.Kill(1);
-  AwaitMended(3);
+  AwaitKept(3);
   Manager& joiner = job_.Add({.keep_steps = true});
   const auto sampler = Must(Sampler::Create(joiner, {.size = 20, .replica_batch = 2}));
   On({0, 3, 4}, [&](Manager& manager, int i) {
@@ -170,7 +170,7 @@ TEST_F(Keeping, AMemberThatVetoesAndHangsIsTimedOutAlsoWhileOthersHeal) {
 TEST_F(Keeping, AVetoAfterTheLossFailsTheStep) {
   Begin();
   job_.Kill(0);
-  AwaitMended(3);
+  AwaitKept(3);
   job_[3].ReportError(absl::InternalError("bad batch"));
   for (int i = 1; i < 4; ++i) Contribute(i, 0);
   ExpectRetry({1, 2, 3}, "vetoed by 3|bad batch");
@@ -192,7 +192,7 @@ TEST_F(Keeping, OnceOneMemberMayHaveReadAResultNoneKeepsTheStep) {
 TEST_F(Keeping, AnOperationOnTheOldRanksFailsTheStepAndNotTheProgram) {
   Begin();
   job_.Kill(0);
-  AwaitMended(3);
+  AwaitKept(3);
   std::array<std::array<int, 5>, 4> room = {};
   for (int i = 1; i < 4; ++i) {
     job_[i].Submit(

@@ -28,9 +28,9 @@ TEST(MemberRules, TakesOnlyAnOfferForItsLatestRequest) {
   MemberRules rules = Asking();
   rules.Ask({});
   rules.OnMessage(OfferOf(1, kOwn, true));
-  EXPECT_FALSE(rules.seat().has_value());
+  EXPECT_FALSE(rules.slot().has_value());
   rules.OnMessage(OfferOf(2, kOwn, true));
-  EXPECT_TRUE(rules.seat().has_value());
+  EXPECT_TRUE(rules.slot().has_value());
 }
 
 TEST(MemberRules, NeverHealsBackwardsNorPassesForAHolder) {
@@ -38,7 +38,7 @@ TEST(MemberRules, NeverHealsBackwardsNorPassesForAHolder) {
        {OfferOf(1, {Step(4), {2, 2}}, false), OfferOf(1, {Step(5), {2, 2}}, true)}) {
     MemberRules rules = Asking();
     const std::vector<Upward> replies = rules.OnMessage(offer);
-    EXPECT_FALSE(rules.seat().has_value());
+    EXPECT_FALSE(rules.slot().has_value());
     ASSERT_EQ(replies.size(), 1);
     EXPECT_EQ(std::get<Ready>(replies[0]).sequence, 2);
   }
@@ -48,7 +48,7 @@ TEST(MemberRules, IgnoresTheRevocationOfAnotherQuorum) {
   MemberRules rules = Asking();
   rules.OnMessage(OfferOf(1, kOwn, true));
   rules.OnMessage(Revoked{{9, 8}, "stale"});
-  EXPECT_OK(rules.CheckSeat({}));
+  EXPECT_OK(rules.CheckSlot({}));
 }
 
 TEST(MemberRules, TheVersionMovesOnlyWhenATrainingStepCommits) {
@@ -98,7 +98,7 @@ TEST(Vote, OneDissenterStopsTheStepAndIsNamed) {
   EXPECT_THAT(reason({.kind = StepKind::kFinish, .choice = Choice::kYes}),
               Fails(kRanksDisagree, "a trains while c finishes"));
   EXPECT_THAT(reason({.label = 1, .choice = Choice::kYes}),
-              Fails(kRanksDisagree, "a and c have shares of different deals"));
+              Fails(kRanksDisagree, "a and c have shares of different assignments"));
   const std::vector<Ballot> readers = {{.kind = StepKind::kReadOnly},
                                        {.label = 1, .kind = StepKind::kReadOnly}};
   EXPECT_THAT(Count({{.name = {"a"}}, {.name = {"b"}}}, readers).outcome.reason,

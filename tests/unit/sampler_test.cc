@@ -3,9 +3,9 @@
 #include <numeric>
 #include <random>
 
-#include "sampler/dealer.h"
 #include "sampler/permutation.h"
 #include "sampler/position.h"
+#include "sampler/sample_assigner.h"
 #include "tests/support/job.h"
 
 namespace stayline::test {
@@ -41,7 +41,7 @@ TEST(Permutation, NeverChanges) {
   EXPECT_THAT(Order(10, 1, 2), ElementsAre(3, 0, 7, 9, 1, 5, 8, 4, 6, 2));
 }
 
-TEST(Position, DealsWhatWasHandedBackFirst) {
+TEST(Position, AssignsWhatWasHandedBackFirst) {
   Position position(10, 0);
   position.Advance(6, {{2, 4}});
   EXPECT_EQ(position.remaining(), 6);
@@ -87,16 +87,16 @@ TEST(Position, RefusesForeignBytes) {
 }
 
 // Checkpoints store it.
-TEST(Dealer, HasASignatureThatNamesFixedBatchesOnlyIfThereAreAny) {
-  EXPECT_EQ(Dealer({.size = 9, .global_batch = 4}).Signature(),
+TEST(SampleAssigner, HasASignatureThatNamesFixedBatchesOnlyIfThereAreAny) {
+  EXPECT_EQ(SampleAssigner({.size = 9, .global_batch = 4}).Signature(),
             "9 shuffled samples in batches of 4");
-  EXPECT_EQ(Dealer({.size = 9, .global_batch = 4, .fixed_batch = 2}).Signature(),
+  EXPECT_EQ(SampleAssigner({.size = 9, .global_batch = 4, .fixed_batch = 2}).Signature(),
             "9 shuffled samples in batches of 4, cut every 2");
 }
 
-// Deals a step to a random number of replicas, of which some hand their shares back. Returns the
+// Assigns a step to a random number of replicas, of which some hand their shares back. Returns the
 // shares that were used.
-std::vector<SampleShare> DealAtRandom(Dealer& dealer, std::mt19937& random) {
+std::vector<SampleShare> AssignAtRandom(SampleAssigner& assigner, std::mt19937& random) {
   StepInfo step = {.number = Step(static_cast<int64_t>(random() % 100))};
   const auto size = static_cast<int>(1 + (random() % 7));
   for (int rank = 0; rank < size; ++rank) step.contributors.emplace_back(rank);
@@ -105,18 +105,18 @@ std::vector<SampleShare> DealAtRandom(Dealer& dealer, std::mt19937& random) {
   for (const Rank rank : step.contributors) {
     if (random() % 3 == 0) continue;
     step.rank = rank;
-    used.push_back(dealer.Deal(step));
+    used.push_back(assigner.Assign(step));
     outcome.contributors.push_back({rank, std::ssize(used.back().indices)});
   }
-  dealer.Advance(step, outcome);
+  assigner.Advance(step, outcome);
   return used;
 }
 
-TEST(Dealer, DealsEachFixedBatchWholeAndOnceWhateverIsHandedBack) {
+TEST(SampleAssigner, AssignsEachFixedBatchWholeAndOnceWhateverIsHandedBack) {
   constexpr int64_t kSize = 203;
   constexpr int64_t kFixed = 4;
   std::mt19937 random(1);
-  Dealer dealer({.size = kSize, .global_batch = 20, .seed = 5, .fixed_batch = kFixed});
+  SampleAssigner assigner({.size = kSize, .global_batch = 20, .seed = 5, .fixed_batch = kFixed});
   const auto cut = [](const std::vector<int64_t>& indices, auto& batches) {
     for (auto at = indices.begin(); at != indices.end(); at += std::ssize(batches.back())) {
       batches.emplace_back(at, at + std::min<int64_t>(indices.end() - at, int64_t{kFixed}));
@@ -126,8 +126,8 @@ TEST(Dealer, DealsEachFixedBatchWholeAndOnceWhateverIsHandedBack) {
     std::vector<std::vector<int64_t>> expected;
     std::vector<std::vector<int64_t>> found;
     cut(Order(kSize, 5, epoch), expected);
-    while (dealer.position().epoch() == epoch) {
-      for (const SampleShare& share : DealAtRandom(dealer, random)) {
+    while (assigner.position().epoch() == epoch) {
+      for (const SampleShare& share : AssignAtRandom(assigner, random)) {
         EXPECT_EQ(share.epoch, epoch);
         cut(share.indices, found);
       }
@@ -217,7 +217,7 @@ TEST(Sampler, ChecksItsOptionsAndRestoresASavedPosition) {
   EXPECT_THAT(again->Share(Must(resumed[0].StartStep())).indices, ElementsAre(2, 3));
 }
 
-TEST(Sampler, ForecastsWhatLaterStepsDeal) {
+TEST(Sampler, ForecastsWhatLaterStepsAssign) {
   Job(3).Run([](Manager& manager, int) {
     const auto sampler = Must(Sampler::Create(manager, {.size = 20, .global_batch = 7}));
     const StepInfo first = Must(manager.StartStep());

@@ -104,7 +104,7 @@ TEST_F(Selection, ABrokenLinkLeavesOneOutAndForLongerEachTime) {
   }
 }
 
-TEST_F(Selection, TheReplicaThatNobodyReachesGoesAndNotItsAccusers) {
+TEST_F(Selection, TheReplicaThatNobodyReachesGoesAndNotItsReporters) {
   Train("abcd", 3);
   BreakLink('d', 'a', "abcd");
   BreakLink('d', 'a', "abcd");

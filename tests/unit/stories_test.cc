@@ -103,7 +103,7 @@ TEST_F(Story, ALeaverEndsTheQuorumAtAStepBoundary) {
 
 TEST_F(Story, ADelayedReadyIsIgnored) {
   Train("ab", 5);
-  Rules('a').Vacate("");
+  Rules('a').ExitQuorum("");
   const protocol::Ready delayed = Rules('a').Ask({});
   Ask("ab");
   Commit("ab");
@@ -124,8 +124,8 @@ TEST_F(Story, TheVoteReachesOnlyOneWhichDiesWhileTheOthersHeal) {
   EXPECT_EQ(Status().waiting, "waiting for c to come back with step 6");
   Wait(settings_.heartbeat_timeout);
   ASSERT_EQ(QuorumOf('a'), "ab");
-  EXPECT_EQ(Rules('a').seat()->quorum->version.step, 5);
-  EXPECT_EQ(Rules('a').seat()->quorum->lost_step, 6);
+  EXPECT_EQ(Rules('a').slot()->quorum->version.step, 5);
+  EXPECT_EQ(Rules('a').slot()->quorum->lost_step, 6);
   EXPECT_THAT(log_, HasSubstr("going back from step 6"));
 }
 
@@ -259,7 +259,7 @@ TEST_F(Story, BelowMinReplicasTheJobWaitsAndThenTheJoinerContributes) {
 
 TEST_F(Story, ARestartedLighthouseTakesOverARunningQuorum) {
   Train("ab", 5);
-  const QuorumId first = Rules('a').seat()->quorum->id;
+  const QuorumId first = Rules('a').slot()->quorum->id;
   StartLighthouse();
   Commit("ab");
   Start("c");
@@ -271,7 +271,7 @@ TEST_F(Story, ARestartedLighthouseTakesOverARunningQuorum) {
   Commit("ab");
   Ask("ab");
   ASSERT_EQ(QuorumOf('c'), "abC");
-  EXPECT_GT(Rules('c').seat()->quorum->id.counter, first.counter);
+  EXPECT_GT(Rules('c').slot()->quorum->id.counter, first.counter);
 }
 
 TEST_F(Story, ARestartedLighthouseRevokesAQuorumWhoseMemberNeverReturns) {
@@ -439,7 +439,7 @@ TEST_F(Story, ALateRestartIsToldThatItsRunHasFinished) {
   Start("c", {.job = "job", .run_id = "another"});
   Ask("c");
   ASSERT_EQ(QuorumOf('c'), "c");
-  EXPECT_EQ(Rules('c').seat()->quorum->lost_step, 0);
+  EXPECT_EQ(Rules('c').slot()->quorum->lost_step, 0);
 
   Kill("c");
   Wait(settings_.memory);

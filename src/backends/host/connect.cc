@@ -7,7 +7,7 @@
 #include "base/hash.h"
 #include "base/shared_memory.h"
 #include "base/status.h"
-#include "group/suspects.h"
+#include "base/suspects.h"
 #include "net/call.h"
 
 namespace stayline::host {
@@ -152,8 +152,9 @@ class LaneConnector {
   }
 
   absl::Status AboutCall(Rank peer, const absl::Status& status) const {
-    return About(
-        peer, status.code() == kPeerLost ? Accuse(status, Charge::kUnreachable, {peer}) : status);
+    return About(peer, status.code() == kPeerLost
+                           ? WithSuspects(status, Suspicion::kUnreachable, {peer})
+                           : status);
   }
 
   const Roster& roster_;

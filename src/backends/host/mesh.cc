@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/spinner.h"
 #include "base/status.h"
-#include "group/suspects.h"
+#include "base/suspects.h"
 #include "net/waiter.h"
 
 namespace stayline::host {
@@ -188,7 +188,7 @@ absl::Status Mesh::CheckPeers(Goal goal) const {
       Error(kDeadline, "timed out after ", absl::FormatDuration(timeout_), ": ",
             roster_.Describe(late), agreed_ ? " stopped midway" : " never arrived");
   // One that stopped midway may itself be waiting for another.
-  return agreed_ ? error : Accuse(error, Charge::kLate, late);
+  return agreed_ ? error : WithSuspects(error, Suspicion::kLate, late);
 }
 
 }  // namespace stayline::host

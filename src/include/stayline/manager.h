@@ -120,7 +120,7 @@ struct ManagerOptions {
   int64_t max_skipped_samples = 0;
 };
 
-// How the Manager asks whatever deals the samples about them, to tell a bad sample from a bad
+// How the Manager asks whatever assigns the samples about them, to tell a bad sample from a bad
 // replica. The hooks run on the training thread, before the open step has moved the position.
 struct SampleHooks {
   // The length of the share that `range` is in, with the samples that are skipped; or a bound.

@@ -1,7 +1,7 @@
 // The quorums of a torchft job, by torchft's rules. Like Stayline's own rules it has no I/O.
 
-#ifndef STAYLINE_LIGHTHOUSE_TORCHFT_ROSTER_H_
-#define STAYLINE_LIGHTHOUSE_TORCHFT_ROSTER_H_
+#ifndef STAYLINE_LIGHTHOUSE_TORCHFT_PARTICIPANTS_H_
+#define STAYLINE_LIGHTHOUSE_TORCHFT_PARTICIPANTS_H_
 
 #include <cstdint>
 #include <map>
@@ -13,14 +13,14 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
-#include "lighthouse/quorum/chronicle.h"
+#include "lighthouse/quorum/job_history.h"
 #include "lighthouse/quorum/settings.h"
 #include "protocol/messages.h"
 #include "stayline/wire/torchft.pb.h"
 
 namespace stayline::lighthouse::torchft {
 
-class Roster {
+class Participants {
  public:
   struct Outcome {
     std::optional<::torchft::Roll> quorum;  // Its members' calls are to be answered.
@@ -29,7 +29,7 @@ class Roster {
   };
 
   // The ids of quorums rise from `first_id`.
-  Roster(Settings settings, int64_t first_id, absl::Time now);
+  Participants(Settings settings, int64_t first_id, absl::Time now);
 
   absl::Status OnHeartbeat(const std::string& id, absl::Time now);
   absl::Status OnCall(const ::torchft::Member& caller, absl::Time now);
@@ -40,7 +40,7 @@ class Roster {
   const ::torchft::Member* Find(const std::string& id) const;
   protocol::JobStatus Status(absl::Time now) const;
   size_t size() const { return replicas_.size(); }
-  const Chronicle& chronicle() const { return chronicle_; }
+  const JobHistory& history() const { return history_; }
 
  private:
   struct Replica {
@@ -57,7 +57,7 @@ class Roster {
   // Empty if `candidates` may form a quorum.
   std::string ReasonToWait(const Ids& candidates, absl::Time now) const;
   void Form(const Ids& members, absl::Time now, Outcome& outcome);
-  void UpdateChronicle(absl::Time now);
+  void UpdateHistory(absl::Time now);
   Phase PhaseOf(const std::string& id, const Replica& replica) const;
   bool intact() const;
 
@@ -68,9 +68,9 @@ class Roster {
   int64_t step_ = 0;
   std::string waiting_;
   absl::Time advanced_at_;
-  Chronicle chronicle_;
+  JobHistory history_;
 };
 
 }  // namespace stayline::lighthouse::torchft
 
-#endif  // STAYLINE_LIGHTHOUSE_TORCHFT_ROSTER_H_
+#endif  // STAYLINE_LIGHTHOUSE_TORCHFT_PARTICIPANTS_H_

@@ -1,7 +1,7 @@
 // Where the shards of a replica find each other, before that replica joins its job.
 
-#ifndef STAYLINE_LIGHTHOUSE_QUORUM_MUSTERS_H_
-#define STAYLINE_LIGHTHOUSE_QUORUM_MUSTERS_H_
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_SHARD_RENDEZVOUS_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_SHARD_RENDEZVOUS_H_
 
 #include <cstddef>
 #include <map>
@@ -15,11 +15,11 @@
 
 namespace stayline::lighthouse {
 
-class Musters {
+class ShardRendezvous {
  public:
   static constexpr size_t kMaxWaiting = 65536;
 
-  // `hello` is valid, and has `muster`. The last shard to come completes it, and all are told.
+  // `hello` is valid, and has `rendezvous`. The last shard to come completes it, and all are told.
   absl::Status OnHello(SessionId session, const protocol::Hello& hello, Effects& effects);
   void OnDisconnect(SessionId session);
   // Tells those that wait who is missing.
@@ -28,17 +28,17 @@ class Musters {
  private:
   using Key = std::pair<std::string, ReplicaName>;  // With the job's name.
 
-  struct Muster {
+  struct Pending {
     int shard_count = 0;
     std::string handle;
     std::map<int, SessionId> shards;
     bool explained = false;
   };
 
-  std::map<Key, Muster> musters_;
+  std::map<Key, Pending> rendezvous_;
   std::map<SessionId, std::pair<Key, int>> places_;
 };
 
 }  // namespace stayline::lighthouse
 
-#endif  // STAYLINE_LIGHTHOUSE_QUORUM_MUSTERS_H_
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_SHARD_RENDEZVOUS_H_

@@ -1,5 +1,5 @@
-#ifndef STAYLINE_MANAGER_PATIENCE_H_
-#define STAYLINE_MANAGER_PATIENCE_H_
+#ifndef STAYLINE_MANAGER_HEAL_WATCHDOG_H_
+#define STAYLINE_MANAGER_HEAL_WATCHDOG_H_
 
 #include <functional>
 #include <string>
@@ -7,7 +7,7 @@
 
 #include "absl/time/time.h"
 
-#include "crew/crew.h"
+#include "shards/shard_group.h"
 #include "stayline/ids.h"
 
 namespace stayline {
@@ -15,10 +15,10 @@ namespace stayline {
 // The timeout of a step in which a member heals. That may take any time, so the step's operations
 // have no deadline of their own. Instead this interrupts the quorum, with kDeadline, once the shard
 // has been `waiting` for the whole of `timeout` while no state has moved.
-class Patience {
+class HealWatchdog {
  public:
-  Patience(crew::Crew& crew, QuorumId quorum, absl::Duration timeout, std::string healers,
-           std::function<bool()> waiting);
+  HealWatchdog(shards::ShardGroup& shards, QuorumId quorum, absl::Duration timeout,
+               std::string healers, std::function<bool()> waiting);
 
  private:
   std::jthread thread_;
@@ -26,4 +26,4 @@ class Patience {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_MANAGER_PATIENCE_H_
+#endif  // STAYLINE_MANAGER_HEAL_WATCHDOG_H_

@@ -1,8 +1,8 @@
-// Who shares the work of a step. A step that is kept begins under one quorum's deal, and ends in
-// another quorum, of some of the same replicas.
+// Who shares the work of a step. A step that is kept begins under one quorum's assignment, and ends
+// in another quorum, of some of the same replicas.
 
-#ifndef STAYLINE_PROTOCOL_DEAL_H_
-#define STAYLINE_PROTOCOL_DEAL_H_
+#ifndef STAYLINE_PROTOCOL_WORK_ASSIGNMENT_H_
+#define STAYLINE_PROTOCOL_WORK_ASSIGNMENT_H_
 
 #include <cstdint>
 #include <memory>
@@ -15,12 +15,12 @@ namespace stayline::protocol {
 
 std::optional<Rank> RankIn(const Quorum& quorum, const ReplicaName& name);
 
-struct Deal {
+struct WorkAssignment {
   // Fills in all that follows from the members. `self` is one of `among`, which is the quorum of
-  // the deal or one that it Covers.
+  // the assignment or one that it Covers.
   void Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const;
 
-  // Whether all members of `later` were in this deal.
+  // Whether all members of `later` were in this assignment.
   bool Covers(const Quorum& later) const;
   // Whether as many of them have a share as the job needs in a step.
   bool LeavesEnoughIn(const Quorum& later) const;
@@ -32,4 +32,4 @@ struct Deal {
 
 }  // namespace stayline::protocol
 
-#endif  // STAYLINE_PROTOCOL_DEAL_H_
+#endif  // STAYLINE_PROTOCOL_WORK_ASSIGNMENT_H_

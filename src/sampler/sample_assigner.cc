@@ -1,4 +1,4 @@
-#include "sampler/dealer.h"
+#include "sampler/sample_assigner.h"
 
 #include <algorithm>
 #include <iterator>
@@ -27,7 +27,7 @@ std::optional<int64_t> OwnPart(const StepInfo& step) {
 
 }  // namespace
 
-std::string Dealer::Signature() const {
+std::string SampleAssigner::Signature() const {
   return absl::StrCat(
       options_.size, options_.shuffle ? " shuffled" : " ordered", " samples in batches of ",
       std::max(options_.global_batch, options_.replica_batch),
@@ -35,7 +35,7 @@ std::string Dealer::Signature() const {
       options_.fixed_batch > 0 ? absl::StrCat(", cut every ", options_.fixed_batch) : "");
 }
 
-SampleShare Dealer::Deal(const StepInfo& step) const {
+SampleShare SampleAssigner::Assign(const StepInfo& step) const {
   const int64_t parts = std::ssize(step.contributors);
   SampleShare share = {
       .batch_size = BatchSize(parts), .seed = position_.seed(), .epoch = position_.epoch()};
@@ -57,8 +57,8 @@ SampleShare Dealer::Deal(const StepInfo& step) const {
   return share;
 }
 
-SampleShare Dealer::Forecast(StepInfo step, int ahead) const {
-  Dealer later = *this;
+SampleShare SampleAssigner::Forecast(StepInfo step, int ahead) const {
+  SampleAssigner later = *this;
   for (int i = 0; i < ahead; ++i) {
     for (const int64_t index : later.NewlySkipped(step)) later.position_.Skip(index);
     later.position_.Advance(later.BatchSize(std::ssize(step.contributors)), {});
@@ -70,10 +70,10 @@ SampleShare Dealer::Forecast(StepInfo step, int ahead) const {
     for (int rank = 0; rank < std::ssize(step.members); ++rank)
       step.contributors.emplace_back(rank);
   }
-  return later.Deal(step);
+  return later.Assign(step);
 }
 
-std::vector<int64_t> Dealer::IndicesOf(const SampleRange& range, Step step) const {
+std::vector<int64_t> SampleAssigner::IndicesOf(const SampleRange& range, Step step) const {
   if (range.control > 0) {
     return {
         Permutation(position_.size(), position_.seed(), step).At(range.control % position_.size())};
@@ -85,7 +85,7 @@ std::vector<int64_t> Dealer::IndicesOf(const SampleRange& range, Step step) cons
   return {share.begin() + std::min(range.begin, end), share.begin() + end};
 }
 
-std::vector<int64_t> Dealer::NewlySkipped(const StepInfo& step) const {
+std::vector<int64_t> SampleAssigner::NewlySkipped(const StepInfo& step) const {
   std::vector<int64_t> indices;
   for (const SampleRange& sample : step.skipped) {
     std::ranges::copy(IndicesOf(sample, step.number), std::back_inserter(indices));
@@ -93,7 +93,7 @@ std::vector<int64_t> Dealer::NewlySkipped(const StepInfo& step) const {
   return indices;
 }
 
-void Dealer::Advance(const StepInfo& step, const StepOutcome& outcome) {
+void SampleAssigner::Advance(const StepInfo& step, const StepOutcome& outcome) {
   for (const int64_t index : NewlySkipped(step)) position_.Skip(index);
   const auto is_skipped = [this](int64_t index) { return position_.skipped().contains(index); };
   const int64_t parts = std::ssize(step.contributors);
@@ -110,7 +110,7 @@ void Dealer::Advance(const StepInfo& step, const StepOutcome& outcome) {
   position_.Advance(BatchSize(parts), std::move(unused));
 }
 
-absl::Status Dealer::Restore(const std::string& saved) {
+absl::Status SampleAssigner::Restore(const std::string& saved) {
   ASSIGN_OR_RETURN(Position position, Position::Decode(saved));
   if (position.size() != options_.size) {
     return Error(kBadArgument, "the position was saved for ", position.size(),
@@ -120,17 +120,17 @@ absl::Status Dealer::Restore(const std::string& saved) {
   return absl::OkStatus();
 }
 
-absl::Status Dealer::Adopt(const std::string& saved) {
+absl::Status SampleAssigner::Adopt(const std::string& saved) {
   ASSIGN_OR_RETURN(const Position position, Position::Decode(saved));
   position_ = position.size() == options_.size ? position : position.Resized(options_.size);
   return absl::OkStatus();
 }
 
-int64_t Dealer::BatchSize(int64_t parts) const {
+int64_t SampleAssigner::BatchSize(int64_t parts) const {
   return std::min(options_.global_batch + (options_.replica_batch * parts), position_.remaining());
 }
 
-std::vector<int64_t> Dealer::IndicesAt(const std::vector<IndexRange>& positions) const {
+std::vector<int64_t> SampleAssigner::IndicesAt(const std::vector<IndexRange>& positions) const {
   const Permutation order(position_.size(), position_.seed(), position_.epoch());
   std::vector<int64_t> indices;
   for (const IndexRange& range : positions) {
@@ -143,7 +143,7 @@ std::vector<int64_t> Dealer::IndicesAt(const std::vector<IndexRange>& positions)
 
 // Fixed batches stay whole when they are handed back: a step takes a whole number of them, and an
 // epoch's short one stays behind all the others.
-std::vector<IndexRange> Dealer::PositionsOf(int64_t part, int64_t parts) const {
+std::vector<IndexRange> SampleAssigner::PositionsOf(int64_t part, int64_t parts) const {
   const int64_t count = BatchSize(parts);
   const int64_t unit = std::max<int64_t>(options_.fixed_batch, 1);
   const IndexRange units = EvenPart((count + unit - 1) / unit, parts, part);

@@ -1,7 +1,7 @@
 // Carries messages between shard 0 and its siblings, and notices when one of them is gone.
 
-#ifndef STAYLINE_CREW_HUB_H_
-#define STAYLINE_CREW_HUB_H_
+#ifndef STAYLINE_SHARDS_TRANSPORT_H_
+#define STAYLINE_SHARDS_TRANSPORT_H_
 
 #include <cstddef>
 #include <stop_token>
@@ -16,36 +16,37 @@
 #include "base/mutex.h"
 #include "net/socket.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 
-// What a muster yields.
-struct Lines {
+// What a rendezvous yields.
+struct Connections {
   std::vector<net::Socket> sockets;  // To shards 1 and up; on those, the one to shard 0.
   absl::Duration heartbeat_interval;
   Fd wake;  // An eventfd.
 };
 
-class Hub {
+class ShardTransport {
  public:
-  // Called on the hub's thread, with no lock held. A line is an index into Lines::sockets.
+  // Called on the transport's thread, with no lock held. A connection is an index into
+  // Connections::sockets.
   class Observer {
    public:
     virtual ~Observer() = default;
-    virtual void OnMessage(size_t line, const std::string& message) = 0;
-    // Something must be sent on each line, or its far end counts this process as gone.
+    virtual void OnMessage(size_t peer, const std::string& message) = 0;
+    // Something must be sent on each connection, or its far end counts this process as gone.
     virtual void OnHeartbeatDue() = 0;
-    // The line is closed, silent or garbled, and nothing more comes from it.
-    virtual void OnLost(size_t line, const absl::Status& cause) = 0;
+    // The connection is closed, silent or garbled, and nothing more comes from it.
+    virtual void OnLost(size_t peer, const absl::Status& cause) = 0;
   };
 
-  explicit Hub(Lines lines);
-  ~Hub() { Stop(); }
+  explicit ShardTransport(Connections connections);
+  ~ShardTransport() { Stop(); }
 
   size_t size() const { return sockets_.size(); }
 
-  // With no lines there is no thread.
+  // With no connections there is no thread.
   void Start(Observer& observer);
-  // Ends the calls to the observer, and closes the lines.
+  // Ends the calls to the observer, and closes the connections.
   void Stop();
 
   // Never waits. May be called from any thread.
@@ -59,8 +60,8 @@ class Hub {
   };
 
   void Run(Observer& observer, const std::stop_token& stop);
-  absl::Status Read(size_t line, Observer& observer);
-  void Write(size_t line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Read(size_t peer, Observer& observer);
+  void Write(size_t peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::vector<net::Socket> sockets_;
   const absl::Duration heartbeat_interval_;
@@ -73,6 +74,6 @@ class Hub {
   std::jthread thread_;
 };
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards
 
-#endif  // STAYLINE_CREW_HUB_H_
+#endif  // STAYLINE_SHARDS_TRANSPORT_H_

@@ -1,4 +1,4 @@
-#include "crew/hub.h"
+#include "shards/transport.h"
 
 #include <sys/eventfd.h>
 
@@ -10,21 +10,21 @@
 #include "base/status.h"
 #include "protocol/messages.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 
-Hub::Hub(Lines lines)
-    : sockets_(std::move(lines.sockets)),
-      heartbeat_interval_(lines.heartbeat_interval),
-      wake_(std::move(lines.wake)),
+ShardTransport::ShardTransport(Connections connections)
+    : sockets_(std::move(connections.sockets)),
+      heartbeat_interval_(connections.heartbeat_interval),
+      wake_(std::move(connections.wake)),
       inboxes_(sockets_.size()),
       outboxes_(sockets_.size()) {}
 
-void Hub::Start(Observer& observer) {
+void ShardTransport::Start(Observer& observer) {
   if (sockets_.empty()) return;
   thread_ = std::jthread([this, &observer](const std::stop_token& stop) { Run(observer, stop); });
 }
 
-void Hub::Stop() {
+void ShardTransport::Stop() {
   if (!thread_.joinable()) return;
   thread_.request_stop();
   eventfd_write(wake_.get(), 1);
@@ -32,33 +32,33 @@ void Hub::Stop() {
   for (const net::Socket& socket : sockets_) socket.Shutdown();
 }
 
-void Hub::SendToAll(const std::string& message) {
+void ShardTransport::SendToAll(const std::string& message) {
   const auto length = static_cast<uint32_t>(message.size());
   const MutexLock lock(mutex_);
-  for (size_t line = 0; line < size(); ++line) {
-    outboxes_[line].append(reinterpret_cast<const char*>(&length), sizeof(length)).append(message);
-    Write(line);
-    if (!outboxes_[line].empty()) eventfd_write(wake_.get(), 1);
+  for (size_t peer = 0; peer < size(); ++peer) {
+    outboxes_[peer].append(reinterpret_cast<const char*>(&length), sizeof(length)).append(message);
+    Write(peer);
+    if (!outboxes_[peer].empty()) eventfd_write(wake_.get(), 1);
   }
 }
 
-void Hub::Write(size_t line) {
-  std::string& outbox = outboxes_[line];
+void ShardTransport::Write(size_t peer) {
+  std::string& outbox = outboxes_[peer];
   if (outbox.empty()) return;
   const Bytes bytes = BytesOf(outbox);
-  // A failure shows when the line is read, after the far end's last words.
-  outbox.erase(0, sockets_[line].TrySend({&bytes, 1}).value_or(outbox.size()));
+  // A failure shows when the connection is read, after the far end's last words.
+  outbox.erase(0, sockets_[peer].TrySend({&bytes, 1}).value_or(outbox.size()));
 }
 
-void Hub::Run(Observer& observer, const std::stop_token& stop) {
+void ShardTransport::Run(Observer& observer, const std::stop_token& stop) {
   for (absl::Time beat_at = SteadyNow(); !stop.stop_requested();) {
     std::vector<pollfd> fds;
     {
       const MutexLock lock(mutex_);
-      for (size_t line = 0; line < size(); ++line) {
-        Write(line);
-        fds.push_back({inboxes_[line].lost ? -1 : sockets_[line].fd(),
-                       static_cast<short>(outboxes_[line].empty() ? POLLIN : POLLIN | POLLOUT)});
+      for (size_t peer = 0; peer < size(); ++peer) {
+        Write(peer);
+        fds.push_back({inboxes_[peer].lost ? -1 : sockets_[peer].fd(),
+                       static_cast<short>(outboxes_[peer].empty() ? POLLIN : POLLIN | POLLOUT)});
       }
     }
     fds.push_back({wake_.get(), POLLIN});
@@ -71,9 +71,9 @@ void Hub::Run(Observer& observer, const std::stop_token& stop) {
       beat_at = SteadyNow() + heartbeat_interval_;
       observer.OnHeartbeatDue();
     }
-    for (size_t line = 0; line < size(); ++line) {
-      Inbox& inbox = inboxes_[line];
-      absl::Status status = fds[line].revents != 0 ? Read(line, observer) : absl::OkStatus();
+    for (size_t peer = 0; peer < size(); ++peer) {
+      Inbox& inbox = inboxes_[peer];
+      absl::Status status = fds[peer].revents != 0 ? Read(peer, observer) : absl::OkStatus();
       if (beat && !inbox.lost && ++inbox.silent_beats > protocol::kHeartbeatsPerTimeout) {
         status.Update(
             Error(kPeerLost, "no heartbeat for ",
@@ -81,16 +81,16 @@ void Hub::Run(Observer& observer, const std::stop_token& stop) {
       }
       if (status.ok()) continue;
       inbox.lost = true;
-      observer.OnLost(line, status);
+      observer.OnLost(peer, status);
     }
   }
 }
 
-absl::Status Hub::Read(size_t line, Observer& observer) {
-  Inbox& inbox = inboxes_[line];
+absl::Status ShardTransport::Read(size_t peer, Observer& observer) {
+  Inbox& inbox = inboxes_[peer];
   std::array<char, 64 << 10> fresh;
   ASSIGN_OR_RETURN(const size_t received,
-                   sockets_[line].TryReceive(std::as_writable_bytes(std::span(fresh))));
+                   sockets_[peer].TryReceive(std::as_writable_bytes(std::span(fresh))));
   if (received > 0) inbox.silent_beats = 0;
   inbox.bytes.append(fresh.data(), received);
   for (uint32_t length = 0; inbox.bytes.size() >= sizeof(length);) {
@@ -98,10 +98,10 @@ absl::Status Hub::Read(size_t line, Observer& observer) {
     // It may wrap the largest message of the lighthouse's.
     if (length > 2 * protocol::kMaxOfferBytes) return Error(kCorrupt, "it sent garbage");
     if (inbox.bytes.size() < sizeof(length) + length) break;
-    observer.OnMessage(line, inbox.bytes.substr(sizeof(length), length));
+    observer.OnMessage(peer, inbox.bytes.substr(sizeof(length), length));
     inbox.bytes.erase(0, sizeof(length) + length);
   }
   return absl::OkStatus();
 }
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards

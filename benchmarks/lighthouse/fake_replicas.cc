@@ -1,4 +1,4 @@
-#include "benchmarks/lighthouse/crowd.h"
+#include "benchmarks/lighthouse/fake_replicas.h"
 
 #include <cstdlib>
 #include <iostream>
@@ -24,10 +24,10 @@ std::optional<protocol::Downward> Parse(grpc::ByteBuffer& bytes) {
 
 }  // namespace
 
-Crowd::Session::Session(Crowd& crowd, protocol::Hello identity)
+FakeReplicas::Session::Session(FakeReplicas& fakes, protocol::Hello identity)
     : hello(std::move(identity)),
-      crowd_(crowd),
-      stub_(client::Dial(crowd.lighthouse_)),
+      fakes_(fakes),
+      stub_(client::Dial(fakes.lighthouse_)),
       on_opened_([this](bool ok) {
         stream_->Read(&received_, &on_read_);
         on_written_(ok);
@@ -37,25 +37,25 @@ Crowd::Session::Session(Crowd& crowd, protocol::Hello identity)
         writing_ = !ok;
         Pump();
       }) {
-  client::Authorize(context_, crowd.lighthouse_);
-  stream_ = stub_.PrepareCall(&context_, "/stayline.wire.Lighthouse/Session", &crowd.queue_);
+  client::Authorize(context_, fakes.lighthouse_);
+  stream_ = stub_.PrepareCall(&context_, "/stayline.wire.Lighthouse/Session", &fakes.queue_);
   stream_->StartCall(&on_opened_);
   Send(hello);
 }
 
-void Crowd::Session::Send(const protocol::Upward& message) {
+void FakeReplicas::Session::Send(const protocol::Upward& message) {
   const grpc::Slice bytes(codec::Encode(message).SerializeAsString());
   outbox_.emplace_back(&bytes, 1);
   Pump();
 }
 
-protocol::Offer Crowd::Session::ParseOffer() {
+protocol::Offer FakeReplicas::Session::ParseOffer() {
   return std::get<protocol::Offer>(Parse(offer_).value());
 }
 
-void Crowd::Session::OnRead(bool ok) {
+void FakeReplicas::Session::OnRead(bool ok) {
   if (!ok) {
-    ++crowd_.evicted_;
+    ++fakes_.evicted_;
     return;
   }
   if (received_.Length() > kLargerOnlyOffers) {
@@ -67,32 +67,32 @@ void Crowd::Session::OnRead(bool ok) {
     received_.Clear();
   } else if (const std::optional<protocol::Downward> message = Parse(received_)) {
     if (const auto* welcome = std::get_if<protocol::Welcome>(&*message)) {
-      --crowd_.unwelcomed_;
+      --fakes_.unwelcomed_;
       interval_ = welcome->heartbeat_interval;
-      if (!hello.muster.has_value()) beat_at_ = SteadyNow() + interval_;
+      if (!hello.rendezvous.has_value()) beat_at_ = SteadyNow() + interval_;
     }
   }
   stream_->Read(&received_, &on_read_);
 }
 
-void Crowd::Session::Pump() {
+void FakeReplicas::Session::Pump() {
   if (writing_ || outbox_.empty()) return;
   writing_ = true;
   stream_->Write(outbox_.front(), &on_written_);
   outbox_.pop_front();
 }
 
-Crowd::Session& Crowd::Connect(const protocol::Hello& hello) {
+FakeReplicas::Session& FakeReplicas::Connect(const protocol::Hello& hello) {
   RunUntil([this] { return unwelcomed_ < kMostUnwelcomed; });
   ++unwelcomed_;
   return sessions_.emplace_back(*this, hello);
 }
 
-void Crowd::AwaitWelcomes() {
+void FakeReplicas::AwaitWelcomes() {
   RunUntil([this] { return unwelcomed_ == 0; });
 }
 
-void Crowd::RunUntil(const std::function<bool()>& done) {
+void FakeReplicas::RunUntil(const std::function<bool()>& done) {
   const absl::Time deadline = SteadyNow() + absl::Minutes(1);
   while (!done()) {
     void* tag = nullptr;
@@ -116,7 +116,7 @@ void Crowd::RunUntil(const std::function<bool()>& done) {
   }
 }
 
-void Crowd::RunFor(absl::Duration span) {
+void FakeReplicas::RunFor(absl::Duration span) {
   RunUntil([end = SteadyNow() + span] { return SteadyNow() >= end; });
 }
 

@@ -1,8 +1,8 @@
 // A killed process closes its sockets only once its memory has been freed, which takes half a
 // second for 4 GB. The kernel releases its robust futexes first, and that tells its neighbours.
 
-#ifndef STAYLINE_MANAGER_LIFE_H_
-#define STAYLINE_MANAGER_LIFE_H_
+#ifndef STAYLINE_MANAGER_LIVENESS_H_
+#define STAYLINE_MANAGER_LIVENESS_H_
 
 #include <linux/futex.h>
 
@@ -20,18 +20,18 @@
 namespace stayline {
 
 // One shard's futex, in memory that other processes can map.
-class Life {
+class LivenessFutex {
  public:
   // Nothing, if there is no shared memory to be had.
-  static std::optional<Life> Create();
+  static std::optional<LivenessFutex> Create();
   // Nothing, unless the handle's owner is on this host, in this PID namespace, and this user's.
-  static std::optional<Life> Find(const std::string& handle);
+  static std::optional<LivenessFutex> Find(const std::string& handle);
 
   const std::string& handle() const { return handle_; }
   uint32_t& word() const { return *reinterpret_cast<uint32_t*>(memory_.bytes().data()); }
 
  private:
-  Life(SharedMemory memory, Fd file, std::string handle);
+  LivenessFutex(SharedMemory memory, Fd file, std::string handle);
 
   SharedMemory memory_;
   Fd file_;
@@ -39,16 +39,17 @@ class Life {
 };
 
 // While one of these exists, the death of this process shows in `own`, and that of `other` calls
-// `on_death` on a thread of this object's. The kernel wakes a single watcher for each Life.
-class LifeWatch {
+// `on_death` on a thread of this object's. The kernel wakes a single watcher for each
+// LivenessFutex.
+class LivenessWatch {
  public:
-  LifeWatch(const Life& own, Life other, std::function<void()> on_death);
-  ~LifeWatch();
+  LivenessWatch(const LivenessFutex& own, LivenessFutex other, std::function<void()> on_death);
+  ~LivenessWatch();
 
  private:
-  void Run(const Life& own, const std::function<void()>& on_death);
+  void Run(const LivenessFutex& own, const std::function<void()>& on_death);
 
-  const Life other_;
+  const LivenessFutex other_;
   // The kernel reads these when the thread exits.
   robust_list_head held_ = {};
   robust_list entry_ = {};
@@ -59,4 +60,4 @@ class LifeWatch {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_MANAGER_LIFE_H_
+#endif  // STAYLINE_MANAGER_LIVENESS_H_

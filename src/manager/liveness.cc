@@ -1,4 +1,4 @@
-#include "manager/life.h"
+#include "manager/liveness.h"
 
 #include <fcntl.h>
 #include <sys/syscall.h>
@@ -28,19 +28,19 @@ void Futex(uint32_t& word, int operation, uint32_t value) {
 
 }  // namespace
 
-Life::Life(SharedMemory memory, Fd file, std::string handle)
+LivenessFutex::LivenessFutex(SharedMemory memory, Fd file, std::string handle)
     : memory_(std::move(memory)), file_(std::move(file)), handle_(std::move(handle)) {}
 
-std::optional<Life> Life::Create() {
+std::optional<LivenessFutex> LivenessFutex::Create() {
   const uint64_t nonce = RandomNonce();
   Fd file = SharedMemory::Allocate(sizeof(uint32_t), MemoryName(nonce).c_str()).value_or(Fd());
   auto memory = SharedMemory::Map(file, sizeof(uint32_t));
   if (!memory.ok()) return std::nullopt;
   std::string handle = absl::StrCat(getpid(), " ", file.get(), " ", nonce);
-  return Life(*std::move(memory), std::move(file), std::move(handle));
+  return LivenessFutex(*std::move(memory), std::move(file), std::move(handle));
 }
 
-std::optional<Life> Life::Find(const std::string& handle) {
+std::optional<LivenessFutex> LivenessFutex::Find(const std::string& handle) {
   std::vector<uint64_t> numbers;
   for (const absl::string_view word : absl::StrSplit(handle, ' ')) {
     if (!absl::SimpleAtoi(word, &numbers.emplace_back())) return std::nullopt;
@@ -55,14 +55,15 @@ std::optional<Life> Life::Find(const std::string& handle) {
   }
   auto memory = SharedMemory::Map(Fd(open(path.c_str(), O_RDWR | O_CLOEXEC)), sizeof(uint32_t));
   if (!memory.ok()) return std::nullopt;
-  return Life(*std::move(memory), Fd(), handle);
+  return LivenessFutex(*std::move(memory), Fd(), handle);
 }
 
-LifeWatch::LifeWatch(const Life& own, Life other, std::function<void()> on_death)
+LivenessWatch::LivenessWatch(const LivenessFutex& own, LivenessFutex other,
+                             std::function<void()> on_death)
     : other_(std::move(other)),
       thread_([this, &own, on_death = std::move(on_death)] { Run(own, on_death); }) {}
 
-LifeWatch::~LifeWatch() {
+LivenessWatch::~LivenessWatch() {
   stopping_ = true;
   stopping_.notify_one();
   // The word is not ours to change, so a wake-up that comes just before the wait is lost.
@@ -73,7 +74,7 @@ LifeWatch::~LifeWatch() {
 }
 
 // A pthread mutex would do the same, but nothing can interrupt the wait for one.
-void LifeWatch::Run(const Life& own, const std::function<void()>& on_death) {
+void LivenessWatch::Run(const LivenessFutex& own, const std::function<void()>& on_death) {
   entry_.next = &held_.list;
   held_.list.next = &entry_;
   held_.futex_offset =

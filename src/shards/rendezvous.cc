@@ -1,4 +1,4 @@
-#include "crew/muster.h"
+#include "shards/rendezvous.h"
 
 #include <algorithm>
 #include <optional>
@@ -11,7 +11,7 @@
 #include "net/call.h"
 #include "net/listener.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 namespace {
 
 // Once all have been told where shard 0 is, only one that has just died takes longer than this.
@@ -19,19 +19,19 @@ constexpr absl::Duration kCallTime = absl::Seconds(10);
 constexpr absl::Duration kExplainEvery = absl::Seconds(5);
 
 // One stream to the lighthouse, which lasts until all shards have one.
-class Meeting final : client::LinkObserver {
+class LighthouseCall final : client::LinkObserver {
  public:
   struct Result {
     std::string handle;
     absl::Duration heartbeat_interval;
   };
 
-  Meeting(protocol::Hello hello, std::unique_ptr<client::Link> link)
+  LighthouseCall(protocol::Hello hello, std::unique_ptr<client::Link> link)
       : hello_(std::move(hello)), link_(std::move(link)) {
     link_->Start(*this);
   }
 
-  absl::StatusOr<Result> Await(const MusterOptions& options) {
+  absl::StatusOr<Result> Await(const RendezvousOptions& options) {
     const absl::Time begun = SteadyNow();
     const std::stop_callback on_cancel(options.cancel, [this] {
       const MutexLock lock(mutex_);
@@ -66,8 +66,8 @@ class Meeting final : client::LinkObserver {
       reason_ = waiting->reason;
     } else if (const auto* refused = std::get_if<protocol::Refused>(&message)) {
       result_ = Annotate(refused->reason, "refused by the lighthouse");
-    } else if (const auto* mustered = std::get_if<protocol::Mustered>(&message)) {
-      if (heartbeat_interval_) result_ = Result{mustered->handle, *heartbeat_interval_};
+    } else if (const auto* shards_met = std::get_if<protocol::ShardsMet>(&message)) {
+      if (heartbeat_interval_) result_ = Result{shards_met->handle, *heartbeat_interval_};
     }
   }
 
@@ -115,11 +115,13 @@ absl::StatusOr<std::vector<net::Socket>> CallShardZero(const std::string& handle
 
 }  // namespace
 
-absl::StatusOr<Lines> Muster(const MusterOptions& options, std::unique_ptr<client::Link> link) {
+absl::StatusOr<Connections> Rendezvous(const RendezvousOptions& options,
+                                       std::unique_ptr<client::Link> link) {
   protocol::Hello hello = options.identity;
   ASSIGN_OR_RETURN(net::Listener listener, net::Listener::Open(options.network));
-  hello.muster = hello.shard == 0 ? listener.handle() : "";
-  ASSIGN_OR_RETURN(const Meeting::Result met, Meeting(hello, std::move(link)).Await(options));
+  hello.rendezvous = hello.shard == 0 ? listener.handle() : "";
+  ASSIGN_OR_RETURN(const LighthouseCall::Result met,
+                   LighthouseCall(hello, std::move(link)).Await(options));
 
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(kCallTime, options.cancel));
   absl::StatusOr<std::vector<net::Socket>> sockets =
@@ -127,7 +129,7 @@ absl::StatusOr<Lines> Muster(const MusterOptions& options, std::unique_ptr<clien
                        : CallShardZero(met.handle, hello.shard, listener.transport(), waiter);
   RETURN_IF_ERROR(Annotate(sockets.status(), "connecting the shards of ", hello.replica.text));
   ASSIGN_OR_RETURN(Fd wake, net::OpenEvent());
-  return Lines{*std::move(sockets), met.heartbeat_interval, std::move(wake)};
+  return Connections{*std::move(sockets), met.heartbeat_interval, std::move(wake)};
 }
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards

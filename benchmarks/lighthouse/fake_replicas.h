@@ -1,7 +1,7 @@
 // Many sessions with a lighthouse, each on a connection of its own, and all on one thread.
 
-#ifndef STAYLINE_BENCHMARKS_LIGHTHOUSE_CROWD_H_
-#define STAYLINE_BENCHMARKS_LIGHTHOUSE_CROWD_H_
+#ifndef STAYLINE_BENCHMARKS_LIGHTHOUSE_FAKE_REPLICAS_H_
+#define STAYLINE_BENCHMARKS_LIGHTHOUSE_FAKE_REPLICAS_H_
 
 #include <functional>
 #include <list>
@@ -15,12 +15,12 @@
 
 namespace stayline::bench {
 
-class Crowd {
+class FakeReplicas {
  public:
-  // It sends heartbeats once it is welcomed, unless it only musters.
+  // It sends heartbeats once it is welcomed, unless it only waits for its shards.
   class Session {
    public:
-    Session(Crowd& crowd, protocol::Hello identity);
+    Session(FakeReplicas& fakes, protocol::Hello identity);
     void Send(const protocol::Upward& message);
     // Offers are not parsed as they come: real replicas do that each on a machine of its own.
     protocol::Offer ParseOffer();
@@ -31,11 +31,11 @@ class Crowd {
     size_t offer_bytes = 0;
 
    private:
-    friend class Crowd;
+    friend class FakeReplicas;
     void OnRead(bool ok);
     void Pump();
 
-    Crowd& crowd_;
+    FakeReplicas& fakes_;
     grpc::GenericStub stub_;
     grpc::ClientContext context_;
     std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
@@ -50,7 +50,7 @@ class Crowd {
     std::function<void(bool)> on_written_;
   };
 
-  explicit Crowd(client::Endpoint lighthouse) : lighthouse_(std::move(lighthouse)) {}
+  explicit FakeReplicas(client::Endpoint lighthouse) : lighthouse_(std::move(lighthouse)) {}
 
   // Waits only if many others have yet to be welcomed.
   Session& Connect(const protocol::Hello& hello);
@@ -74,4 +74,4 @@ class Crowd {
 
 }  // namespace stayline::bench
 
-#endif  // STAYLINE_BENCHMARKS_LIGHTHOUSE_CROWD_H_
+#endif  // STAYLINE_BENCHMARKS_LIGHTHOUSE_FAKE_REPLICAS_H_

@@ -1,5 +1,5 @@
-#ifndef STAYLINE_LIGHTHOUSE_SERVER_DESK_H_
-#define STAYLINE_LIGHTHOUSE_SERVER_DESK_H_
+#ifndef STAYLINE_LIGHTHOUSE_SERVER_SERVICE_H_
+#define STAYLINE_LIGHTHOUSE_SERVER_SERVICE_H_
 
 #include <string>
 #include <vector>
@@ -8,16 +8,16 @@
 #include "absl/time/time.h"
 #include "grpcpp/impl/service_type.h"
 
-#include "lighthouse/quorum/chronicle.h"
+#include "lighthouse/quorum/job_history.h"
 #include "lighthouse/server/calls.h"
 #include "protocol/messages.h"
 
 namespace stayline::lighthouse {
 
 // One gRPC service of a server's, and the jobs that use it. It is called under the server's lock.
-class Desk {
+class Service {
  public:
-  virtual ~Desk() = default;
+  virtual ~Service() = default;
 
   virtual grpc::Service& service() = 0;
   virtual std::string service_name() const = 0;
@@ -29,12 +29,12 @@ class Desk {
   virtual void Close() = 0;
 
   virtual std::vector<protocol::JobStatus> Status(absl::Time now) const = 0;
-  // Null if the job is not one of this desk's.
-  virtual const Chronicle* ChronicleOf(const std::string& job) const = 0;
+  // Null if the job is not one of this service's.
+  virtual const JobHistory* HistoryOf(const std::string& job) const = 0;
   virtual absl::StatusOr<std::vector<ReplicaName>> Dismiss(
       const protocol::DismissRequest& request) = 0;
 };
 
 }  // namespace stayline::lighthouse
 
-#endif  // STAYLINE_LIGHTHOUSE_SERVER_DESK_H_
+#endif  // STAYLINE_LIGHTHOUSE_SERVER_SERVICE_H_

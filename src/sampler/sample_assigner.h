@@ -1,5 +1,5 @@
-#ifndef STAYLINE_SAMPLER_DEALER_H_
-#define STAYLINE_SAMPLER_DEALER_H_
+#ifndef STAYLINE_SAMPLER_SAMPLE_ASSIGNER_H_
+#define STAYLINE_SAMPLER_SAMPLE_ASSIGNER_H_
 
 #include <cstdint>
 #include <string>
@@ -12,20 +12,20 @@
 
 namespace stayline {
 
-// The part of a Sampler that is the same on all replicas: it deals each step's batch.
-class Dealer {
+// The part of a Sampler that is the same on all replicas: it assigns each step's batch.
+class SampleAssigner {
  public:
-  explicit Dealer(const SamplerOptions& options)
+  explicit SampleAssigner(const SamplerOptions& options)
       : options_(options), position_(options.size, options.seed) {}
 
   const Position& position() const { return position_; }
   std::string Signature() const;
 
-  SampleShare Deal(const StepInfo& step) const;
+  SampleShare Assign(const StepInfo& step) const;
   SampleShare Forecast(StepInfo step, int ahead) const;
   // The indices of the samples in `range` at that step, with any that are skipped.
   std::vector<int64_t> IndicesOf(const SampleRange& range, Step step) const;
-  // The share of a member that was meant to contribute and did not is dealt again.
+  // The share of a member that was meant to contribute and did not is assigned again.
   void Advance(const StepInfo& step, const StepOutcome& outcome);
   absl::Status Restore(const std::string& saved);
   // The same, but for another size of data, which only resuming on purpose brings, it begins the
@@ -46,4 +46,4 @@ class Dealer {
 
 }  // namespace stayline
 
-#endif  // STAYLINE_SAMPLER_DEALER_H_
+#endif  // STAYLINE_SAMPLER_SAMPLE_ASSIGNER_H_

@@ -1,8 +1,8 @@
 // The shards of one replica, acting as one. Shard 0 takes every decision and the others are told,
 // so they cannot take different branches. With a single shard nothing is sent, and no thread runs.
 
-#ifndef STAYLINE_CREW_CREW_H_
-#define STAYLINE_CREW_CREW_H_
+#ifndef STAYLINE_SHARDS_SHARD_GROUP_H_
+#define STAYLINE_SHARDS_SHARD_GROUP_H_
 
 #include <algorithm>
 #include <cstddef>
@@ -20,10 +20,10 @@
 
 #include "base/bytes.h"
 #include "base/mutex.h"
-#include "crew/hub.h"
+#include "shards/transport.h"
 #include "stayline/ids.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 
 // A shard's part in a decision, or the decision.
 struct Note {
@@ -47,7 +47,7 @@ std::vector<T> Unpack(const std::string& data) {
   return values;
 }
 
-// The numbers are those of crew.proto.
+// The numbers are those of shard group.proto.
 enum class Request : uint8_t {
   kLeave = 1,
   kShrinkOnly = 2,
@@ -59,7 +59,7 @@ enum class Request : uint8_t {
 // The error that says the most, with the shard's number if there are several; or OK.
 absl::Status MostTelling(std::span<const Note> notes);
 
-class Crew final : Hub::Observer {
+class ShardGroup final : ShardTransport::Observer {
  public:
   // Called with no lock held.
   class Observer {
@@ -73,13 +73,13 @@ class Crew final : Hub::Observer {
   };
 
   // A shard may keep the others waiting for `patience`, not counting time in which state moves.
-  Crew(ReplicaName replica, int shard, Lines lines, absl::Duration patience);
+  ShardGroup(ReplicaName replica, int shard, Connections connections, absl::Duration patience);
 
   void Start(Observer& observer);
-  void Stop() { hub_.Stop(); }
+  void Stop() { transport_.Stop(); }
 
   bool leads() const { return shard_ == 0; }
-  bool alone() const { return hub_.size() == 0; }
+  bool alone() const { return transport_.size() == 0; }
   absl::Status loss() const;
 
   // For the training threads, which all make the same calls in the same order.
@@ -149,9 +149,9 @@ class Crew final : Hub::Observer {
   std::stop_source interrupt_ ABSL_GUARDED_BY(mutex_);
   absl::Status interruption_ ABSL_GUARDED_BY(mutex_);
 
-  Hub hub_;
+  ShardTransport transport_;
 };
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards
 
-#endif  // STAYLINE_CREW_CREW_H_
+#endif  // STAYLINE_SHARDS_SHARD_GROUP_H_

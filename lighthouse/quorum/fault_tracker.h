@@ -1,7 +1,7 @@
 // Finds out why quorums keep failing between members that all live, from what they report.
 
-#ifndef STAYLINE_LIGHTHOUSE_QUORUM_BLAME_H_
-#define STAYLINE_LIGHTHOUSE_QUORUM_BLAME_H_
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_FAULT_TRACKER_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_FAULT_TRACKER_H_
 
 #include <cstdint>
 #include <map>
@@ -30,20 +30,20 @@ struct Fault {
 // Failures that name nobody make a Fault of each member in turn, until the rest get on. A Fault
 // lapses so that the replica gets another try, and lasts twice as long each time that it comes
 // back.
-class Blame {
+class FaultTracker {
  public:
   struct Report {
     const ReplicaName& reporter;
     int64_t step;
-    const protocol::Trouble& trouble;
+    const protocol::FailureReport& failure;
     const std::set<ReplicaName>& members;
   };
 
-  void OnTrouble(const Report& report, absl::Time now, const Settings& settings);
+  void OnFailure(const Report& report, absl::Time now, const Settings& settings);
   // Makes a Fault of the replica, on other evidence.
   void Bench(const ReplicaName& name, std::string reason, absl::Time now,
              const Settings& settings) {
-    Convict({name, name}, std::move(reason), now, settings);
+    RecordFault({name, name}, std::move(reason), now, settings);
   }
   // The replica's process is gone, and the next one starts afresh.
   void Forget(const ReplicaName& name);
@@ -59,7 +59,7 @@ class Blame {
     absl::Time until = absl::InfinitePast();
   };
 
-  void Convict(const Pair& pair, std::string reason, absl::Time now, const Settings& settings);
+  void RecordFault(const Pair& pair, std::string reason, absl::Time now, const Settings& settings);
   void SuspectNext(const std::set<ReplicaName>& members, absl::Time now, const Settings& settings);
 
   std::map<Pair, Record> records_;
@@ -72,4 +72,4 @@ class Blame {
 
 }  // namespace stayline::lighthouse
 
-#endif  // STAYLINE_LIGHTHOUSE_QUORUM_BLAME_H_
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_FAULT_TRACKER_H_

@@ -1,4 +1,4 @@
-#include "lighthouse/quorum/blame.h"
+#include "lighthouse/quorum/fault_tracker.h"
 
 #include <algorithm>
 
@@ -15,34 +15,34 @@ constexpr int kMaxLength = 300;
 
 }  // namespace
 
-void Blame::OnTrouble(const Report& report, absl::Time now, const Settings& settings) {
-  const protocol::Trouble& trouble = report.trouble;
+void FaultTracker::OnFailure(const Report& report, absl::Time now, const Settings& settings) {
+  const protocol::FailureReport& failure = report.failure;
   std::erase_if(records_, [&](const auto& r) { return now > r.second.until + settings.memory; });
-  if (std::exchange(last_failed_, trouble.quorum) != trouble.quorum) {
+  if (std::exchange(last_failed_, failure.quorum) != failure.quorum) {
     if (report.step > failed_at_step_) failures_ = unexplained_ = 0;
     if (report.step >= 0) failed_at_step_ = report.step;
     ++failures_;
     ++unexplained_;
   }
 
-  const auto accuse = [&](const Pair& pair, std::string reason) {
+  const auto suspect = [&](const Pair& pair, std::string reason) {
     unexplained_ = 0;
     if (failures_ >= kFailuresToConvict || records_.contains(pair)) {
-      Convict(pair, std::move(reason), now, settings);
+      RecordFault(pair, std::move(reason), now, settings);
     }
   };
-  for (const ReplicaName& peer : trouble.unreachable) {
-    accuse(std::minmax(report.reporter, peer),
-           absl::StrCat(report.reporter.text, " cannot reach ", peer.text));
+  for (const ReplicaName& peer : failure.unreachable) {
+    suspect(std::minmax(report.reporter, peer),
+            absl::StrCat(report.reporter.text, " cannot reach ", peer.text));
   }
-  for (const ReplicaName& peer : trouble.late) {
-    accuse({peer, peer}, peer.text + " keeps the others waiting past their timeout");
+  for (const ReplicaName& peer : failure.late) {
+    suspect({peer, peer}, peer.text + " keeps the others waiting past their timeout");
   }
   if (unexplained_ >= kFailuresToSuspect) SuspectNext(report.members, now, settings);
 }
 
-void Blame::Convict(const Pair& pair, std::string reason, absl::Time now,
-                    const Settings& settings) {
+void FaultTracker::RecordFault(const Pair& pair, std::string reason, absl::Time now,
+                               const Settings& settings) {
   Record& record = records_[pair];
   if (now < record.until) return;
   record.reason = std::move(reason);
@@ -51,8 +51,8 @@ void Blame::Convict(const Pair& pair, std::string reason, absl::Time now,
   record.until = now + record.length;
 }
 
-void Blame::SuspectNext(const std::set<ReplicaName>& members, absl::Time now,
-                        const Settings& settings) {
+void FaultTracker::SuspectNext(const std::set<ReplicaName>& members, absl::Time now,
+                               const Settings& settings) {
   unexplained_ = 0;
   auto next = members.begin();
   if (suspect_.has_value()) {
@@ -66,15 +66,16 @@ void Blame::SuspectNext(const std::set<ReplicaName>& members, absl::Time now,
     }
   }
   suspect_ = *next;
-  Convict({*next, *next}, "quorums keep failing, so the job tries doing without it", now, settings);
+  RecordFault({*next, *next}, "quorums keep failing, so the job tries doing without it", now,
+              settings);
 }
 
-void Blame::Forget(const ReplicaName& name) {
+void FaultTracker::Forget(const ReplicaName& name) {
   std::erase_if(records_,
                 [&](const auto& r) { return r.first.first == name || r.first.second == name; });
 }
 
-std::vector<Fault> Blame::Faults(absl::Time now) const {
+std::vector<Fault> FaultTracker::Faults(absl::Time now) const {
   std::vector<Fault> faults;
   for (const auto& [pair, record] : records_) {
     if (now < record.until) faults.push_back({pair.first, pair.second, record.reason});

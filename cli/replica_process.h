@@ -1,10 +1,11 @@
-// One life of a replica under the launcher: a process for each shard, which end together.
+// One incarnation of a replica under the launcher: a process for each shard, which end together.
 //
 // Such a process may be a script around the real trainer, which is whichever process of its session
-// has made a Manager. Only trainers are asked to drain, and the life lasts as long as they do.
+// has made a Manager. Only trainers are asked to drain, and the incarnation lasts as long as they
+// do.
 
-#ifndef STAYLINE_CLI_LIFE_H_
-#define STAYLINE_CLI_LIFE_H_
+#ifndef STAYLINE_CLI_REPLICA_PROCESS_H_
+#define STAYLINE_CLI_REPLICA_PROCESS_H_
 
 #include <poll.h>
 
@@ -29,7 +30,7 @@
 
 namespace stayline::cli {
 
-struct LifeOptions {
+struct ReplicaProcessOptions {
   std::vector<std::string> command;
   std::map<std::string, std::string> variables;
   // If set, each process gets torchrun's variables.
@@ -39,22 +40,23 @@ struct LifeOptions {
   absl::Duration short_grace_period;
 };
 
-class Life {
+class ReplicaProcess {
  public:
   // All of these outlive it.
-  struct Surroundings {
+  struct Context {
     const StatusPage& page;
     Console& console;
     ShownTracebacks& shown;
   };
 
-  // `restarts` lives came before this one.
-  static absl::StatusOr<std::unique_ptr<Life>> Begin(const ReplicaName& name,
-                                                     const LifeOptions& options, int restarts,
-                                                     const Surroundings& surroundings);
-  Life(const Life&) = delete;
-  Life& operator=(const Life&) = delete;
-  ~Life() { SignalAll(SIGKILL); }
+  // `restarts` incarnations came before this one.
+  static absl::StatusOr<std::unique_ptr<ReplicaProcess>> Begin(const ReplicaName& name,
+                                                               const ReplicaProcessOptions& options,
+                                                               int restarts,
+                                                               const Context& context);
+  ReplicaProcess(const ReplicaProcess&) = delete;
+  ReplicaProcess& operator=(const ReplicaProcess&) = delete;
+  ~ReplicaProcess() { SignalAll(SIGKILL); }
 
   absl::Time begun_at() const { return begun_at_; }
 
@@ -73,7 +75,7 @@ class Life {
   // How the first shard to fail ended, else one that was drained, else success.
   const ExitStatus& ending() const { return ending_; }
   // For instance "replica-1 was killed by SIGKILL".
-  std::string Obituary() const { return ended_by_ + " " + ending_.ToString(); }
+  std::string DescribeExit() const { return ended_by_ + " " + ending_.ToString(); }
   // The exception with which that shard ended, if it is known; else its last words.
   const std::string& exception() const { return exception_; }
   const std::string& last_words() const { return last_words_; }
@@ -90,7 +92,7 @@ class Life {
     Fd orphan = {};  // For poll: a trainer that has outlived the script around it.
   };
 
-  Life(const LifeOptions& options, const Surroundings& surroundings);
+  ReplicaProcess(const ReplicaProcessOptions& options, const Context& context);
 
   void Relay(Process& process);
   void Show(const Process& process, const std::vector<std::string>& lines) const;
@@ -100,7 +102,7 @@ class Life {
   bool OnExit(Process& process);
   void Escalate();
 
-  const Surroundings surroundings_;
+  const Context context_;
   const absl::Duration grace_period_;
   const absl::Duration short_grace_period_;
   const absl::Time begun_at_;
@@ -128,4 +130,4 @@ inline bool IsFailure(const ExitStatus& status) { return !status.ok() && !IsDrai
 
 }  // namespace stayline::cli
 
-#endif  // STAYLINE_CLI_LIFE_H_
+#endif  // STAYLINE_CLI_REPLICA_PROCESS_H_

@@ -1,7 +1,7 @@
 // An error may say which ranks it saw to be at fault, in a form that code can read.
 
-#ifndef STAYLINE_GROUP_SUSPECTS_H_
-#define STAYLINE_GROUP_SUSPECTS_H_
+#ifndef STAYLINE_BASE_SUSPECTS_H_
+#define STAYLINE_BASE_SUSPECTS_H_
 
 #include <cstdint>
 #include <vector>
@@ -14,15 +14,15 @@ namespace stayline {
 
 // Only for what a rank sees at first hand. A peer that closes its connection may be passing on
 // another's failure, and is no suspect.
-enum class Charge : uint8_t {
+enum class Suspicion : uint8_t {
   kUnreachable,
   kLate,  // It had not begun the operation at the deadline.
   kDead,
 };
 
-absl::Status Accuse(absl::Status error, Charge charge, const std::vector<Rank>& ranks);
-std::vector<Rank> Accused(const absl::Status& error, Charge charge);
+absl::Status WithSuspects(absl::Status error, Suspicion suspicion, const std::vector<Rank>& ranks);
+std::vector<Rank> Suspects(const absl::Status& error, Suspicion suspicion);
 
 }  // namespace stayline
 
-#endif  // STAYLINE_GROUP_SUSPECTS_H_
+#endif  // STAYLINE_BASE_SUSPECTS_H_

@@ -1,7 +1,7 @@
 // What has happened to a job, for those who watch it. No decision depends on it.
 
-#ifndef STAYLINE_LIGHTHOUSE_QUORUM_CHRONICLE_H_
-#define STAYLINE_LIGHTHOUSE_QUORUM_CHRONICLE_H_
+#ifndef STAYLINE_LIGHTHOUSE_QUORUM_JOB_HISTORY_H_
+#define STAYLINE_LIGHTHOUSE_QUORUM_JOB_HISTORY_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -19,7 +19,7 @@ namespace stayline::lighthouse {
 enum class Phase : uint8_t { kWaiting, kStandby, kHealing, kTraining, kFailed, kLeft };
 
 // All in it is oldest first.
-struct History {
+struct Timeline {
   struct Change {
     absl::Time at;
     Phase phase = Phase::kWaiting;
@@ -34,7 +34,7 @@ struct History {
   std::vector<Line> log;
 };
 
-class Chronicle {
+class JobHistory {
  public:
   static constexpr size_t kMaxChanges = 128;  // Of each replica.
   static constexpr size_t kMaxLines = 50;
@@ -53,7 +53,7 @@ class Chronicle {
 
   protocol::Figures figures() const;
   // Each replica's first change may be earlier than `start`, and says how it stood then.
-  History Since(absl::Time start) const;
+  Timeline Since(absl::Time start) const;
 
  private:
   struct Mark {
@@ -65,7 +65,7 @@ class Chronicle {
     std::string replica;
   };
 
-  History history_;
+  Timeline timeline_;
   std::deque<Departure> departures_;
   protocol::Figures figures_;
   absl::Duration unsettled_;
@@ -76,4 +76,4 @@ class Chronicle {
 
 }  // namespace stayline::lighthouse
 
-#endif  // STAYLINE_LIGHTHOUSE_QUORUM_CHRONICLE_H_
+#endif  // STAYLINE_LIGHTHOUSE_QUORUM_JOB_HISTORY_H_

@@ -1,16 +1,16 @@
-#include "crew/crew.h"
+#include "shards/shard_group.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/status.h"
 #include "codec/version.h"
-#include "stayline/wire/crew.pb.h"
+#include "stayline/wire/shards.pb.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 namespace {
 
-using Message = wire::CrewMessage;
+using Message = wire::ShardMessage;
 
 void Encode(const absl::Status& status, Message::Status* out) {
   out->set_code(status.raw_code());
@@ -37,25 +37,26 @@ absl::Status MostTelling(std::span<const Note> notes) {
   return Annotate(telling->status, "shard ", telling - notes.begin());
 }
 
-Crew::Crew(ReplicaName replica, int shard, Lines lines, absl::Duration patience)
+ShardGroup::ShardGroup(ReplicaName replica, int shard, Connections connections,
+                       absl::Duration patience)
     : replica_(std::move(replica)),
       shard_(shard),
       // Shard 0 knows which shard is late, so it is to give up first.
       patience_(shard == 0 ? patience : patience + absl::Seconds(1)),
-      notes_(lines.sockets.size()),
-      hub_(std::move(lines)) {}
+      notes_(connections.sockets.size()),
+      transport_(std::move(connections)) {}
 
-void Crew::Start(Observer& observer) {
+void ShardGroup::Start(Observer& observer) {
   observer_ = &observer;
-  hub_.Start(*this);
+  transport_.Start(*this);
 }
 
-absl::Status Crew::loss() const {
+absl::Status ShardGroup::loss() const {
   const MutexLock lock(mutex_);
   return loss_;
 }
 
-Note Crew::Settle(absl::string_view topic, Note own, Decider decide) {
+Note ShardGroup::Settle(absl::string_view topic, Note own, Decider decide) {
   if (alone()) return decide({&own, 1});
   if (!leads()) Send(topic, own);
   absl::StatusOr<std::vector<Note>> notes = Receive(topic);
@@ -77,12 +78,12 @@ Note Crew::Settle(absl::string_view topic, Note own, Decider decide) {
   return decision;
 }
 
-absl::Status Crew::Agree(absl::string_view topic, absl::Status own) {
+absl::Status ShardGroup::Agree(absl::string_view topic, absl::Status own) {
   return Settle(topic, {std::move(own)}, [](auto notes) { return Note{MostTelling(notes)}; })
       .status;
 }
 
-absl::StatusOr<std::vector<Note>> Crew::Receive(absl::string_view topic) {
+absl::StatusOr<std::vector<Note>> ShardGroup::Receive(absl::string_view topic) {
   const absl::Time begun = SteadyNow();
   const MutexLock lock(mutex_);
   deciding_ = leads();
@@ -107,31 +108,33 @@ absl::StatusOr<std::vector<Note>> Crew::Receive(absl::string_view topic) {
   return notes;
 }
 
-void Crew::Send(absl::string_view topic, const Note& note) {
+void ShardGroup::Send(absl::string_view topic, const Note& note) {
   Message message;
   message.mutable_note()->set_topic(std::string(topic));
   Encode(note.status, message.mutable_note()->mutable_status());
   message.mutable_note()->set_data(note.data);
   message.mutable_note()->set_last(note.last);
-  hub_.SendToAll(message.SerializeAsString());
+  transport_.SendToAll(message.SerializeAsString());
 }
 
-void Crew::SetComputing(bool computes) {
+void ShardGroup::SetComputing(bool computes) {
   const MutexLock lock(mutex_);
   if (!std::exchange(computing_, computes)) return;
   last_excuse_ = SteadyNow();
   received_.NotifyAll();
 }
 
-void Crew::Forward(Request request) {
+void ShardGroup::Forward(Request request) {
   Message message;
   message.set_request(static_cast<Message::Request>(request));
-  hub_.SendToAll(message.SerializeAsString());
+  transport_.SendToAll(message.SerializeAsString());
 }
 
-void Crew::Interrupt(QuorumId quorum, const absl::Status& reason) { Halt(quorum, reason, true); }
+void ShardGroup::Interrupt(QuorumId quorum, const absl::Status& reason) {
+  Halt(quorum, reason, true);
+}
 
-void Crew::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
+void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
   std::stop_source interrupt(std::nostopstate);
   {
     const MutexLock lock(mutex_);
@@ -144,46 +147,46 @@ void Crew::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
       Message message;
       codec::Encode(quorum, message.mutable_interruption()->mutable_quorum());
       Encode(reason, message.mutable_interruption()->mutable_reason());
-      hub_.SendToAll(message.SerializeAsString());
+      transport_.SendToAll(message.SerializeAsString());
     }
   }
   interrupt.request_stop();  // Runs callbacks, so not under the lock.
 }
 
-std::stop_token Crew::Watch(QuorumId quorum) {
+std::stop_token ShardGroup::Watch(QuorumId quorum) {
   const MutexLock lock(mutex_);
   Turn(quorum);
   return interrupt_.get_token();
 }
 
-void Crew::Turn(QuorumId quorum) {
+void ShardGroup::Turn(QuorumId quorum) {
   if (!loss_.ok() || std::exchange(quorum_, quorum) == quorum) return;
   interrupt_ = {};
   interruption_ = absl::OkStatus();
 }
 
-absl::Status Crew::interruption(QuorumId quorum) const {
+absl::Status ShardGroup::interruption(QuorumId quorum) const {
   const MutexLock lock(mutex_);
   return loss_.ok() && quorum == quorum_ ? interruption_ : loss_;
 }
 
-void Crew::NoteProgress() {
+void ShardGroup::NoteProgress() {
   HearProgress();
   if (leads()) observer_->OnShardProgress();
 }
 
-void Crew::HearProgress() {
+void ShardGroup::HearProgress() {
   const MutexLock lock(mutex_);
   last_progress_ = SteadyNow();
   progress_to_tell_ = true;
 }
 
-absl::Time Crew::last_progress() const {
+absl::Time ShardGroup::last_progress() const {
   const MutexLock lock(mutex_);
   return last_progress_;
 }
 
-void Crew::OnMessage(size_t line, const std::string& bytes) {
+void ShardGroup::OnMessage(size_t line, const std::string& bytes) {
   Message message;
   if (!message.ParseFromString(bytes)) return OnLost(line, Error(kCorrupt, "it sent garbage"));
   if (message.has_request()) return observer_->OnRequest(static_cast<Request>(message.request()));
@@ -192,11 +195,11 @@ void Crew::OnMessage(size_t line, const std::string& bytes) {
     return Halt(codec::Decode(message.interruption().quorum()),
                 Decode(message.interruption().reason()), leads());
   }
-  if (leads() && message.pulse().progress()) return NoteProgress();
+  if (leads() && message.heartbeat().progress()) return NoteProgress();
 
   const MutexLock lock(mutex_);
-  if (message.pulse().progress()) last_progress_ = SteadyNow();
-  if (message.pulse().deciding()) last_excuse_ = SteadyNow();
+  if (message.heartbeat().progress()) last_progress_ = SteadyNow();
+  if (message.heartbeat().deciding()) last_excuse_ = SteadyNow();
   if (!message.has_note()) return;
   const Message::Note& note = message.note();
   notes_[line].push_back({note.topic(), {Decode(note.status()), note.data(), note.last()}});
@@ -204,21 +207,21 @@ void Crew::OnMessage(size_t line, const std::string& bytes) {
   received_.NotifyAll();
 }
 
-void Crew::OnHeartbeatDue() {
+void ShardGroup::OnHeartbeatDue() {
   Message message;
   {
     const MutexLock lock(mutex_);
-    message.mutable_pulse()->set_deciding(deciding_);
-    message.mutable_pulse()->set_progress(std::exchange(progress_to_tell_, false));
+    message.mutable_heartbeat()->set_deciding(deciding_);
+    message.mutable_heartbeat()->set_progress(std::exchange(progress_to_tell_, false));
   }
-  hub_.SendToAll(message.SerializeAsString());
+  transport_.SendToAll(message.SerializeAsString());
 }
 
-void Crew::OnLost(size_t line, const absl::Status& cause) {
+void ShardGroup::OnLost(size_t line, const absl::Status& cause) {
   Lose(Annotate(cause, "lost shard ", ShardAt(line)));
 }
 
-void Crew::Lose(const absl::Status& cause) {
+void ShardGroup::Lose(const absl::Status& cause) {
   const absl::Status loss = Annotate(cause, "replica ", replica_.text, " is over");
   std::stop_source interrupt(std::nostopstate);
   {
@@ -230,9 +233,9 @@ void Crew::Lose(const absl::Status& cause) {
   }
   Message message;
   Encode(cause, message.mutable_loss());
-  hub_.SendToAll(message.SerializeAsString());
+  transport_.SendToAll(message.SerializeAsString());
   observer_->OnLoss(loss);
   interrupt.request_stop();
 }
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards

@@ -1,4 +1,4 @@
-#include "cli/life.h"
+#include "cli/replica_process.h"
 
 #include <unistd.h>
 
@@ -49,15 +49,15 @@ absl::StatusOr<Variables> TorchrunVariables(int shards, int restarts, const std:
 
 }  // namespace
 
-Life::Life(const LifeOptions& options, const Surroundings& surroundings)
-    : surroundings_(surroundings),
+ReplicaProcess::ReplicaProcess(const ReplicaProcessOptions& options, const Context& context)
+    : context_(context),
       grace_period_(options.grace_period),
       short_grace_period_(options.short_grace_period),
       begun_at_(SteadyNow()) {}
 
-absl::StatusOr<std::unique_ptr<Life>> Life::Begin(const ReplicaName& name,
-                                                  const LifeOptions& options, int restarts,
-                                                  const Surroundings& surroundings) {
+absl::StatusOr<std::unique_ptr<ReplicaProcess>> ReplicaProcess::Begin(
+    const ReplicaName& name, const ReplicaProcessOptions& options, int restarts,
+    const Context& context) {
   Variables variables;
   if (options.shards.has_value()) {
     ASSIGN_OR_RETURN(variables, TorchrunVariables(*options.shards, restarts,
@@ -65,10 +65,10 @@ absl::StatusOr<std::unique_ptr<Life>> Life::Begin(const ReplicaName& name,
   }
   variables.insert(options.variables.begin(), options.variables.end());
   variables[kReplicaVariable] = name.text;
-  variables[kStatusPageVariable] = surroundings.page.path();
-  surroundings.page->stage = StatusPage::Stage::kNoManager;
+  variables[kStatusPageVariable] = context.page.path();
+  context.page->stage = StatusPage::Stage::kNoManager;
 
-  std::unique_ptr<Life> life(new Life(options, surroundings));
+  std::unique_ptr<ReplicaProcess> running(new ReplicaProcess(options, context));
   const int shards = options.shards.value_or(1);
   for (int shard = 0; shard < shards; ++shard) {
     if (options.shards.has_value()) {
@@ -76,15 +76,15 @@ absl::StatusOr<std::unique_ptr<Life>> Life::Begin(const ReplicaName& name,
     }
     const std::string label = shards == 1 ? name.text : absl::StrCat(name.text, "/", shard);
     ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Spawn(options.command, variables));
-    life->processes_.push_back({label, std::move(child), TracebackFilter(surroundings.shown)});
-    life->Relay(life->processes_.back());
+    running->processes_.push_back({label, std::move(child), TracebackFilter(context.shown)});
+    running->Relay(running->processes_.back());
   }
-  return life;
+  return running;
 }
 
-void Life::Relay(Process& process) {
+void ReplicaProcess::Relay(Process& process) {
   process.out.emplace(process.child->out_fd(), [this, &process](absl::string_view line) {
-    surroundings_.console.Print(STDOUT_FILENO, absl::StrCat("[", process.label, "] ", line));
+    context_.console.Print(STDOUT_FILENO, absl::StrCat("[", process.label, "] ", line));
   });
   process.err.emplace(process.child->err_fd(), [this, &process](absl::string_view line) {
     const absl::string_view words = absl::StripAsciiWhitespace(line);
@@ -93,13 +93,13 @@ void Life::Relay(Process& process) {
   });
 }
 
-void Life::Show(const Process& process, const std::vector<std::string>& lines) const {
+void ReplicaProcess::Show(const Process& process, const std::vector<std::string>& lines) const {
   for (const std::string& line : lines) {
-    surroundings_.console.Print(STDERR_FILENO, absl::StrCat("[", process.label, "] ", line));
+    context_.console.Print(STDERR_FILENO, absl::StrCat("[", process.label, "] ", line));
   }
 }
 
-absl::Time Life::Watch(std::vector<pollfd>& fds) const {
+absl::Time ReplicaProcess::Watch(std::vector<pollfd>& fds) const {
   absl::Time wake_at = escalate_at_;
   for (const Process& process : processes_) {
     const int end = process.orphan.valid() ? process.orphan.get() : process.child->exit_fd();
@@ -109,7 +109,7 @@ absl::Time Life::Watch(std::vector<pollfd>& fds) const {
   return stopping_ == Stopping::kTrainers ? std::min(wake_at, SteadyNow() + kLookEvery) : wake_at;
 }
 
-void Life::OnPolled(std::span<const pollfd>& polled) {
+void ReplicaProcess::OnPolled(std::span<const pollfd>& polled) {
   const auto ready = [&polled] { return std::exchange(polled, polled.subspan(1))[0].revents != 0; };
   processes_.remove_if([&](Process& process) {
     if (ready()) process.out->Read();
@@ -126,7 +126,7 @@ void Life::OnPolled(std::span<const pollfd>& polled) {
   Escalate();
 }
 
-bool Life::OnExit(Process& process) {
+bool ReplicaProcess::OnExit(Process& process) {
   const std::vector<pid_t> trainers = TrainersOf(process);
   process.orphan = trainers.empty() ? Fd() : WatchProcess(trainers[0]);
   if (process.orphan.valid()) {
@@ -138,7 +138,7 @@ bool Life::OnExit(Process& process) {
   process.err->Finish();
   Show(process, process.tracebacks.Finish());
   // A script around the trainer may have been ended, or may have swallowed the trainer's status.
-  if (surroundings_.page->stage == StatusPage::Stage::kDrained &&
+  if (context_.page->stage == StatusPage::Stage::kDrained &&
       (status.ok() || IsByStopSignal(status))) {
     status = {.code = kExitDrained};
   }
@@ -153,9 +153,9 @@ bool Life::OnExit(Process& process) {
   return true;
 }
 
-void Life::Stop() {
+void ReplicaProcess::Stop() {
   if (stopping_ != Stopping::kNo) return;
-  const std::vector<pid_t> trainers = surroundings_.page.Processes();
+  const std::vector<pid_t> trainers = context_.page.Processes();
   for (const pid_t trainer : trainers) kill(trainer, SIGTERM);
   SignalAll(SIGCONT);
   stopping_ = trainers.empty() ? Stopping::kScripts : Stopping::kTrainers;
@@ -164,8 +164,8 @@ void Life::Stop() {
 }
 
 // Once the trainers are gone their scripts get a moment to tidy up, then SIGTERM, and then SIGKILL.
-void Life::Escalate() {
-  if (stopping_ == Stopping::kTrainers && surroundings_.page.Processes().empty()) {
+void ReplicaProcess::Escalate() {
+  if (stopping_ == Stopping::kTrainers && context_.page.Processes().empty()) {
     stopping_ = Stopping::kScripts;
     escalate_at_ = SteadyNow() + std::min(short_grace_period_, kTimeToTidyUp);
   }
@@ -176,24 +176,24 @@ void Life::Escalate() {
   escalate_at_ = politely ? SteadyNow() + short_grace_period_ : absl::InfiniteFuture();
 }
 
-std::vector<pid_t> Life::TrainersOf(const Process& process) const {
-  std::vector<pid_t> trainers = surroundings_.page.Processes();
+std::vector<pid_t> ReplicaProcess::TrainersOf(const Process& process) const {
+  std::vector<pid_t> trainers = context_.page.Processes();
   std::erase_if(trainers, [&](pid_t pid) { return getsid(pid) != process.child->pid(); });
   return trainers;
 }
 
 // A trainer may have a process group of its own, as under `timeout`.
-void Life::Signal(const Process& process, int signal) const {
+void ReplicaProcess::Signal(const Process& process, int signal) const {
   for (const pid_t trainer : TrainersOf(process)) kill(trainer, signal);
   process.child->Signal(signal);
 }
 
-void Life::SignalAll(int signal) const {
-  for (const pid_t trainer : surroundings_.page.Processes()) kill(trainer, signal);
+void ReplicaProcess::SignalAll(int signal) const {
+  for (const pid_t trainer : context_.page.Processes()) kill(trainer, signal);
   for (const Process& process : processes_) process.child->Signal(signal);
 }
 
-void Life::KillShard(uint64_t choice) const {
+void ReplicaProcess::KillShard(uint64_t choice) const {
   Signal(*std::next(processes_.begin(), static_cast<ptrdiff_t>(choice % processes_.size())),
          SIGKILL);
 }

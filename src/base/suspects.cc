@@ -1,4 +1,4 @@
-#include "group/suspects.h"
+#include "base/suspects.h"
 
 #include <array>
 #include <string>
@@ -10,22 +10,22 @@
 namespace stayline {
 namespace {
 
-const char* PayloadOf(Charge charge) {
+const char* PayloadOf(Suspicion suspicion) {
   constexpr std::array kPayloads = {"stayline/unreachable", "stayline/late", "stayline/dead"};
-  return kPayloads[static_cast<size_t>(charge)];
+  return kPayloads[static_cast<size_t>(suspicion)];
 }
 
 }  // namespace
 
-absl::Status Accuse(absl::Status error, Charge charge, const std::vector<Rank>& ranks) {
+absl::Status WithSuspects(absl::Status error, Suspicion suspicion, const std::vector<Rank>& ranks) {
   // Clang 19 cannot link the constructor from an rvalue string in an Abseil that g++ has built.
   const std::string list = absl::StrJoin(std::vector<int>(ranks.begin(), ranks.end()), ",");
-  error.SetPayload(PayloadOf(charge), absl::Cord(list));
+  error.SetPayload(PayloadOf(suspicion), absl::Cord(list));
   return error;
 }
 
-std::vector<Rank> Accused(const absl::Status& error, Charge charge) {
-  const std::string list(error.GetPayload(PayloadOf(charge)).value_or(absl::Cord()));
+std::vector<Rank> Suspects(const absl::Status& error, Suspicion suspicion) {
+  const std::string list(error.GetPayload(PayloadOf(suspicion)).value_or(absl::Cord()));
   std::vector<Rank> ranks;
   for (const absl::string_view item : absl::StrSplit(list, ',')) {
     if (int rank = 0; absl::SimpleAtoi(item, &rank)) ranks.emplace_back(rank);

@@ -1,4 +1,4 @@
-#include "lighthouse/torchft/roster.h"
+#include "lighthouse/torchft/participants.h"
 
 #include <algorithm>
 #include <utility>
@@ -14,10 +14,10 @@ constexpr size_t kMaxMemberBytes = 64 << 10;
 
 }  // namespace
 
-Roster::Roster(Settings settings, int64_t first_id, absl::Time now)
+Participants::Participants(Settings settings, int64_t first_id, absl::Time now)
     : settings_(std::move(settings)), id_(first_id), advanced_at_(now) {}
 
-absl::Status Roster::OnHeartbeat(const std::string& id, absl::Time now) {
+absl::Status Participants::OnHeartbeat(const std::string& id, absl::Time now) {
   if (id.empty() || Printable(id, kMaxIdBytes) != id) {
     return Error(kBadArgument, "a replica's id must be 1 to ", kMaxIdBytes, " printable bytes");
   }
@@ -30,7 +30,7 @@ absl::Status Roster::OnHeartbeat(const std::string& id, absl::Time now) {
   return absl::OkStatus();
 }
 
-absl::Status Roster::OnCall(const ::torchft::Member& caller, absl::Time now) {
+absl::Status Participants::OnCall(const ::torchft::Member& caller, absl::Time now) {
   if (caller.ByteSizeLong() > kMaxMemberBytes || caller.step() < 0) {
     return Error(kBadArgument, "a member must have a step, and at most ", kMaxMemberBytes,
                  " bytes");
@@ -40,23 +40,23 @@ absl::Status Roster::OnCall(const ::torchft::Member& caller, absl::Time now) {
   replica.member = caller;
   replica.calling_since = replica.calling_since.value_or(now);
   if (members_.contains(caller.replica_id()) && caller.step() > step_) {
-    chronicle_.OnSteps(caller.step() - std::exchange(step_, caller.step()));
+    history_.OnSteps(caller.step() - std::exchange(step_, caller.step()));
   }
   return absl::OkStatus();
 }
 
-Roster::Outcome Roster::Advance(absl::Time now) {
+Participants::Outcome Participants::Advance(absl::Time now) {
   Outcome outcome;
   DropSilent(now, outcome);
-  UpdateChronicle(now);
+  UpdateHistory(now);
   const Ids candidates = Candidates();
   waiting_ = candidates.empty() ? "" : ReasonToWait(candidates, now);
   if (!candidates.empty() && waiting_.empty()) Form(candidates, now, outcome);
-  for (const std::string& line : outcome.log) chronicle_.Note(line, now);
+  for (const std::string& line : outcome.log) history_.Note(line, now);
   return outcome;
 }
 
-void Roster::DropSilent(absl::Time now, Outcome& outcome) {
+void Participants::DropSilent(absl::Time now, Outcome& outcome) {
   const absl::Duration timeout = settings_.heartbeat_timeout;
   const bool was_paused = now - std::exchange(advanced_at_, now) > timeout / 2;
   for (auto& [id, replica] : replicas_) {
@@ -66,12 +66,12 @@ void Roster::DropSilent(absl::Time now, Outcome& outcome) {
   for (const std::string& id : outcome.dead) {
     const std::string what = "sent no heartbeat for " + absl::FormatDuration(timeout);
     replicas_.erase(id);
-    chronicle_.Enter(id, Phase::kFailed, now, what);
+    history_.Enter(id, Phase::kFailed, now, what);
     outcome.log.push_back(absl::StrCat(id, " ", what));
   }
 }
 
-Roster::Ids Roster::Candidates() const {
+Participants::Ids Participants::Candidates() const {
   const bool shrink_only = !members_.empty() && std::ranges::any_of(replicas_, [](auto& entry) {
     return entry.second.calling_since.has_value() && entry.second.member->shrink_only();
   });
@@ -84,7 +84,7 @@ Roster::Ids Roster::Candidates() const {
   return candidates;
 }
 
-std::string Roster::ReasonToWait(const Ids& candidates, absl::Time now) const {
+std::string Participants::ReasonToWait(const Ids& candidates, absl::Time now) const {
   if (!members_.empty() && std::ranges::includes(candidates, members_)) return "";
   Ids absent;
   absl::Time first_call = absl::InfiniteFuture();
@@ -102,7 +102,7 @@ std::string Roster::ReasonToWait(const Ids& candidates, absl::Time now) const {
                       settings_.min_replicas);
 }
 
-void Roster::Form(const Ids& members, absl::Time now, Outcome& outcome) {
+void Participants::Form(const Ids& members, absl::Time now, Outcome& outcome) {
   ::torchft::Roll& quorum = outcome.quorum.emplace();
   bool failed = false;
   step_ = 0;
@@ -122,47 +122,47 @@ void Roster::Form(const Ids& members, absl::Time now, Outcome& outcome) {
   }
   if (failed || !std::ranges::equal(members, members_)) {
     members_ = {members.begin(), members.end()};
-    chronicle_.OnQuorum();
+    history_.OnQuorum();
     outcome.log.push_back(
         absl::StrCat("quorum ", ++id_, " formed at step ", step_, " with ", JoinNames(members)));
   }
   quorum.set_id(id_);
-  UpdateChronicle(now);
+  UpdateHistory(now);
 }
 
-void Roster::UpdateChronicle(absl::Time now) {
+void Participants::UpdateHistory(absl::Time now) {
   int members = 0;
   int training = 0;
   for (const auto& [id, replica] : replicas_) {
     const Phase phase = PhaseOf(id, replica);
     members += members_.contains(id) ? 1 : 0;
     training += phase == Phase::kTraining ? 1 : 0;
-    chronicle_.Enter(id, phase, now);
+    history_.Enter(id, phase, now);
   }
-  chronicle_.OnTick(now, training, members - training);
+  history_.OnTick(now, training, members - training);
 }
 
-Phase Roster::PhaseOf(const std::string& id, const Replica& replica) const {
+Phase Participants::PhaseOf(const std::string& id, const Replica& replica) const {
   if (!members_.contains(id)) return Phase::kWaiting;
   return replica.healing ? Phase::kHealing : Phase::kTraining;
 }
 
-bool Roster::intact() const {
+bool Participants::intact() const {
   return !members_.empty() &&
          std::ranges::all_of(members_, [this](auto& id) { return replicas_.contains(id); });
 }
 
-const ::torchft::Member* Roster::Find(const std::string& id) const {
+const ::torchft::Member* Participants::Find(const std::string& id) const {
   const auto found = replicas_.find(id);
   if (found == replicas_.end() || !found->second.member.has_value()) return nullptr;
   return &*found->second.member;
 }
 
-protocol::JobStatus Roster::Status(absl::Time now) const {
+protocol::JobStatus Participants::Status(absl::Time now) const {
   protocol::JobStatus status = {.name = settings_.reserved_job,
                                 .state = replicas_.empty() ? "idle" : "waiting",
                                 .step = Step(step_),
-                                .figures = chronicle_.figures()};
+                                .figures = history_.figures()};
   if (intact()) {
     status.state = "training";
     status.quorum = {.counter = static_cast<uint64_t>(id_)};

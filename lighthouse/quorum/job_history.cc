@@ -1,4 +1,4 @@
-#include "lighthouse/quorum/chronicle.h"
+#include "lighthouse/quorum/job_history.h"
 
 #include <algorithm>
 #include <utility>
@@ -20,30 +20,31 @@ void Append(std::vector<T>& latest, size_t most, T item) {
 
 }  // namespace
 
-void Chronicle::Enter(const std::string& replica, Phase phase, absl::Time now, std::string reason) {
-  std::vector<History::Change>& changes = history_.replicas[replica];
+void JobHistory::Enter(const std::string& replica, Phase phase, absl::Time now,
+                       std::string reason) {
+  std::vector<Timeline::Change>& changes = timeline_.replicas[replica];
   if (!changes.empty() && changes.back().phase == phase && !IsGone(phase)) return;
   Append(changes, kMaxChanges, {now, phase, std::move(reason)});
   if (IsGone(phase)) departures_.push_back({now, replica});
   if (phase == Phase::kFailed) ++figures_.failures;
 }
 
-void Chronicle::Note(std::string line, absl::Time now) {
-  Append(history_.log, kMaxLines, {now, std::move(line)});
+void JobHistory::Note(std::string line, absl::Time now) {
+  Append(timeline_.log, kMaxLines, {now, std::move(line)});
 }
 
-void Chronicle::OnSteps(int64_t count) {
+void JobHistory::OnSteps(int64_t count) {
   if (count <= 0) return;
   steps_ += static_cast<double>(count);
   figures_.useful += std::exchange(unsettled_, {});
 }
 
-void Chronicle::OnQuorum(bool keeps_step) {
+void JobHistory::OnQuorum(bool keeps_step) {
   ++figures_.quorums;
   if (!keeps_step) figures_.lost += std::exchange(unsettled_, {});
 }
 
-void Chronicle::OnTick(absl::Time now, int training, int held_up) {
+void JobHistory::OnTick(absl::Time now, int training, int held_up) {
   const absl::Duration passed = std::max(now - std::exchange(ticked_at_, now), {});
   unsettled_ += passed * training;
   figures_.lost += passed * held_up;
@@ -55,16 +56,16 @@ void Chronicle::OnTick(absl::Time now, int training, int held_up) {
   while (!departures_.empty() &&
          (departures_.size() > kMaxGone || now >= departures_.front().at + kMemory)) {
     const auto& [at, replica] = departures_.front();
-    const auto found = history_.replicas.find(replica);
-    if (found != history_.replicas.end() && found->second.back().at == at &&
+    const auto found = timeline_.replicas.find(replica);
+    if (found != timeline_.replicas.end() && found->second.back().at == at &&
         IsGone(found->second.back().phase)) {
-      history_.replicas.erase(found);
+      timeline_.replicas.erase(found);
     }
     departures_.pop_front();
   }
 }
 
-protocol::Figures Chronicle::figures() const {
+protocol::Figures JobHistory::figures() const {
   protocol::Figures figures = figures_;
   if (!marks_.empty() && ticked_at_ > marks_.front().at) {
     figures.steps_per_second =
@@ -73,11 +74,11 @@ protocol::Figures Chronicle::figures() const {
   return figures;
 }
 
-History Chronicle::Since(absl::Time start) const {
-  History recent = {.log = history_.log};
-  for (const auto& [replica, changes] : history_.replicas) {
+Timeline JobHistory::Since(absl::Time start) const {
+  Timeline recent = {.log = timeline_.log};
+  for (const auto& [replica, changes] : timeline_.replicas) {
     if (IsGone(changes.back().phase) && changes.back().at < start) continue;
-    auto first = std::ranges::upper_bound(changes, start, {}, &History::Change::at);
+    auto first = std::ranges::upper_bound(changes, start, {}, &Timeline::Change::at);
     if (first != changes.begin()) --first;
     recent.replicas[replica].assign(first, changes.end());
   }

@@ -1,8 +1,8 @@
 // How the shards of a replica find each other: all call the lighthouse, which tells the siblings
 // how to reach shard 0.
 
-#ifndef STAYLINE_CREW_MUSTER_H_
-#define STAYLINE_CREW_MUSTER_H_
+#ifndef STAYLINE_SHARDS_RENDEZVOUS_H_
+#define STAYLINE_SHARDS_RENDEZVOUS_H_
 
 #include <memory>
 #include <stop_token>
@@ -11,13 +11,13 @@
 #include "absl/time/time.h"
 
 #include "client/link.h"
-#include "crew/hub.h"
 #include "protocol/messages.h"
+#include "shards/transport.h"
 #include "stayline/backend_options.h"
 
-namespace stayline::crew {
+namespace stayline::shards {
 
-struct MusterOptions {
+struct RendezvousOptions {
   protocol::Hello identity;
   NetworkOptions network;
   absl::Duration connect_timeout;  // For the lighthouse to answer.
@@ -25,8 +25,9 @@ struct MusterOptions {
   std::stop_token cancel;
 };
 
-absl::StatusOr<Lines> Muster(const MusterOptions& options, std::unique_ptr<client::Link> link);
+absl::StatusOr<Connections> Rendezvous(const RendezvousOptions& options,
+                                       std::unique_ptr<client::Link> link);
 
-}  // namespace stayline::crew
+}  // namespace stayline::shards
 
-#endif  // STAYLINE_CREW_MUSTER_H_
+#endif  // STAYLINE_SHARDS_RENDEZVOUS_H_

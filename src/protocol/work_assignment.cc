@@ -1,4 +1,4 @@
-#include "protocol/deal.h"
+#include "protocol/work_assignment.h"
 
 #include <algorithm>
 
@@ -7,8 +7,9 @@
 namespace stayline::protocol {
 namespace {
 
-bool HasShare(const Deal& deal, const Member& member) {
-  return deal.to_all || deal.quorum->members[*RankIn(*deal.quorum, member.name)].contributes;
+bool HasShare(const WorkAssignment& assignment, const Member& member) {
+  return assignment.to_all ||
+         assignment.quorum->members[*RankIn(*assignment.quorum, member.name)].contributes;
 }
 
 }  // namespace
@@ -19,7 +20,7 @@ std::optional<Rank> RankIn(const Quorum& quorum, const ReplicaName& name) {
   return Rank(static_cast<int>(found - quorum.members.begin()));
 }
 
-void Deal::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const {
+void WorkAssignment::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const {
   step.quorum = among.id;
   step.rank = *RankIn(among, self);
   step.is_leader = step.rank == among.leader;
@@ -36,17 +37,17 @@ void Deal::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step
   for (const BadSample& bad : quorum->bad_samples) step.skipped.push_back(bad.sample);
 }
 
-bool Deal::Covers(const Quorum& later) const {
+bool WorkAssignment::Covers(const Quorum& later) const {
   return std::ranges::all_of(later.members, [this](const Member& member) {
     return member.holds && RankIn(*quorum, member.name).has_value();
   });
 }
 
-bool Deal::LeavesEnoughIn(const Quorum& later) const {
+bool WorkAssignment::LeavesEnoughIn(const Quorum& later) const {
   const auto has_share = [this](const Member& member) { return HasShare(*this, member); };
   return std::ranges::count_if(later.members, has_share) >= later.min_replicas;
 }
 
-uint64_t Deal::Digest() const { return Hash(BytesOf(quorum->id), to_all ? 1 : 0); }
+uint64_t WorkAssignment::Digest() const { return Hash(BytesOf(quorum->id), to_all ? 1 : 0); }
 
 }  // namespace stayline::protocol
