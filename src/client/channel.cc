@@ -19,7 +19,7 @@ std::string CauseOf(const grpc::Status& status) {
   if (status.ok()) return "it closed the connection";
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) return "it does not answer";
   if (status.error_code() == grpc::UNIMPLEMENTED) {
-    return "some other gRPC service, or an older release, answers there";
+    return "some other gRPC service answers there";
   }
   // gRPC wraps the one phrase that matters in several that do not.
   const std::string message = status.error_message();

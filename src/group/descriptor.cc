@@ -5,7 +5,6 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/hash.h"
-#include "device/kernels.h"
 #include "device/memory.h"
 
 namespace stayline {
@@ -31,7 +30,7 @@ Descriptor Descriptor::Of(const Operation& operation, const Operands& operands, 
     if (side.size() > 1) descriptor.split = Hash(BytesOf(buffer.count), descriptor.split);
   }
   descriptor.scattered = !IsOneRun(side);
-  if (operation.quantized) descriptor.split = kQuantizedBlock;
+  descriptor.quantized = operation.quantized;
   return descriptor;
 }
 
@@ -43,7 +42,8 @@ uint64_t Descriptor::Fingerprint() const {
                              .kind = kind,
                              .dtype = dtype,
                              .reduce_op = reduce_op,
-                             .over_nccl = over_nccl};
+                             .over_nccl = over_nccl,
+                             .quantized = quantized};
   return Hash(BytesOf(shared));
 }
 
@@ -59,7 +59,7 @@ std::string Descriptor::ToString() const {
   std::string text = absl::StrCat(Name(kind), " #", sequence);
   if (kind != OpKind::kBarrier) absl::StrAppend(&text, " ", Payload());
   if (IsReduction(kind)) absl::StrAppend(&text, " ", Name(reduce_op));
-  if (quantized()) absl::StrAppend(&text, " quantised");
+  if (quantized) absl::StrAppend(&text, " quantised");
   if (HasRoot(kind)) absl::StrAppend(&text, " root ", root);
   return text;
 }
@@ -85,8 +85,8 @@ std::optional<Difference> Compare(const Descriptor& ours, const Descriptor& thei
   if (ours.reduce_op != theirs.reduce_op) {
     return differ("the operator", Name(ours.reduce_op), Name(theirs.reduce_op));
   }
-  if (ours.quantized() != theirs.quantized()) {
-    const auto form = [](const Descriptor& d) { return d.quantized() ? "8 bits" : "all bits"; };
+  if (ours.quantized != theirs.quantized) {
+    const auto form = [](const Descriptor& d) { return d.quantized ? "8 bits" : "all bits"; };
     return differ("quantisation", form(ours), form(theirs));
   }
   if (IsExchange(ours.kind)) return std::nullopt;  // The algorithm checks its counts.

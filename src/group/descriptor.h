@@ -17,10 +17,8 @@ namespace stayline {
 struct Descriptor {
   int64_t sequence = 0;  // Collectives before this one on the communicator; or a message's tag.
   uint64_t count = 0;    // Elements in the largest of this rank's sides.
-  // A hash of each rank's share of them, where all ranks know that. In a quantised all-reduce it is
-  // the size of a block.
-  uint64_t split = 0;
-  int64_t weight = 0;  // The weight and the scale may differ between ranks.
+  uint64_t split = 0;    // A hash of each rank's share of them, where all ranks know that.
+  int64_t weight = 0;    // The weight and the scale may differ between ranks.
   uint64_t scale_bits = 0;
   int32_t root = 0;
   uint32_t element_size = 0;
@@ -29,14 +27,14 @@ struct Descriptor {
   ReduceOp reduce_op = ReduceOp::kSum;
   // The flags are not bools, for a peer may send any byte.
   uint8_t over_nccl = 0;  // No data follows.
+  uint8_t quantized = 0;
   // These two may differ between ranks. If any wants slices, all cut the operation into them.
   uint8_t wants_slices = 0;
   uint8_t scattered = 0;  // The buffers for each rank are not equal parts of one run of memory.
-  std::array<uint8_t, 10> unused = {};
+  uint8_t topic = 0;      // Of a message: 0 for the program's, else one of a backend's own.
+  std::array<uint8_t, 8> unused = {};
 
   static Descriptor Of(const Operation& operation, const Operands& operands, int64_t sequence);
-
-  bool quantized() const { return kind == OpKind::kAllReduce && split != 0; }
 
   // A hash of all that Compare looks at, but the sequence.
   uint64_t Fingerprint() const;

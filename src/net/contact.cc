@@ -5,6 +5,7 @@
 #include "absl/strings/escaping.h"
 
 #include "base/status.h"
+#include "base/wire_version.h"
 #include "stayline/wire/handle.pb.h"
 
 namespace stayline::net {
@@ -18,10 +19,7 @@ absl::StatusOr<Contact> Contact::FromHandle(const std::string& handle) {
       message.port() > std::numeric_limits<uint16_t>::max()) {
     return Error(kBadArgument, "not a Stayline handle");
   }
-  if (message.version() != kWireVersion) {
-    return Error(kUnsupported, "the handle has version ", message.version(),
-                 ", and this build speaks version ", kWireVersion);
-  }
+  RETURN_IF_ERROR(CheckWireVersion("the handle's owner", message.version()));
   return Contact{.secret = message.secret(),
                  .tcp = {.host = message.host(), .port = static_cast<uint16_t>(message.port())},
                  .local_name = message.local_name(),

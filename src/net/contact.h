@@ -11,9 +11,6 @@
 
 namespace stayline::net {
 
-// The version of the handshake and of the streams behind it.
-inline constexpr uint32_t kWireVersion = 1;
-
 // What a handle says: see handle.proto.
 struct Contact {
   std::string secret;

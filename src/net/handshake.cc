@@ -7,7 +7,7 @@
 
 #include "base/bytes.h"
 #include "base/random.h"
-#include "net/contact.h"
+#include "base/wire_version.h"
 
 namespace stayline::net {
 namespace {

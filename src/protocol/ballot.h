@@ -17,9 +17,6 @@ enum class Choice : uint8_t {
   kVeto = 2,    // The program reported an error.
 };
 
-// What a member does after the step.
-enum class Course : uint8_t { kStays = 0, kLeaves = 1 };
-
 // What a member has seen of the step's gradient. Later values imply earlier faults.
 enum class GradientState : uint8_t {
   kFinite = 0,
@@ -50,7 +47,7 @@ struct Ballot {
   StepKind kind = StepKind::kTrain;
   Choice choice = Choice::kFailed;
   uint8_t wants_change = 0;  // The member is leaving, or has heard that the quorum should end.
-  Course course = Course::kStays;
+  uint8_t leaves = 0;        // After this step.
 
   GradientState gradient = GradientState::kFinite;
   AuditScope scope = AuditScope::kWindow;

@@ -28,15 +28,8 @@ std::pair<std::string, std::string> FirstDifference(const std::string& own,
 
 }  // namespace
 
-absl::Status CheckProtocol(absl::string_view who, uint32_t version) {
-  if (version == kProtocolVersion) return absl::OkStatus();
-  return Error(kUnsupported, who, " speaks version ", std::max(version, 1U),
-               " of the protocol, not ", kProtocolVersion,
-               "; run one release of Stayline on the lighthouse and on all replicas");
-}
-
 absl::Status CheckHello(const Hello& hello) {
-  RETURN_IF_ERROR(CheckProtocol("the replica", hello.protocol_version));
+  RETURN_IF_ERROR(CheckWireVersion("the replica", hello.protocol_version));
   RETURN_IF_ERROR(CheckName("job's name", hello.job));
   RETURN_IF_ERROR(CheckName("replica's name", hello.replica.text));
   if (!hello.run_id.empty()) RETURN_IF_ERROR(CheckName("run id", hello.run_id));

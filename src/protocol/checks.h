@@ -12,8 +12,6 @@
 
 namespace stayline::protocol {
 
-// kUnsupported unless `version`, which is that of `who`, is this build's.
-absl::Status CheckProtocol(absl::string_view who, uint32_t version);
 // Whether the names and numbers in `hello` are within the limits.
 absl::Status CheckHello(const Hello& hello);
 absl::Status CheckSize(const Layout& layout);

@@ -70,7 +70,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
   std::visit(Overloaded{
                  [&](const Welcome& welcome) {
                    const absl::Status fit =
-                       CheckProtocol("the lighthouse", welcome.protocol_version);
+                       CheckWireVersion("the lighthouse", welcome.protocol_version);
                    if (!fit.ok()) Refuse(fit);
                  },
                  [&](const Offer& offer) { replies = OnOffer(offer); },
@@ -303,7 +303,7 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .kind = intent.kind,
           .choice = evidence.choice,
           .wants_change = own_wish || quorum_.change_wanted || last_step,
-          .course = leaving_ ? Course::kLeaves : Course::kStays,
+          .leaves = leaving_,
           .gradient = evidence.gradient,
           .scope = std::max(evidence.scope, least),
           .trust = audit_.trust(),
@@ -380,7 +380,7 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
     audited_to_ = quorum_.window.offset;
   }
 
-  const int64_t staying = std::ranges::count(ballots, Course::kStays, &Ballot::course);
+  const int64_t staying = std::ranges::count(ballots, 0, &Ballot::leaves);
   const bool too_few_stay = staying < std::ssize(ballots) &&
                             staying < std::max(slot_->quorum->min_replicas, identity_.min_replicas);
   if (kind == StepKind::kAudit) quorum_.ends_put_off = 0;
@@ -392,8 +392,7 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
       ++quorum_.ends_put_off < kMostEndsPutOff) {
     verdict.quorum_ends = false;
   }
-  needs_no_save_ =
-      verdict.quorum_ends && ballots[slot_->rank].course != Course::kStays && !too_few_stay;
+  needs_no_save_ = verdict.quorum_ends && ballots[slot_->rank].leaves != 0 && !too_few_stay;
 }
 
 void MemberRules::ExitQuorum(const std::string& reason, std::optional<FailureReport> failure) {

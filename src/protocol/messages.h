@@ -18,13 +18,11 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "base/wire_version.h"
 #include "stayline/ids.h"
 #include "stayline/step.h"
 
 namespace stayline::protocol {
-
-// Of all that replicas say to the lighthouse and to each other. A job runs on one.
-inline constexpr uint32_t kProtocolVersion = 2;
 
 inline constexpr int kMaxMessageBytes = 16 << 20;
 // An offer has the handles of all shards of all members, some 300 bytes for each.
@@ -157,7 +155,7 @@ struct Hello {
   bool auto_saves = false;
   std::optional<LastStep> predecessor = {};
   std::optional<std::string> rendezvous;
-  uint32_t protocol_version = kProtocolVersion;
+  uint32_t protocol_version = kWireVersion;
 };
 
 struct Layout {
@@ -208,7 +206,7 @@ using Upward =
 
 struct Welcome {
   absl::Duration heartbeat_interval;
-  uint32_t protocol_version = kProtocolVersion;
+  uint32_t protocol_version = kWireVersion;
 };
 
 struct Offer {

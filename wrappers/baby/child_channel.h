@@ -1,6 +1,6 @@
 // How a Baby group and its child are tied together. The messages are in baby.proto.
 //
-// The child is started as `stayline-baby PROTOCOL PARENT_PID`, with a Unix socket as descriptor 3.
+// The child is started as `stayline-baby VERSION PARENT_PID`, with a Unix socket as descriptor 3.
 // On that it is passed the descriptors of a ChildChannel.
 
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_CHANNEL_H_
@@ -20,7 +20,6 @@
 
 namespace stayline::baby {
 
-inline constexpr const char* kProtocol = "1";
 inline constexpr int kSocketFd = 3;
 
 // The child runs each collective on the thread that reads it, so the rest needs a way around.

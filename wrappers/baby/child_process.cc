@@ -17,6 +17,7 @@
 #include "base/exit_status.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "base/wire_version.h"
 
 namespace stayline::baby {
 namespace {
@@ -41,9 +42,9 @@ absl::StatusOr<pid_t> Launch(std::string program, int socket) {
   posix_spawnattr_setsigmask(&attributes, &all);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
 
-  std::string protocol = kProtocol;
+  std::string version = absl::StrCat(kWireVersion);
   std::string parent = absl::StrCat(getpid());
-  const std::array<char*, 4> argv = {program.data(), protocol.data(), parent.data(), nullptr};
+  const std::array<char*, 4> argv = {program.data(), version.data(), parent.data(), nullptr};
   pid_t pid = 0;
   const int error = posix_spawnp(&pid, argv[0], &files, &attributes, argv.data(), environ);
   posix_spawnattr_destroy(&attributes);

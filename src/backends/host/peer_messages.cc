@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kPieceBytes = size_t{64} << 10;
 
 std::pair<int64_t, uint64_t> AddressOf(const Descriptor& message) {
-  return {message.sequence, message.split};
+  return {message.sequence, message.topic};
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // Tagged messages to and from one peer. On the channel each is its Descriptor and then its bytes. A
-// receive takes the first message whose descriptor has the same `sequence` and `split`.
+// receive takes the first message whose descriptor has the same `sequence` and `topic`.
 
 #ifndef STAYLINE_BACKENDS_HOST_PEER_MESSAGES_H_
 #define STAYLINE_BACKENDS_HOST_PEER_MESSAGES_H_

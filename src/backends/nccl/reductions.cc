@@ -207,7 +207,7 @@ bool IsOneCall(std::span<const Descriptor> descriptors) {
   // output sure to be large enough.
   const bool fits =
       any.kind == OpKind::kAllReduce || std::ranges::all_of(descriptors, &Descriptor::weight);
-  return fits && !any.quantized() && NativeOperator(any.reduce_op, any.dtype).has_value();
+  return fits && !any.quantized && NativeOperator(any.reduce_op, any.dtype).has_value();
 }
 
 }  // namespace stayline::nccl

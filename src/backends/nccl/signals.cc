@@ -56,11 +56,11 @@ Work Signals::Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,
   const Promise promise;
   transfer.descriptor = {.sequence = topic.tag,
                          .count = transfer.bytes.size(),
-                         .split = topic.kind,
                          .root = peer,
                          .element_size = 1,
                          .kind = kind,
-                         .dtype = DType::kUint8};
+                         .dtype = DType::kUint8,
+                         .topic = topic.kind};
   transfer.done = [this, promise, kept = std::move(keep_alive)](const absl::Status& result) {
     if (!result.ok()) comm_state_.Fail(result);
     promise.Complete(result);

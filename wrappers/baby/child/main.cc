@@ -10,7 +10,10 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
+
 #include "base/status.h"
+#include "base/wire_version.h"
 #include "wrappers/baby/child/child_worker.h"
 
 namespace stayline::baby {
@@ -18,13 +21,11 @@ namespace {
 
 // Returns only if it cannot begin.
 absl::Status Run(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 3) {
+  uint32_t version = 0;
+  if (arguments.size() != 3 || !absl::SimpleAtoi(arguments[1], &version)) {
     return Error(kBadArgument, "this is ProcessGroupBaby's helper, and not to be run by hand");
   }
-  if (arguments[1] != kProtocol) {
-    return Error(kUnsupported,
-                 "this program and the library that started it are of different builds");
-  }
+  RETURN_IF_ERROR(CheckWireVersion("the library that has started this program", version));
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // It is sent to whole process groups, and the parent may want one more step before it leaves.
   std::signal(SIGTERM, SIG_IGN);
