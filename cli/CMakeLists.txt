@@ -1,5 +1,5 @@
 stayline_layer(cli
-  SOURCES child.cc console.cc detach.cc dismiss.cc gpus.cc replica_process.cc outcome.cc pipe.cc
+  SOURCES child.cc console.cc detach.cc dismiss.cc gpus.cc outcome.cc pipe.cc replica_process.cc
           restart_policy.cc run.cc run_files.cc run_record.cc status.cc summary.cc supervisor.cc
           tracebacks.cc
   USES stayline_events stayline_quorum stayline_net

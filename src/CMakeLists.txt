@@ -7,8 +7,9 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 # The layers, from the bottom up. Each uses only those above it in this file.
 
 stayline_layer(base
-  SOURCES base/exit_status.cc base/hash.cc base/ids.cc base/deferred_deleter.cc base/library.cc base/log.cc
-          base/random.cc base/shared_memory.cc base/status.cc base/suspects.cc base/text.cc
+  SOURCES base/deferred_deleter.cc base/exit_status.cc base/hash.cc base/ids.cc base/library.cc
+          base/log.cc base/random.cc base/shared_memory.cc base/status.cc base/suspects.cc
+          base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
 
@@ -19,9 +20,9 @@ stayline_layer(net
   PRIVATE stayline_handle_proto OpenSSL::Crypto)
 
 stayline_layer(device
-  SOURCES device/buffer.cc device/checksum.cc device/copy.cc device/bounce_buffer.cc device/finite.cc
-          device/fold.cc device/gpu_reduce.cc device/memory.cc device/quantize.cc device/readiness.cc
-          device/reduce.cc
+  SOURCES device/bounce_buffer.cc device/buffer.cc device/checksum.cc device/copy.cc
+          device/finite.cc device/fold.cc device/gpu_reduce.cc device/memory.cc device/quantize.cc
+          device/readiness.cc device/reduce.cc
   USES stayline_base absl::inlined_vector
   PRIVATE hwy::hwy)
 # A sanitized build is not optimised, but vector code is of no use without.
@@ -39,18 +40,18 @@ else()
 endif()
 
 stayline_layer(group
-  SOURCES group/alone.cc group/communicator.cc group/descriptor.cc group/device_claim.cc
-          group/flight_recorder.cc group/communicator_state.cc group/operation.cc group/process_group.cc
-          group/quantized.cc group/roster.cc group/shape.cc group/slices.cc
-          group/task.cc group/work.cc
+  SOURCES group/alone.cc group/communicator.cc group/communicator_state.cc group/descriptor.cc
+          group/device_claim.cc group/flight_recorder.cc group/operation.cc group/process_group.cc
+          group/quantized.cc group/roster.cc group/shape.cc group/slices.cc group/task.cc
+          group/work.cc
   USES stayline_device)
 
 stayline_layer(host
-  SOURCES backends/host/algorithms.cc backends/host/connect.cc backends/host/copies.cc
-          backends/host/p2p_engine.cc backends/host/exchanges.cc backends/host/host_communicator.cc
+  SOURCES backends/host/algorithms.cc backends/host/connect.cc backends/host/connector.cc
+          backends/host/copies.cc backends/host/exchanges.cc backends/host/host_communicator.cc
           backends/host/lane.cc backends/host/memory_channel.cc backends/host/mesh.cc
-          backends/host/pinned_stagers.cc backends/host/peer_messages.cc backends/host/reductions.cc
-          backends/host/socket_channel.cc backends/host/connector.cc
+          backends/host/p2p_engine.cc backends/host/peer_messages.cc backends/host/pinned_stagers.cc
+          backends/host/reductions.cc backends/host/socket_channel.cc
   USES stayline_group stayline_net)
 
 stayline_layer(nccl
@@ -66,17 +67,25 @@ else()
   target_sources(stayline_nccl PRIVATE backends/nccl/absent.cc)
 endif()
 
+stayline_layer(events
+  SOURCES events/event.cc events/event_log.cc events/status_page.cc
+  USES stayline_base
+  PRIVATE nlohmann_json::nlohmann_json)
+
 stayline_layer(protocol
-  SOURCES protocol/audit.cc protocol/checks.cc protocol/work_assignment.cc protocol/member_rules.cc
-          protocol/vote.cc
-  USES stayline_base)
+  SOURCES protocol/audit.cc protocol/bad_samples.cc protocol/checks.cc protocol/ending.cc
+          protocol/joining.cc protocol/member_rules.cc protocol/membership.cc
+          protocol/replica_machine.cc protocol/reports.cc protocol/restoring.cc
+          protocol/save_schedule.cc protocol/saving.cc protocol/vote.cc protocol/voting.cc
+          protocol/work_assignment.cc
+  USES stayline_events)
 # The simulator's mutants link their own copies of these.
-set_source_files_properties(protocol/member_rules.cc protocol/vote.cc
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(protocol/ending.cc protocol/member_rules.cc protocol/reports.cc
+  protocol/restoring.cc protocol/saving.cc protocol/vote.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 stayline_layer(codec
-  SOURCES codec/lighthouse.cc codec/operator.cc
-  USES stayline_protocol stayline_lighthouse_proto)
+  SOURCES codec/lighthouse.cc codec/operator.cc codec/shards.cc
+  USES stayline_protocol stayline_lighthouse_proto stayline_shards_proto)
 
 stayline_layer(client
   SOURCES client/channel.cc client/endpoint.cc client/grpc_link.cc client/requests.cc
@@ -84,12 +93,12 @@ stayline_layer(client
   PRIVATE stayline_codec)
 
 stayline_layer(shards
-  SOURCES shards/shard_group.cc shards/transport.cc shards/rendezvous.cc
-  USES stayline_net stayline_protocol
-  PRIVATE stayline_shards_proto)
+  SOURCES shards/rendezvous.cc shards/shard_group.cc shards/transport.cc
+  USES stayline_client stayline_net stayline_protocol
+  PRIVATE stayline_codec)
 
 stayline_layer(heal
-  SOURCES heal/pull.cc heal/registry.cc heal/restore.cc heal/snapshot.cc heal/source.cc
+  SOURCES heal/pull.cc heal/registry.cc heal/restoration.cc heal/snapshot.cc heal/source.cc
           heal/staging.cc
   USES stayline_device stayline_net stayline_protocol
   PRIVATE stayline_state_proto)
@@ -99,24 +108,17 @@ stayline_layer(checkpoint
   USES stayline_heal
   PRIVATE stayline_state_proto)
 
-stayline_layer(events
-  SOURCES events/event.cc events/event_log.cc events/status_page.cc
-  USES stayline_base
-  PRIVATE nlohmann_json::nlohmann_json)
-
 stayline_layer(manager
-  SOURCES manager/auditor.cc manager/bad_samples.cc manager/checkpoint_loader.cc
-          manager/checkpoint_saver.cc manager/council.cc manager/create.cc manager/gpu_link.cc
-          manager/gpu_watch.cc manager/gradient_check.cc manager/liveness.cc manager/link_watch.cc
-          manager/managed_process_group.cc
-          manager/membership.cc manager/mender.cc manager/open_step.cc manager/heal_watchdog.cc
-          manager/run_once.cc manager/save_schedule.cc manager/settings.cc manager/step_loop.cc
-          manager/step_loop_ending.cc manager/step_loop_keeping.cc manager/step_loop_terms.cc
-          manager/stop_signals.cc manager/term.cc manager/watchdog.cc
-  USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host
-  PRIVATE stayline_codec)
+  SOURCES manager/auditor.cc manager/checkpoint_store.cc manager/create.cc manager/executor.cc
+          manager/gpu_link.cc manager/gpu_watch.cc manager/gradient_check.cc
+          manager/heal_watchdog.cc manager/link_watch.cc manager/liveness.cc
+          manager/machine_driver.cc manager/managed_process_group.cc manager/manager_impl.cc
+          manager/open_step.cc manager/program_state.cc manager/quorum_session.cc
+          manager/reporter.cc manager/run_once.cc manager/settings.cc manager/shard_driver.cc
+          manager/step_keeper.cc manager/stop_signals.cc manager/watchdog.cc
+  USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host)
 
 stayline_layer(sampler
-  SOURCES sampler/sample_assigner.cc sampler/permutation.cc sampler/position.cc sampler/sampler.cc
+  SOURCES sampler/permutation.cc sampler/position.cc sampler/sample_assigner.cc sampler/sampler.cc
   USES stayline_base
   PRIVATE stayline_state_proto)

@@ -13,6 +13,9 @@
 namespace stayline::codec {
 namespace {
 
+using codec::Get;
+using codec::Put;
+
 // The rules add to steps and subtract them, which must not overflow whatever a caller sends.
 Step Bounded(int64_t step) { return Step(std::clamp<int64_t>(step, 0, int64_t{1} << 62)); }
 
@@ -33,27 +36,6 @@ protocol::Heartbeat Get(const wire::Heartbeat& in) {
           in.progress(), in.shrink_only()};
 }
 
-void Put(const protocol::Intent& in, wire::Intent* out) {
-  out->set_kind(static_cast<wire::Intent::Kind>(in.kind));
-  out->set_label(in.label);
-  if (in.assigned_by.has_value()) Encode(*in.assigned_by, out->mutable_assigned_by());
-  out->set_underway(in.underway);
-}
-protocol::Intent Get(const wire::Intent& in) {
-  return {static_cast<protocol::StepKind>(in.kind()), Text(in.label()),
-          DecodeIf(in.has_assigned_by(), in.assigned_by()), in.underway() && in.has_assigned_by()};
-}
-
-void Put(const protocol::Handles& in, wire::Handles* out) {
-  out->set_group(in.group);
-  out->set_vote(in.vote);
-  out->set_heal(in.heal);
-  out->set_liveness(in.liveness);
-}
-protocol::Handles Get(const wire::Handles& in) {
-  return {in.group(), in.vote(), in.heal(), in.liveness()};
-}
-
 void Put(const protocol::Attempt& in, wire::Attempt* out) {
   Encode(in.quorum, out->mutable_quorum());
   out->set_step(in.step);
@@ -69,17 +51,6 @@ protocol::Attempt Get(const wire::Attempt& in) {
           .may_pass = in.may_pass(),
           .reason = Text(in.reason()),
           .share_size = Bounded(in.share_size())};
-}
-
-void Put(const SampleRange& in, wire::SampleRange* out) {
-  out->set_shares(in.shares);
-  out->set_share(in.share);
-  out->set_begin(in.begin);
-  out->set_end(in.end);
-  out->set_control(in.control);
-}
-SampleRange Get(const wire::SampleRange& in) {
-  return {in.shares(), in.share(), Bounded(in.begin()), Bounded(in.end()), in.control()};
 }
 
 void Put(const protocol::CheckpointPolicy& in, wire::CheckpointPolicy* out) {
@@ -160,15 +131,6 @@ protocol::Hello Get(const wire::Hello& in) {
   return out;
 }
 
-void Put(const protocol::Layout& in, wire::Layout* out) {
-  out->mutable_signatures()->insert(in.signatures.begin(), in.signatures.end());
-  out->mutable_settings()->insert(in.settings.begin(), in.settings.end());
-}
-protocol::Layout Get(const wire::Layout& in) {
-  return {{in.signatures().begin(), in.signatures().end()},
-          {in.settings().begin(), in.settings().end()}};
-}
-
 void Put(const protocol::Ready& in, wire::Ready* out) {
   out->set_sequence(in.sequence);
   if (in.version.has_value()) Encode(*in.version, out->mutable_version());
@@ -217,6 +179,49 @@ void Put(const protocol::Leave& in, wire::Leave* out) {
 }
 protocol::Leave Get(const wire::Leave& in) {
   return {Get(in.exit()), VersionIf(in.has_finished(), in.finished()), Text(in.reason())};
+}
+
+}  // namespace
+
+void Put(const protocol::Intent& in, wire::Intent* out) {
+  out->set_kind(static_cast<wire::Intent::Kind>(in.kind));
+  out->set_label(in.label);
+  if (in.assigned_by.has_value()) Encode(*in.assigned_by, out->mutable_assigned_by());
+  out->set_underway(in.underway);
+}
+protocol::Intent Get(const wire::Intent& in) {
+  return {static_cast<protocol::StepKind>(in.kind()), Text(in.label()),
+          DecodeIf(in.has_assigned_by(), in.assigned_by()), in.underway() && in.has_assigned_by()};
+}
+
+void Put(const protocol::Handles& in, wire::Handles* out) {
+  out->set_group(in.group);
+  out->set_vote(in.vote);
+  out->set_heal(in.heal);
+  out->set_liveness(in.liveness);
+}
+protocol::Handles Get(const wire::Handles& in) {
+  return {in.group(), in.vote(), in.heal(), in.liveness()};
+}
+
+void Put(const SampleRange& in, wire::SampleRange* out) {
+  out->set_shares(in.shares);
+  out->set_share(in.share);
+  out->set_begin(in.begin);
+  out->set_end(in.end);
+  out->set_control(in.control);
+}
+SampleRange Get(const wire::SampleRange& in) {
+  return {in.shares(), in.share(), Bounded(in.begin()), Bounded(in.end()), in.control()};
+}
+
+void Put(const protocol::Layout& in, wire::Layout* out) {
+  out->mutable_signatures()->insert(in.signatures.begin(), in.signatures.end());
+  out->mutable_settings()->insert(in.settings.begin(), in.settings.end());
+}
+protocol::Layout Get(const wire::Layout& in) {
+  return {{in.signatures().begin(), in.signatures().end()},
+          {in.settings().begin(), in.settings().end()}};
 }
 
 void Put(const protocol::Quorum& in, wire::Quorum* out) {
@@ -270,8 +275,6 @@ protocol::Quorum Get(const wire::Quorum& in) {
   }
   return out;
 }
-
-}  // namespace
 
 wire::Upward Encode(const protocol::Upward& message) {
   wire::Upward out;
@@ -400,32 +403,6 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       break;
   }
   return std::nullopt;
-}
-
-std::string Pack(const std::shared_ptr<const protocol::Quorum>& quorum) {
-  wire::Quorum out;
-  Put(*quorum, &out);
-  return out.SerializeAsString();
-}
-
-absl::StatusOr<std::shared_ptr<const protocol::Quorum>> UnpackQuorum(const std::string& bytes) {
-  wire::Quorum in;
-  if (!in.ParseFromString(bytes)) return absl::Status(kCorrupt, "the quorum does not parse");
-  return std::make_shared<const protocol::Quorum>(Get(in));
-}
-
-std::string PackShard(const protocol::Layout& layout, const protocol::Handles& handles) {
-  wire::Shard out;
-  Put(layout, out.mutable_layout());
-  Put(handles, out.mutable_handles());
-  return out.SerializeAsString();
-}
-
-absl::StatusOr<std::pair<protocol::Layout, protocol::Handles>> UnpackShard(
-    const std::string& bytes) {
-  wire::Shard in;
-  if (!in.ParseFromString(bytes)) return absl::Status(kCorrupt, "a shard's layout does not parse");
-  return std::pair(Get(in.layout()), Get(in.handles()));
 }
 
 }  // namespace stayline::codec

@@ -4,12 +4,7 @@
 #ifndef STAYLINE_CODEC_LIGHTHOUSE_H_
 #define STAYLINE_CODEC_LIGHTHOUSE_H_
 
-#include <memory>
 #include <optional>
-#include <string>
-#include <utility>
-
-#include "absl/status/statusor.h"
 
 #include "protocol/messages.h"
 #include "stayline/wire/lighthouse.pb.h"
@@ -23,12 +18,17 @@ wire::Downward Encode(const protocol::Downward& message);
 std::optional<protocol::Upward> Decode(const wire::Upward& message);
 std::optional<protocol::Downward> Decode(const wire::Downward& message);
 
-// As bytes, for the shards of a replica to pass on to each other.
-std::string Pack(const std::shared_ptr<const protocol::Quorum>& quorum);
-absl::StatusOr<std::shared_ptr<const protocol::Quorum>> UnpackQuorum(const std::string& bytes);
-std::string PackShard(const protocol::Layout& layout, const protocol::Handles& handles);
-absl::StatusOr<std::pair<protocol::Layout, protocol::Handles>> UnpackShard(
-    const std::string& bytes);
+// Parts of those, which the shards of a replica pass on to each other.
+void Put(const protocol::Intent& in, wire::Intent* out);
+void Put(const protocol::Handles& in, wire::Handles* out);
+void Put(const protocol::Layout& in, wire::Layout* out);
+void Put(const protocol::Quorum& in, wire::Quorum* out);
+void Put(const SampleRange& in, wire::SampleRange* out);
+protocol::Intent Get(const wire::Intent& in);
+protocol::Handles Get(const wire::Handles& in);
+protocol::Layout Get(const wire::Layout& in);
+protocol::Quorum Get(const wire::Quorum& in);
+SampleRange Get(const wire::SampleRange& in);
 
 }  // namespace stayline::codec
 

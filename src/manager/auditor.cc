@@ -68,11 +68,6 @@ void AuditBudget::Spend(absl::Duration overhead, absl::Duration hashing, uint64_
   }
 }
 
-void Auditor::BeginStep() {
-  begun_at_ = SteadyNow();
-  values_.clear();
-}
-
 uint32_t Auditor::AffordableKib() {
   const uint64_t bytes = budget_.Earn(SteadyNow() - begun_at_);
   return static_cast<uint32_t>(std::min<uint64_t>(bytes >> 10, UINT32_MAX));

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "base/clock.h"
 #include "group/communicator.h"
 #include "heal/registry.h"
 #include "protocol/audit.h"
@@ -50,7 +51,8 @@ class Auditor {
   Auditor(const heal::Registry& registry, absl::Duration timeout)
       : registry_(registry), timeout_(timeout) {}
 
-  void BeginStep();
+  void BeginStep() { begun_at_ = SteadyNow(); }
+  void ClearValues() { values_.clear(); }
   // As Manager::RequireEqual.
   void AddValue(const std::string& name, std::string value) { values_[name] = std::move(value); }
 

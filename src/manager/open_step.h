@@ -16,7 +16,7 @@
 #include "base/subscription.h"
 #include "group/promise.h"
 #include "manager/gradient_check.h"
-#include "protocol/vote.h"
+#include "protocol/reports.h"
 #include "stayline/process_group.h"
 #include "stayline/step.h"
 
@@ -25,10 +25,7 @@ namespace stayline {
 // Thread-safe.
 class OpenStep {
  public:
-  struct Result {
-    absl::Status error;
-    protocol::Evidence evidence = {};
-  };
+  using Result = protocol::call::Commit;
 
   // What an operation is to the step.
   struct Role {

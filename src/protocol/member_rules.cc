@@ -141,11 +141,6 @@ bool MemberRules::Fits(const Quorum& quorum) const {
           assignment_->Covers(quorum));
 }
 
-void MemberRules::Follow(std::shared_ptr<const Quorum> quorum) {
-  Enter(std::move(quorum));
-  if (slot_->self().holds) version_ = slot_->quorum->version;
-}
-
 void MemberRules::EnterAlone(const Intent& intent, uint64_t nonce) {
   const Member self = {identity_.replica, shards_, true, true};
   Enter(std::make_shared<Quorum>(Quorum{.id = {.nonce = nonce},
@@ -217,9 +212,7 @@ void MemberRules::Healed() {
 }
 
 void MemberRules::LoadedCheckpoint(Step step, uint64_t nonce) {
-  const bool unwanted = step == 0 && version_.has_value() && version_ == unwanted_version_;
   version_ = {step, {.nonce = nonce}};
-  if (unwanted) AwaitFirstReplica();
   audit_.OnLoaded(step);
   non_finite_tries_ = 0;
 }

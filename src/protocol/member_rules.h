@@ -1,5 +1,7 @@
 // A replica's side of the protocol: which quorum to take, how to vote, and when its version moves.
-// It has no clock, thread or socket. Its owner feeds it events and sends the messages it returns.
+// These are the facts and the rules that hold in whatever order things happen. ReplicaMachine has
+// the order: it feeds them events, and sends the messages that they return. For one thread at a
+// time.
 
 #ifndef STAYLINE_PROTOCOL_MEMBER_RULES_H_
 #define STAYLINE_PROTOCOL_MEMBER_RULES_H_
@@ -38,10 +40,12 @@ class MemberRules {
   // spoilt `max_vetoes` steps in a row.
   explicit MemberRules(Hello identity, int max_vetoes = INT_MAX);
 
+  const ReplicaName& name() const { return identity_.replica; }
   // Empty while the state is half overwritten, or damaged.
   const std::optional<Version>& version() const { return version_; }
   // Set from an offer's acceptance until ExitQuorum.
   const std::optional<QuorumSlot>& slot() const { return slot_; }
+  bool IsIn(QuorumId id) const { return slot_.has_value() && slot_->quorum->id == id; }
   // Not OK once the slot is revoked.
   const absl::Status& revocation() const { return quorum_.revocation; }
   // Not OK once the replica is out of the job for good: finished, refused or left.
@@ -66,6 +70,7 @@ class MemberRules {
   Ready Ask(const Intent& intent);
   Withdraw StopAsking();
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
+  absl::Duration slack() const { return slack_; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
   void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
   void SetAssignsSamples() { assigns_samples_ = true; }
@@ -74,8 +79,6 @@ class MemberRules {
   void SetCheckpoints(CheckpointPolicy own) { checkpoints_ = std::move(own); }
   // No quorum is to start from the state that this replica has now.
   void AwaitFirstReplica() { unwanted_version_ = version_; }
-  // For a shard other than 0, which has no link: takes the slot that shard 0 has got.
-  void Follow(std::shared_ptr<const Quorum> quorum);
   // Takes a slot that no lighthouse has offered, for one read-only step. That changes no state, and
   // lets the program get to a training step, where it can save.
   void EnterAlone(const Intent& intent, uint64_t nonce);
@@ -170,7 +173,6 @@ class MemberRules {
   std::vector<Upward> OnOffer(const Offer& offer);
   bool Fits(const Quorum& quorum) const;
   void Enter(std::shared_ptr<const Quorum> quorum);
-  bool IsIn(QuorumId id) const { return slot_.has_value() && slot_->quorum->id == id; }
   bool WantsAudit(const Intent& intent) const;
   void OnFindings(std::span<const Ballot> ballots, const Verdict& verdict);
   void OnCommit(std::span<const Ballot> ballots, Verdict& verdict);

@@ -9,6 +9,7 @@
 
 #include "protocol/ballot.h"
 #include "protocol/messages.h"
+#include "stayline/errors.h"
 #include "stayline/step.h"
 
 namespace stayline::protocol {
@@ -17,6 +18,12 @@ namespace stayline::protocol {
 // was of a kind that may pass.
 absl::Status VetoFor(const absl::Status& error);
 bool MayPass(const absl::Status& failure);
+
+// Whether a step has failed for the loss of a member, so that the rest could keep it. After a
+// timeout, say, the same members would only wait again.
+inline bool IsLoss(const absl::Status& failure) {
+  return failure.code() == kPeerLost || failure.code() == kAborted;
+}
 
 // The job stops when one step has had a gradient that is not finite this many times.
 inline constexpr int kMaxNonFiniteTries = 5;

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/mutex.h"
 #include "base/status.h"
@@ -129,7 +130,8 @@ absl::StatusOr<Connections> Rendezvous(const RendezvousOptions& options,
                        : CallShardZero(met.handle, hello.shard, listener.transport(), waiter);
   RETURN_IF_ERROR(Annotate(sockets.status(), "connecting the shards of ", hello.replica.text));
   ASSIGN_OR_RETURN(Fd wake, net::OpenEvent());
-  return Connections{*std::move(sockets), met.heartbeat_interval, std::move(wake)};
+  return Connections{*std::move(sockets), met.heartbeat_interval, std::move(wake),
+                     Hash(BytesOf(met.handle))};
 }
 
 }  // namespace stayline::shards

@@ -1,49 +1,24 @@
 #include "shards/shard_group.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "base/status.h"
+#include "codec/shards.h"
 #include "codec/version.h"
-#include "stayline/wire/shards.pb.h"
 
 namespace stayline::shards {
-namespace {
 
-using Message = wire::ShardMessage;
-
-void Encode(const absl::Status& status, Message::Status* out) {
-  out->set_code(status.raw_code());
-  out->set_message(std::string(status.message()));
-  status.ForEachPayload([out](absl::string_view type, const absl::Cord& payload) {
-    (*out->mutable_payloads())[std::string(type)] = std::string(payload);
-  });
-}
-
-absl::Status Decode(const Message::Status& in) {
-  absl::Status status(static_cast<absl::StatusCode>(in.code()), in.message());
-  for (const auto& [type, payload] : in.payloads()) status.SetPayload(type, absl::Cord(payload));
-  return status;
-}
-
-}  // namespace
-
-absl::Status MostTelling(std::span<const Note> notes) {
-  // An abort is mostly the effect of some other error.
-  const auto telling = std::ranges::max_element(notes, {}, [](const Note& note) {
-    return std::pair(!note.status.ok(), note.status.code() != kAborted);
-  });
-  if (notes.size() == 1) return telling->status;
-  return Annotate(telling->status, "shard ", telling - notes.begin());
-}
+using Message = wire::shards::Message;
 
 ShardGroup::ShardGroup(ReplicaName replica, int shard, Connections connections,
-                       absl::Duration patience)
+                       absl::Duration timeout)
     : replica_(std::move(replica)),
       shard_(shard),
       // Shard 0 knows which shard is late, so it is to give up first.
-      patience_(shard == 0 ? patience : patience + absl::Seconds(1)),
-      notes_(connections.sockets.size()),
+      timeout_(shard == 0 ? timeout : timeout + absl::Seconds(1)),
+      reports_(connections.sockets.size()),
       transport_(std::move(connections)) {}
 
 void ShardGroup::Start(Observer& observer) {
@@ -56,65 +31,79 @@ absl::Status ShardGroup::loss() const {
   return loss_;
 }
 
-Note ShardGroup::Settle(absl::string_view topic, Note own, Decider decide) {
-  if (alone()) return decide({&own, 1});
-  if (!leads()) Send(topic, own);
-  absl::StatusOr<std::vector<Note>> notes = Receive(topic);
-  if (!notes.ok()) {
-    Lose(notes.status());
-    const MutexLock lock(mutex_);
-    return {end_};
+template <typename Content>
+absl::StatusOr<Content> ShardGroup::Take(std::deque<Content>& queue, size_t peer, absl::Time begun,
+                                         const protocol::Report& call) {
+  const MutexLock lock(mutex_);
+  deciding_ = is_first();
+  // An action that came before the loss stands, for other shards may have taken it.
+  while (queue.empty() || (is_first() && !end_.ok())) {
+    RETURN_IF_ERROR(end_);
+    const absl::Time since = std::max({begun, last_progress_, last_excuse_});
+    if (received_.Wait(mutex_, computing_ ? absl::InfiniteFuture() : since + timeout_)) continue;
+    return Error(kPeerLost, "shard ", shard_, " is about to ", protocol::Describe(call),
+                 ", and shard ", ShardAt(peer), " has kept it waiting for ",
+                 absl::FormatDuration(timeout_));
   }
-  if (!leads()) return std::move(notes->front());
+  Content next = std::move(queue.front());
+  queue.pop_front();
+  return next;
+}
 
-  notes->insert(notes->begin(), std::move(own));
-  Note decision = decide(*notes);
+absl::Status ShardGroup::End(const absl::Status& cause) {
+  Lose(cause);
+  const MutexLock lock(mutex_);
+  return end_;
+}
+
+absl::StatusOr<protocol::Report> ShardGroup::Gather(protocol::Report own) {
+  if (alone()) {
+    RETURN_IF_ERROR(loss());
+    return own;
+  }
+  const absl::Time begun = SteadyNow();
+  std::vector<protocol::Report> reports;
+  reports.push_back(std::move(own));
+  for (size_t peer = 0; peer < reports_.size(); ++peer) {
+    absl::StatusOr<protocol::Report> next = Take(reports_[peer], peer, begun, reports[0]);
+    if (!next.ok()) return End(next.status());
+    reports.push_back(*std::move(next));
+  }
+  absl::StatusOr<protocol::Report> combined = protocol::Combine(reports);
+  if (!combined.ok()) return End(combined.status());
+  return combined;
+}
+
+void ShardGroup::Broadcast(const protocol::SharedAction& action) {
   {
     const MutexLock lock(mutex_);
-    deciding_ = false;
-    if (decision.last) end_.Update(decision.status);
+    NoteEnd(action);
+    const bool over = std::holds_alternative<protocol::action::Return>(action);
+    if (over || protocol::AwaitsResult(action)) deciding_ = false;
   }
-  Send(topic, decision);
-  return decision;
-}
-
-absl::Status ShardGroup::Agree(absl::string_view topic, absl::Status own) {
-  return Settle(topic, {std::move(own)}, [](auto notes) { return Note{MostTelling(notes)}; })
-      .status;
-}
-
-absl::StatusOr<std::vector<Note>> ShardGroup::Receive(absl::string_view topic) {
-  const absl::Time begun = SteadyNow();
-  const MutexLock lock(mutex_);
-  deciding_ = leads();
-  std::vector<Note> notes;
-  for (size_t line = 0; line < notes_.size(); ++line) {
-    // A decision that came before the loss stands, for other shards may have acted on it.
-    while (notes_[line].empty() || (leads() && !end_.ok())) {
-      RETURN_IF_ERROR(end_);
-      const absl::Time since = std::max({begun, last_progress_, last_excuse_});
-      if (received_.Wait(mutex_, computing_ ? absl::InfiniteFuture() : since + patience_)) continue;
-      return Error(kPeerLost, "shard ", shard_, " is about to ", topic, ", and shard ",
-                   ShardAt(line), " has kept it waiting for ", absl::FormatDuration(patience_));
-    }
-    Received received = std::move(notes_[line].front());
-    notes_[line].pop_front();
-    if (received.topic != topic) {
-      return Error(kRanksDisagree, "shard ", shard_, " is about to ", topic, ", and shard ",
-                   ShardAt(line), " to ", received.topic);
-    }
-    notes.push_back(std::move(received.note));
-  }
-  return notes;
-}
-
-void ShardGroup::Send(absl::string_view topic, const Note& note) {
+  if (alone()) return;
   Message message;
-  message.mutable_note()->set_topic(std::string(topic));
-  Encode(note.status, message.mutable_note()->mutable_status());
-  message.mutable_note()->set_data(note.data);
-  message.mutable_note()->set_last(note.last);
+  codec::Encode(action, message.mutable_action());
   transport_.SendToAll(message.SerializeAsString());
+}
+
+// The shards may then go at different times, and that is no loss.
+void ShardGroup::NoteEnd(const protocol::SharedAction& action) {
+  if (const auto* answer = std::get_if<protocol::action::Return>(&action)) {
+    end_.Update(answer->dismissal);
+  }
+}
+
+void ShardGroup::Send(const protocol::Report& report) {
+  Message message;
+  codec::Encode(report, message.mutable_report());
+  transport_.SendToAll(message.SerializeAsString());
+}
+
+absl::StatusOr<protocol::SharedAction> ShardGroup::AwaitAction(const protocol::Report& call) {
+  absl::StatusOr<protocol::SharedAction> action = Take(actions_, 0, SteadyNow(), call);
+  if (!action.ok()) return End(action.status());
+  return action;
 }
 
 void ShardGroup::SetComputing(bool computes) {
@@ -124,14 +113,17 @@ void ShardGroup::SetComputing(bool computes) {
   received_.NotifyAll();
 }
 
-void ShardGroup::Forward(Request request) {
+void ShardGroup::Forward(const protocol::Request& request) {
   Message message;
-  message.set_request(static_cast<Message::Request>(request));
+  message.mutable_request()->set_kind(static_cast<uint32_t>(request.kind));
+  codec::Encode(request.reason, message.mutable_request()->mutable_reason());
   transport_.SendToAll(message.SerializeAsString());
 }
 
-void ShardGroup::Interrupt(QuorumId quorum, const absl::Status& reason) {
-  Halt(quorum, reason, true);
+void ShardGroup::ForwardKill() {
+  Message message;
+  message.mutable_kill();
+  transport_.SendToAll(message.SerializeAsString());
 }
 
 void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
@@ -142,14 +134,15 @@ void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
     if (!interruption_.ok()) return;
     interruption_ = reason;
     interrupt = interrupt_;
-    // Under the lock, so that it goes out before any decision that follows from it.
+    // Under the lock, so that it goes out before any report or action that follows from it.
     if (tell && !alone()) {
       Message message;
       codec::Encode(quorum, message.mutable_interruption()->mutable_quorum());
-      Encode(reason, message.mutable_interruption()->mutable_reason());
+      codec::Encode(reason, message.mutable_interruption()->mutable_reason());
       transport_.SendToAll(message.SerializeAsString());
     }
   }
+  observer_->OnInterruption(quorum, reason);
   interrupt.request_stop();  // Runs callbacks, so not under the lock.
 }
 
@@ -172,7 +165,7 @@ absl::Status ShardGroup::interruption(QuorumId quorum) const {
 
 void ShardGroup::NoteProgress() {
   HearProgress();
-  if (leads()) observer_->OnShardProgress();
+  if (is_first()) observer_->OnShardProgress();
 }
 
 void ShardGroup::HearProgress() {
@@ -186,24 +179,28 @@ absl::Time ShardGroup::last_progress() const {
   return last_progress_;
 }
 
-void ShardGroup::OnMessage(size_t line, const std::string& bytes) {
+void ShardGroup::OnMessage(size_t peer, const std::string& bytes) {
   Message message;
-  if (!message.ParseFromString(bytes)) return OnLost(line, Error(kCorrupt, "it sent garbage"));
-  if (message.has_request()) return observer_->OnRequest(static_cast<Request>(message.request()));
-  if (message.has_loss()) return Lose(Decode(message.loss()));
+  if (!message.ParseFromString(bytes)) return OnLost(peer, Error(kCorrupt, "it sent garbage"));
+  if (message.has_kill()) return observer_->OnKill();
+  if (message.has_loss()) return Lose(codec::Decode(message.loss()));
+  if (message.has_request()) {
+    return observer_->OnRequest({static_cast<protocol::Request::Kind>(message.request().kind()),
+                                 codec::Decode(message.request().reason())});
+  }
   if (message.has_interruption()) {
     return Halt(codec::Decode(message.interruption().quorum()),
-                Decode(message.interruption().reason()), leads());
+                codec::Decode(message.interruption().reason()), is_first());
   }
-  if (leads() && message.heartbeat().progress()) return NoteProgress();
+  if (is_first() && message.heartbeat().progress()) return NoteProgress();
 
+  std::optional<protocol::Report> report = codec::Decode(message.report());
+  std::optional<protocol::SharedAction> action = codec::Decode(message.action());
   const MutexLock lock(mutex_);
   if (message.heartbeat().progress()) last_progress_ = SteadyNow();
   if (message.heartbeat().deciding()) last_excuse_ = SteadyNow();
-  if (!message.has_note()) return;
-  const Message::Note& note = message.note();
-  notes_[line].push_back({note.topic(), {Decode(note.status()), note.data(), note.last()}});
-  if (note.last()) end_.Update(Decode(note.status()));
+  if (report.has_value()) reports_[peer].push_back(*std::move(report));
+  if (action.has_value()) NoteEnd(actions_.emplace_back(*std::move(action)));
   received_.NotifyAll();
 }
 
@@ -217,8 +214,8 @@ void ShardGroup::OnHeartbeatDue() {
   transport_.SendToAll(message.SerializeAsString());
 }
 
-void ShardGroup::OnLost(size_t line, const absl::Status& cause) {
-  Lose(Annotate(cause, "lost shard ", ShardAt(line)));
+void ShardGroup::OnLost(size_t peer, const absl::Status& cause) {
+  Lose(Annotate(cause, "lost shard ", ShardAt(peer)));
 }
 
 void ShardGroup::Lose(const absl::Status& cause) {
@@ -232,7 +229,7 @@ void ShardGroup::Lose(const absl::Status& cause) {
     received_.NotifyAll();
   }
   Message message;
-  Encode(cause, message.mutable_loss());
+  codec::Encode(cause, message.mutable_loss());
   transport_.SendToAll(message.SerializeAsString());
   observer_->OnLoss(loss);
   interrupt.request_stop();

@@ -1,109 +1,76 @@
-// The shards of one replica, acting as one. Shard 0 takes every decision and the others are told,
-// so they cannot take different branches. With a single shard nothing is sent, and no thread runs.
+// The shards of one replica, acting as one. Shard 0 gathers their reports for its ReplicaMachine
+// and sends them its actions, so they cannot take different branches. They also share the
+// interruption of a quorum, and the loss of any of them. With a single shard nothing is sent, and
+// no thread runs.
 
 #ifndef STAYLINE_SHARDS_SHARD_GROUP_H_
 #define STAYLINE_SHARDS_SHARD_GROUP_H_
 
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
 #include <deque>
-#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/strings/string_view.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "base/bytes.h"
 #include "base/mutex.h"
+#include "protocol/actions.h"
+#include "protocol/reports.h"
 #include "shards/transport.h"
 #include "stayline/ids.h"
 
 namespace stayline::shards {
 
-// A shard's part in a decision, or the decision.
-struct Note {
-  absl::Status status;
-  std::string data;
-  // This decision ends the replica in good order. Later ones all give its status.
-  bool last = false;
-};
-
-// Plain values as the data of a note.
-template <WireStruct T>
-std::string Pack(std::span<const T> values) {
-  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
-}
-
-template <WireStruct T>
-std::vector<T> Unpack(const std::string& data) {
-  std::vector<T> values(data.size() / sizeof(T));
-  std::ranges::copy(BytesOf(data).first(values.size() * sizeof(T)),
-                    std::as_writable_bytes(std::span(values)).begin());
-  return values;
-}
-
-// The numbers are those of shard group.proto.
-enum class Request : uint8_t {
-  kLeave = 1,
-  kShrinkOnly = 2,
-  kAllowJoiners = 3,
-  kKill = 4,
-  kGpuFailed = 5
-};
-
-// The error that says the most, with the shard's number if there are several; or OK.
-absl::Status MostTelling(std::span<const Note> notes);
-
 class ShardGroup final : ShardTransport::Observer {
  public:
-  // Called with no lock held.
+  // Called on any thread, with no lock held.
   class Observer {
    public:
     virtual ~Observer() = default;
-    virtual void OnRequest(Request request) = 0;
+    // On shard 0: a sibling has forwarded this.
+    virtual void OnRequest(const protocol::Request& request) = 0;
     // On shard 0: some shard has moved state.
     virtual void OnShardProgress() = 0;
+    // Once for a quorum, before its token is stopped.
+    virtual void OnInterruption(QuorumId quorum, const absl::Status& reason) = 0;
     // Once, if a shard dies, freezes, hangs or strays. The replica is over.
     virtual void OnLoss(const absl::Status& loss) = 0;
+    virtual void OnKill() = 0;
   };
 
-  // A shard may keep the others waiting for `patience`, not counting time in which state moves.
-  ShardGroup(ReplicaName replica, int shard, Connections connections, absl::Duration patience);
+  // A shard may keep the others waiting for `timeout`, not counting time in which state moves.
+  ShardGroup(ReplicaName replica, int shard, Connections connections, absl::Duration timeout);
 
   void Start(Observer& observer);
   void Stop() { transport_.Stop(); }
 
-  bool leads() const { return shard_ == 0; }
   bool alone() const { return transport_.size() == 0; }
   absl::Status loss() const;
 
-  // For the training threads, which all make the same calls in the same order.
+  // For the thread that is in a call. The only error is the loss.
   //
-  // Shard 0 calls `decide` on all shards' notes, and all return what it did; or else the loss.
-  // `topic` completes "shard 1 is about to".
-  using Decider = absl::FunctionRef<Note(std::span<const Note>)>;
-  Note Settle(absl::string_view topic, Note own, Decider decide);
-  // OK if `own` is on all shards.
-  absl::Status Agree(absl::string_view topic, absl::Status own);
+  // On shard 0: waits for a report from each sibling, and combines them with its own.
+  absl::StatusOr<protocol::Report> Gather(protocol::Report own);
+  void Broadcast(const protocol::SharedAction& action);
+  // On a sibling. `call` is the one in progress.
+  void Send(const protocol::Report& report);
+  absl::StatusOr<protocol::SharedAction> AwaitAction(const protocol::Report& call);
 
   // The rest is for any thread.
   //
-  // Settle has no deadline while the training thread `computes`, and so is not kept waiting by it.
+  // Those waits have no deadline while the training thread `computes`, as they do not hold it up.
   void SetComputing(bool computes);
-
-  // From a sibling to shard 0, or from shard 0 to all siblings.
-  void Forward(Request request);
-
+  // From a sibling to shard 0.
+  void Forward(const protocol::Request& request);
+  // From shard 0 to all siblings.
+  void ForwardKill();
   // Ends the replica, on all shards.
   void Lose(const absl::Status& cause);
 
   // Stops the token of `quorum` on all shards, also if they have yet to ask for it. So does a loss.
-  void Interrupt(QuorumId quorum, const absl::Status& reason);
+  void Interrupt(QuorumId quorum, const absl::Status& reason) { Halt(quorum, reason, true); }
   std::stop_token Watch(QuorumId quorum);
   absl::Status interruption(QuorumId quorum) const;
 
@@ -113,38 +80,38 @@ class ShardGroup final : ShardTransport::Observer {
   absl::Time last_progress() const;
 
  private:
-  struct Received {
-    std::string topic;
-    Note note;
-  };
-
-  void OnMessage(size_t line, const std::string& bytes) override;
+  void OnMessage(size_t peer, const std::string& bytes) override;
   void OnHeartbeatDue() override;
-  void OnLost(size_t line, const absl::Status& cause) override;
+  void OnLost(size_t peer, const absl::Status& cause) override;
 
-  // Takes one note from each line.
-  absl::StatusOr<std::vector<Note>> Receive(absl::string_view topic);
-  void Send(absl::string_view topic, const Note& note);
+  // Takes the next from `queue`, which comes from `peer`, unless the replica ends first.
+  template <typename Content>
+  absl::StatusOr<Content> Take(std::deque<Content>& queue, size_t peer, absl::Time begun,
+                               const protocol::Report& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status End(const absl::Status& cause);
+  void NoteEnd(const protocol::SharedAction& action) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Halt(QuorumId quorum, const absl::Status& reason, bool tell);
   void Turn(QuorumId quorum) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  int ShardAt(size_t line) const { return leads() ? static_cast<int>(line) + 1 : 0; }
+  bool is_first() const { return shard_ == 0; }
+  int ShardAt(size_t peer) const { return is_first() ? static_cast<int>(peer) + 1 : 0; }
 
   const ReplicaName replica_;
   const int shard_;
-  const absl::Duration patience_;
+  const absl::Duration timeout_;
   Observer* observer_ = nullptr;
 
   mutable Mutex mutex_;
   CondVar received_;
-  std::vector<std::deque<Received>> notes_ ABSL_GUARDED_BY(mutex_);  // By line.
+  // The queues in these two are under the lock too.
+  std::vector<std::deque<protocol::Report>> reports_;  // By peer.
+  std::deque<protocol::SharedAction> actions_;
   absl::Status loss_ ABSL_GUARDED_BY(mutex_);
-  absl::Status end_ ABSL_GUARDED_BY(mutex_);  // The loss, or the status of the last decision.
+  absl::Status end_ ABSL_GUARDED_BY(mutex_);  // The loss, or the dismissal in the last Return.
   bool computing_ ABSL_GUARDED_BY(mutex_) = false;
   bool deciding_ ABSL_GUARDED_BY(mutex_) = false;
   bool progress_to_tell_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time last_excuse_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-
   QuorumId quorum_ ABSL_GUARDED_BY(mutex_);
   std::stop_source interrupt_ ABSL_GUARDED_BY(mutex_);
   absl::Status interruption_ ABSL_GUARDED_BY(mutex_);

@@ -22,12 +22,13 @@ namespace stayline::shards {
 struct Connections {
   std::vector<net::Socket> sockets;  // To shards 1 and up; on those, the one to shard 0.
   absl::Duration heartbeat_interval;
-  Fd wake;  // An eventfd.
+  Fd wake;             // An eventfd.
+  uint64_t nonce = 0;  // Random, and the same on all shards.
 };
 
 class ShardTransport {
  public:
-  // Called on the transport's thread, with no lock held. A connection is an index into
+  // Called on the transport's thread, with no lock held. A peer is an index into
   // Connections::sockets.
   class Observer {
    public:

@@ -1,6 +1,5 @@
 add_library(simulation OBJECT
-  checker.cc lighthouse.cc main.cc nemesis.cc replica.cc replica_ending.cc replica_link.cc
-  world.cc)
+  checker.cc lighthouse.cc main.cc nemesis.cc peers.cc program.cc replica.cc shard.cc world.cc)
 target_compile_options(simulation PRIVATE -O2)
 target_link_libraries(simulation PUBLIC stayline_quorum stayline_sampler absl::flags_parse)
 
@@ -28,7 +27,7 @@ function(mutant name)
   target_link_libraries(simulate_without_${name} PRIVATE simulation)
   add_test(NAME Simulation.CatchesTheLossOf/${name} COMMAND simulate_without_${name})
   set_tests_properties(Simulation.CatchesTheLossOf/${name}
-    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([13479]|10):")
+    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([123479]|10):")
 endfunction()
 
 mutant(nonce
@@ -46,6 +45,14 @@ mutant(handover
   lighthouse/quorum/handover.cc "job.quorum_runs && " "true || ")
 mutant(confirmed_save
   lighthouse/quorum/handover.cc "if (done && " "if (")
+mutant(audit_before_saving
+  src/protocol/saving.cc "!(rules_.audited() || sole_holder)" "false")
+mutant(last_holder
+  src/protocol/ending.cc "if (!whole_) return" "if (true) return")
+mutant(other_shards
+  src/protocol/reports.cc "whole.Merge(part);" "")
+mutant(lost_version
+  src/protocol/restoring.cc "rules_.BeginOverwrite();" ";")
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")

@@ -4,15 +4,12 @@
 
 namespace stayline::simulation {
 
-void Checker::OnFinishedWork(const Round& round, const ReplicaName& member, uint64_t damage) {
-  finished_[round][member] = damage;
+void Checker::OnFinishedWork(const Round& round, const ReplicaName& member) {
+  finished_[round].insert(member);
 }
 
-void Checker::OnTrusted(const Round& round, const char* what) {
-  for (const auto& [member, damage] : finished_[round]) {
-    if (damage == finished_[round].begin()->second) continue;
-    throw Violation(absl::StrCat("G10: the members differ at ", what));
-  }
+void Checker::OnTrusted(const Round& vote, const char* what) {
+  if (damage_[vote].size() > 1) throw Violation(absl::StrCat("G10: the members differ at ", what));
 }
 
 void Checker::OnCommit(const Round& round, const protocol::Quorum& quorum,
@@ -72,6 +69,10 @@ void Checker::OnDeparture(const void* life, Step step) {
   if (saved_ >= step || std::ranges::any_of(held_, carries_on)) return;
   throw Violation(
       absl::StrCat("G9: the last holder of step ", step.value(), " left without saving"));
+}
+
+void Checker::OnPruned(Step left) const {
+  if (left < saved_) throw Violation("G9: the newest complete checkpoint was removed");
 }
 
 void Checker::OnFinish(Step step) const {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -35,6 +36,7 @@ struct Model {
   // Not 0 once a bit has flipped, in the byte of this number modulo kStateBytes. Only the audit
   // sees it, and sees nothing else: it would hide the loss of the other safeguards.
   uint64_t damage = 0;
+  Step step = {};
 };
 
 // What a member puts into a step's reduction.
@@ -44,15 +46,17 @@ struct Gradient {
   uint64_t nan_at = 0;   // Where it has a NaN, if not 0.
 };
 
-// A vote: its quorum, and how many that had before.
+// A step or a vote: its quorum, and how many that had before.
 using Round = std::pair<QuorumId, int>;
 
 class Checker {
  public:
   // A member has finished its collectives, and has not vetoed.
-  void OnFinishedWork(const Round& round, const ReplicaName& member, uint64_t damage);
-  // The state that the members had in this round goes to a joiner or to the disk, or is the last.
-  void OnTrusted(const Round& round, const char* what);
+  void OnFinishedWork(const Round& round, const ReplicaName& member);
+  // A member votes, with a state that has `damage`.
+  void OnBallot(const Round& vote, uint64_t damage) { damage_[vote].insert(damage); }
+  // The state that the members had in this vote goes to a joiner or to the disk, or is the last.
+  void OnTrusted(const Round& vote, const char* what);
   // `member` commits. `gradients` are those of all members, and its state is still the old one.
   void OnCommit(const Round& round, const protocol::Quorum& quorum,
                 const std::vector<Gradient>& gradients, const Model& model);
@@ -69,13 +73,15 @@ class Checker {
   void OnHeld(const void* life, Step step);
   void OnDeparture(const void* life, Step step);
   void OnSaved(Step step) { saved_ = std::max(saved_, step); }
+  void OnPruned(Step left) const;
   void OnFinish(Step step) const;
 
  private:
   std::map<Version, std::pair<uint64_t, Position>> states_;
   std::map<const void*, Step> held_;  // By the lives that have not departed in good order.
   Step saved_;
-  std::map<Round, std::map<ReplicaName, uint64_t>> finished_;  // With the damage that each had.
+  std::map<Round, std::set<ReplicaName>> finished_;
+  std::map<Round, std::set<uint64_t>> damage_;
 };
 
 }  // namespace stayline::simulation

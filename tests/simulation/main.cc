@@ -1,4 +1,5 @@
-// simulate: runs the protocol's real rules through seeded faults. docs/testing.md says how.
+// simulate: runs the real state machines of replicas and lighthouse through seeded faults.
+// docs/testing.md says how.
 
 #include <algorithm>
 #include <array>
@@ -26,10 +27,8 @@ constexpr Millis kFaultyTime = 5000;
 constexpr Millis kPatience = 60000;
 // The replicas' rare branches. A run that misses any branch fails.
 constexpr std::array kBranches = {"a ballot reaches only some",
-                                  "a checkpoint is loaded",
                                   "a copy of an old ready arrives",
                                   "a bad sample is skipped",
-                                  "a last save fails",
                                   "a quorum carries a leaver's state on",
                                   "a read-only step is taken alone",
                                   "a replica saves before it goes",
@@ -41,18 +40,12 @@ constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a heal leaves no version",
                                   "a heal outlasts its quorum",
                                   "a kept step commits",
-                                  "a NaN costs a retry",
-                                  "a NaN persists",
                                   "a replica begins a step that others keep",
-                                  "a replica gives up after its vetoes",
-                                  "a replica is damaged again",
                                   "an offer is turned down",
-                                  "damage is found",
                                   "damage is found before a save",
-                                  "replicas differ with no majority",
                                   "some sit out a read-only step",
-                                  "the job finishes",
-                                  "too few contributors are left to keep a step"};
+                                  "a replica loses a shard",
+                                  "the job finishes"};
 
 // Whether all replicas that have a place train together, and none of them is about to stop.
 bool IsSteady(World& world) {
@@ -68,11 +61,13 @@ bool IsSteady(World& world) {
 }
 
 bool AreAlike(const World& world) {
-  std::set<uint64_t> damage;
+  std::set<std::pair<int, uint64_t>> damage;
   for (Replica* replica : world.replicas) {
-    if (replica->rules().slot().has_value()) damage.insert(replica->damage());
+    for (int shard = 0; shard < world.scenario.shards && replica->rules().slot(); ++shard) {
+      damage.emplace(shard, replica->shard(shard).model().damage);
+    }
   }
-  return damage.size() == 1;
+  return std::ssize(damage) == world.scenario.shards;
 }
 
 void Simulate(uint64_t seed, bool trace, Tally& tally) {

@@ -19,7 +19,8 @@ Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
   const auto odds = [this](int most) {
     return scheduler_.Chance(30) ? scheduler_.Between(1, most) : 0;
   };
-  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30), odds(5), odds(30), odds(60)};
+  world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30),
+                odds(5),  odds(30), odds(60), odds(20)};
   longest_gap_ = scheduler_.Between(100, 1500);
 
   world.homes.assign(world.scenario.replicas, &world.past_lighthouses.emplace_back(world));
@@ -38,7 +39,7 @@ void Nemesis::Relent() {
   Lighthouse* home = world_.homes[0];
   if (!home->alive()) home = &world_.past_lighthouses.emplace_back(world_);
   for (Replica* replica : world_.replicas) {
-    replica->rules().SetShrinkOnly(false);
+    replica->Request(protocol::Request::Kind::kAllowJoiners);
     MoveTo(*home, *replica);
   }
   for (Lighthouse& other : world_.past_lighthouses) {
@@ -69,6 +70,10 @@ Millis Nemesis::Span() {
       scheduler_.Between(1, scheduler_.Chance(70) ? 2 * kHeartbeatTimeout : 3000));
 }
 
+Shard& Nemesis::AnyShardOf(Replica& replica) {
+  return replica.shard(scheduler_.Between(0, world_.scenario.shards - 1));
+}
+
 void Nemesis::MoveTo(Lighthouse& home, Replica& replica) {
   world_.homes[replica.index()] = &home;
   Stream* stream = replica.stream();
@@ -77,6 +82,7 @@ void Nemesis::MoveTo(Lighthouse& home, Replica& replica) {
 
 void Nemesis::Crash(Replica& victim) {
   scheduler_.Trace("fault: ", victim.name().text, " crashes");
+  if (world_.scenario.shards > 1 && scheduler_.Chance(50)) return victim.LoseShard();
   victim.Crash(scheduler_.Chance(30));
 }
 
@@ -87,18 +93,19 @@ void Nemesis::Freeze(Replica& victim) {
 
 void Nemesis::Hang(Replica& victim) {
   scheduler_.Trace("fault: the training thread of ", victim.name().text, " hangs");
-  victim.Hang(Span());
+  AnyShardOf(victim).Hang(Span());
 }
 
 void Nemesis::FlipBit(Replica& victim) {
   scheduler_.Trace("fault: a bit flips in ", victim.name().text);
-  victim.FlipBit();
+  AnyShardOf(victim).model().damage = scheduler_.Nonce() | 1;
 }
 
 void Nemesis::Drain(Replica& victim) { world_.homes[victim.index()]->Drain(victim.name()); }
 
 void Nemesis::HoldJoinersOff(Replica& victim) {
-  victim.rules().SetShrinkOnly(scheduler_.Chance(70));
+  using enum protocol::Request::Kind;
+  victim.Request(scheduler_.Chance(70) ? kShrinkOnly : kAllowJoiners);
 }
 
 void Nemesis::ResetPeers(Replica& victim) {

@@ -21,6 +21,7 @@ class Nemesis {
   void Strike();
   void Supervise();
   Millis Span();
+  Shard& AnyShardOf(Replica& replica);
   void MoveTo(Lighthouse& home, Replica& replica);
 
   void Crash(Replica& victim);

@@ -1,18 +1,20 @@
-// A simulated replica around the real rules. It goes through the same motions as the Manager and a
-// training loop, with packets in place of collectives.
+// A simulated replica: the second driver of ReplicaMachine, beside the Manager. It has the
+// process's life and its stream to the lighthouse, and passes reports and actions between the
+// machine and the shards.
 
 #ifndef STAYLINE_TESTS_SIMULATION_REPLICA_H_
 #define STAYLINE_TESTS_SIMULATION_REPLICA_H_
 
-#include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <optional>
-#include <string>
+#include <span>
 #include <vector>
 
-#include "protocol/member_rules.h"
+#include "protocol/replica_machine.h"
 #include "tests/simulation/lighthouse.h"
+#include "tests/simulation/shard.h"
 #include "tests/simulation/world.h"
 
 namespace stayline::simulation {
@@ -22,131 +24,72 @@ class Replica {
   Replica(World& world, int index, std::optional<protocol::LastStep> predecessor = {});
 
   int index() const { return index_; }
-  const ReplicaName& name() const { return name_; }
-  bool alive() const { return phase_ != Phase::kEnded; }
+  const ReplicaName& name() const { return rules().name(); }
+  bool alive() const { return alive_; }
+  bool frozen() const { return scheduler_.now() < frozen_until_; }
   Stream* stream() const { return stream_; }
-  protocol::MemberRules& rules() { return rules_; }
-  int64_t commits() const { return commits_; }
+  const protocol::MemberRules& rules() const { return machine_.rules(); }
   const std::optional<protocol::LastStep>& last_step() const { return last_step_; }
-  uint64_t damage() const { return model_.damage; }
+  Shard& shard(int index) { return shards_[index]; }
 
-  // The process and its link, in replica_link.cc.
+  // Runs `event` on one of the process's threads, and then lets the others react.
+  void Do(std::function<void()> event);
+  void WakeAt(Millis when);
+
+  // From the lighthouse.
   void OnMessage(Stream& stream, const protocol::Downward& message);
   void OnDisconnected(Stream& stream);
-  // A machine that vanishes closes no connection.
+
+  // From the shards.
+  void OnShardReport(int shard, protocol::Report report) { reports_[shard] = std::move(report); }
+  void OnReport(protocol::Report report);
+  void Interrupt(QuorumId quorum, const absl::Status& reason);
+  absl::Status interruption(QuorumId quorum) const;
+  // Whether the open step's samples go back to the sampler.
+  bool hands_back() const { return hands_back_; }
+  // For the checker.
+  void OnBallot(const Round& vote);
+  void OnBallots(const Round& vote, std::span<const protocol::Ballot> ballots);
+  void NoteUnsaved() { excused_from_saving_ = true; }
+
+  // Faults. A machine that vanishes closes no connection.
   void Crash(bool vanish);
+  void LoseShard();
   void Freeze(Millis span);
-  // Only the training thread stops.
-  void Hang(Millis span);
   void ResetConnections();
-  void FlipBit() { model_.damage = scheduler_.Nonce() | 1; }
+  void Request(protocol::Request::Kind kind);
 
  private:
-  enum class Phase : uint8_t {
-    kBetween,
-    kAsking,
-    kConnecting,
-    kHealing,
-    kComputing,
-    kReducing,
-    kVoting,
-    kHandingOver,
-    kSaving,
-    kEnded
-  };
-
-  // What has come from one peer in one quorum.
-  struct Inbox {
-    bool connected = false;
-    std::vector<Gradient> gradients;  // By round.
-    std::vector<protocol::Ballot> ballots;
-    bool group_closed = false;
-    bool votes_closed = false;
-    bool unreachable = false;
-    bool dead = false;
-    // The way back.
-    Millis free_at = 0;
-    bool cut = false;
-  };
-
-  // In replica_link.cc.
-  void Do(std::function<void()> event);
   void Beat();
-  void Tell(const protocol::Upward& message);
-  void Post(const protocol::Member& to, const std::function<void(Inbox&)>& packet);
-  void PostToAll(const std::function<void(Inbox&)>& packet);
-  Inbox& From(const protocol::Member& member);
-
-  // The training thread, in replica.cc. A phase is called again until it enters another.
   void Run();
-  void StartStep();
-  void AwaitQuorum();
-  void Connect();
-  void Heal();
-  void OpenStep();
-  void Compute();
-  void Reduce();
-  void Vote();
-  void GiveUpKeeping();
-  bool MeetsBadSample(const Gradient& gradient) const;
-  void CastBallot(protocol::Choice choice, protocol::AuditScope scope = {});
-  protocol::GradientState SearchGradient();
-  void OnFindings(const protocol::Verdict& verdict);
-  void Apply(const StepOutcome& outcome);
-
-  protocol::Intent NextIntent() const;
-  void Enter(Phase phase, Millis busy = 0);
-  // Whether all members have done `what`. If not, this gives the quorum up once there is no hope.
-  bool Await(const std::function<bool(const Inbox&)>& what, bool Inbox::* closed);
-  void EndTerm(const std::string& reason, std::optional<protocol::FailureReport> failure = {});
-
-  // Ending, in replica_ending.cc.
-  enum class Ending : uint8_t { kLeaves, kWaitsOn, kFinishes };
-  void HandOver(Ending ending);
-  void AwaitTurn();
-  void Write();
+  bool Advance();
+  void Dispatch(const std::vector<protocol::Action>& actions);
+  void Observe(const protocol::Action& action);
+  void CheckRestoredState();
+  void ApplyEffects();
+  void Tell(const protocol::Upward& message);
   void End();
-  void Save();
-  void Depart(bool finished);
-
-  const protocol::Quorum& quorum() const { return *rules_.slot()->quorum; }
-  Round round() const { return {quorum().id, round_}; }
 
   World& world_;
   Scheduler& scheduler_;
   const int index_;
-  const ReplicaName name_;
-  protocol::MemberRules rules_;
-  Model model_;
-  int64_t commits_ = 0;
-  std::optional<Step> validated_;
-  std::optional<protocol::LastStep> last_step_;
-  Ending ending_ = Ending::kLeaves;
-  Millis heard_at_ = 0;
-  bool in_doubt_ = false;  // An audit has found no majority.
+  protocol::ReplicaMachine machine_;
+  std::deque<Shard> shards_;
+  std::vector<std::optional<protocol::Report>> reports_;
+  std::map<QuorumId, absl::Status> interruptions_;
+  bool hands_back_ = false;
 
+  bool alive_ = true;
   Stream* stream_ = nullptr;
   Millis frozen_until_ = 0;
-  Millis hung_until_ = 0;
+  Millis timer_at_ = 0;
   std::vector<std::function<void()>> backlog_;
-  std::map<std::pair<QuorumId, int>, Inbox> inboxes_;
 
-  Phase phase_ = Phase::kBetween;
-  Millis busy_until_ = 0;
-  Millis deadline_ = 0;
-  int failures_in_a_row_ = 0;
-
-  protocol::Intent intent_;
-  StepInfo step_;
-  int round_ = 0;
-  int ballots_ = 0;  // Counted in this quorum. A round with an audit has two.
-  int64_t samples_ = 0;
-  Millis computed_at_ = 0;
-  std::optional<Gradient> gradient_;
-  bool keeping_ = false;  // The step is open, and can go on in another quorum.
-  std::optional<QuorumId> serving_;
-  std::optional<Version> healing_from_;
-  std::optional<Model> first_half_;
+  std::optional<protocol::LastStep> last_step_;
+  std::optional<Version> before_restoring_;
+  bool loading_ = false;  // The next report ends a restoration.
+  // A save has failed or gone aside, or an audit has found no majority, since the last good save.
+  bool excused_from_saving_ = false;
 };
 
 }  // namespace stayline::simulation

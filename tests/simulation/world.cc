@@ -11,6 +11,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   if (scheduler.Chance(25)) {
     scenario.max_replicas = scheduler.Between(scenario.min_replicas, scenario.replicas);
   }
+  scenario.shards = scheduler.Chance(30) ? 2 : 1;
   scenario.init_sync = scheduler.Chance(80);
   scenario.await_first = scenario.init_sync && scheduler.Chance(50);
   scenario.checkpoints = scheduler.Chance(60);
@@ -33,12 +34,32 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
 }
 
 World::World(uint64_t seed, bool trace, Tally& branches)
-    : scheduler(seed, trace), scenario(Scenario::Draw(scheduler)), tally(branches) {
-  scheduler.Trace(scenario.replicas, " replicas, min ", scenario.min_replicas, ", max ",
-                  scenario.max_replicas, ", timeout ", scenario.timeout, " ms, join timeout ",
+    : scheduler(seed, trace),
+      scenario(Scenario::Draw(scheduler)),
+      tally(branches),
+      checkers(scenario.shards),
+      disk(scenario.shards) {
+  scheduler.Trace(scenario.replicas, " replicas of ", scenario.shards, " shards, min ",
+                  scenario.min_replicas, ", max ", scenario.max_replicas, ", timeout ",
+                  scenario.timeout, " ms, join timeout ",
                   absl::FormatDuration(scenario.settings.join_timeout));
 }
 
 World::~World() = default;
+
+void World::Publish(int shard, const Version& version, const Model& model) {
+  disk[shard].insert_or_assign(version, model);
+  checkers[shard].OnVersion(version, model);
+  checkers[0].OnSaved(SavedStep());
+}
+
+Step World::SavedStep() const {
+  Step furthest;
+  for (const auto& file : disk[0]) {
+    const auto has_it = [&](const auto& files) { return files.contains(file.first); };
+    if (std::ranges::all_of(disk, has_it)) furthest = file.first.step;
+  }
+  return furthest;
+}
 
 }  // namespace stayline::simulation

@@ -22,6 +22,7 @@ namespace stayline::simulation {
 
 class Lighthouse;
 class Replica;
+class Shard;
 
 // How often each rare branch was taken.
 using Tally = std::map<std::string, int64_t, std::less<>>;
@@ -34,7 +35,10 @@ inline constexpr Millis kBeat = 100;  // Between heartbeats, ticks and reconnect
 struct Scenario {
   static Scenario Draw(Scheduler& scheduler);
 
+  bool IsOverAt(Step step) const { return last_step > 0 && step >= last_step; }
+
   int replicas = 0;
+  int shards = 1;
   int min_replicas = 0;
   int max_replicas = 0;
   bool init_sync = false;
@@ -64,7 +68,10 @@ struct Odds {
   int long_step = 0;
   int nan = 0;
   int full_disk = 0;
+  int crash_in_save = 0;
 };
+
+inline int IndexOf(const protocol::Member& member) { return member.name.text[0] - 'a'; }
 
 struct World {
   World(uint64_t seed, bool trace, Tally& branches);
@@ -84,10 +91,16 @@ struct World {
     return scheduler.Between(0, scenario.longest_hop * (replica == scenario.straggler ? 4 : 1));
   }
 
+  void Publish(int shard, const Version& version, const Model& model);
+  // The furthest step of which the disk has the files of all shards.
+  Step SavedStep() const;
+  // After files have been removed.
+  void CheckDisk() const { checkers[0].OnPruned(SavedStep()); }
+
   Scheduler scheduler;
   const Scenario scenario;
   Tally& tally;
-  Checker checker;
+  std::vector<Checker> checkers;  // One for each shard. The first also follows the replicas.
   Odds odds;
 
   // All that have ever run, so that an event may refer to one that has ended.
@@ -98,8 +111,8 @@ struct World {
 
   // Until when a replica's messages to another are lost.
   std::map<std::pair<int, int>, Millis> cut_until;
-  std::optional<std::pair<Step, Model>> checkpoint;
-  std::set<uint64_t> first_weights;  // With which the lives of replica 0 have begun.
+  std::vector<std::map<Version, Model>> disk;  // The files of each shard.
+  std::set<uint64_t> first_weights;            // With which the lives of replica 0 have begun.
 
   Millis faults_end_at = 0;
   int64_t commits = 0;

@@ -3,8 +3,9 @@
 #include <mutex>
 #include <numeric>
 
+#include "base/status.h"
 #include "device/memory.h"
-#include "heal/restore.h"
+#include "heal/restoration.h"
 #include "heal/source.h"
 #include "heal/transfer.h"
 #include "tests/support/matchers.h"
@@ -32,6 +33,16 @@ struct Replica {
                    [](const absl::Status& error) { ADD_FAILURE() << error; });
   }
 
+  absl::Status Restore(const PullOptions& options, bool stage,
+                       const std::function<void()>& before_overwrite) const {
+    ASSIGN_OR_RETURN(const auto restoration, Restoration::FromPeers(registry, options));
+    RETURN_IF_ERROR(restoration->Check());
+    if (stage) RETURN_IF_ERROR(restoration->Copy());
+    before_overwrite();
+    RETURN_IF_ERROR(restoration->Overwrite());
+    return restoration->Load();
+  }
+
   absl::Status HealFrom(
       const std::vector<const Replica*>& sources, bool stage,
       const std::function<void()>& before_overwrite = [] {}) const {
@@ -39,7 +50,7 @@ struct Replica {
     for (const Replica* peer : sources) {
       options.sources.push_back({{"peer"}, peer->listener.handle()});
     }
-    return Restore(registry, options, {stage, before_overwrite}).status();
+    return Restore(options, stage, before_overwrite);
   }
 
   std::vector<int> weights;
@@ -144,7 +155,7 @@ TEST(Heal, GoesOnFromTheRestIfASourceIsLostOrFallsSilent) {
       .grace = [] { return absl::Seconds(2); }};
   test::InParallel(2, [&](int role) {
     if (role == 0) {
-      EXPECT_OK(Restore(joiner.registry, options, {false, [&] { lost.source.reset(); }}).status());
+      EXPECT_OK(joiner.Restore(options, false, [&] { lost.source.reset(); }));
       return;
     }
     const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));

@@ -6,7 +6,7 @@
 #include "base/random.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/run_folder.h"
-#include "manager/save_schedule.h"
+#include "protocol/save_schedule.h"
 #include "tests/support/event_file.h"
 #include "tests/support/job.h"
 
@@ -310,12 +310,12 @@ TEST(RunFolder, IsOneSafeNameForEachRun) {
 
 // The minutes at which a leader saves in the first five hours, with a step each minute.
 std::vector<int> MinutesOfSaves(const protocol::CheckpointPolicy& policy, absl::Duration cost) {
-  SaveSchedule schedule;
+  protocol::SaveSchedule schedule;
   schedule.OnQuorum(policy, {}, false, absl::UnixEpoch());
   std::vector<int> minutes;
   for (int minute = 1; minute < 300; ++minute) {
     const absl::Time now = absl::UnixEpoch() + absl::Minutes(minute);
-    schedule.OnStep({.number = Step(minute), .is_leader = true}, now, [](Step) { return false; });
+    schedule.OnStep({.number = Step(minute), .is_leader = true}, now);
     if (!schedule.due()) continue;
     schedule.OnSaved(now, now + cost);
     minutes.push_back(minute);

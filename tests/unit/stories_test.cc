@@ -377,7 +377,6 @@ TEST_F(Story, TheJobDoesNotFinishWithoutAReplicaThatIsLoading) {
 TEST_F(Story, AJobStartsFromReplicaZeroHoweverLateThatIs) {
   Start("ab");
   for (const char other : {'a', 'b'}) Rules(other).AwaitFirstReplica();
-  Rules('a').LoadedCheckpoint(Step(0), 77);  // As a program does that finds no file of its own.
   Ask("ab");
   Wait(3 * settings_.join_timeout);
   EXPECT_EQ(Status().waiting, "waiting for replica 0, from whose state the job starts");

@@ -1,0 +1,62 @@
+// Replacing a shard's registered state, from its peers or from a file. That goes in stages, so that
+// the shards of a replica can take each together: their hooks may run collectives.
+
+#ifndef STAYLINE_HEAL_RESTORATION_H_
+#define STAYLINE_HEAL_RESTORATION_H_
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <stop_token>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+#include "heal/pull.h"
+#include "heal/registry.h"
+
+namespace stayline::heal {
+
+// For the training thread. Call the stages in their order, until one fails.
+class Restoration {
+ public:
+  struct Origin {
+    Snapshot manifest;
+    // Whether `manifest` fits the registered state. It may change it so that it does.
+    std::function<absl::Status(Snapshot& manifest)> check;
+    // Fills buffers that are shaped like the manifest's.
+    std::function<absl::Status(const std::vector<StateBuffer>& targets)> read;
+    absl::Duration timeout;  // For the buffers' streams.
+    std::stop_token stop = {};
+    std::function<void()> on_progress = [] {};
+  };
+
+  Restoration(const Registry& registry, Origin origin)
+      : registry_(registry), origin_(std::move(origin)) {}
+  // Connects to the sources, and fetches their manifests.
+  static absl::StatusOr<std::unique_ptr<Restoration>> FromPeers(const Registry& registry,
+                                                                const PullOptions& options);
+
+  size_t bytes() const { return origin_.manifest.bytes(); }
+
+  absl::Status Check() { return origin_.check(origin_.manifest); }
+  // Optional. It keeps the old state until all of the new has come, at the price of holding both.
+  absl::Status Copy();
+  // From here on the old state is gone.
+  absl::Status Overwrite();
+  absl::Status Load() const { return registry_.Load(origin_.manifest); }
+
+ private:
+  const Registry& registry_;
+  Origin origin_;
+  std::unique_ptr<std::byte[]> copy_;
+  std::vector<StateBuffer> copied_;
+  Snapshot own_;
+};
+
+}  // namespace stayline::heal
+
+#endif  // STAYLINE_HEAL_RESTORATION_H_

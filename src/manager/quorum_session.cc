@@ -1,0 +1,152 @@
+#include "manager/quorum_session.h"
+
+#include <utility>
+
+#include "absl/strings/match.h"
+
+#include "backends/host/host_communicator.h"
+#include "base/status.h"
+#include "base/suspects.h"
+#include "base/text.h"
+#include "manager/gpu_link.h"
+
+namespace stayline {
+
+QuorumSession::QuorumSession(Endpoints& endpoints, shards::ShardGroup& shards,
+                             protocol::QuorumSlot slot, const Options& options)
+    : endpoints_(endpoints),
+      shards_(shards),
+      slot_(std::move(slot)),
+      quorum_(*slot_.quorum),
+      options_(options),
+      interrupted_(shards.Watch(quorum_.id)) {
+  for (const protocol::Member& member : quorum_.members) {
+    if (!member.holds) healers_.push_back(member.name.text);
+  }
+}
+
+QuorumSession::~QuorumSession() { endpoints_.group->Abort("the quorum has ended"); }
+
+absl::Status QuorumSession::Explain(const absl::Status& error) const {
+  if (error.code() != kAborted) return error;
+  const absl::Status cause = shards_.interruption(id());
+  if (cause.ok()) return error;
+  return absl::StrContains(error.message(), cause.message()) ? Reword(cause, error.message())
+                                                             : cause;
+}
+
+// The members on one host form a ring, in which each watches the next.
+void QuorumSession::WatchLiveness() {
+  const int size = static_cast<int>(quorum_.members.size());
+  for (int i = 1; i < size && endpoints_.liveness.has_value(); ++i) {
+    const Rank peer((slot_.rank + i) % size);
+    std::optional<LivenessFutex> theirs =
+        LivenessFutex::Find(quorum_.members[peer].shards[options_.shard].liveness);
+    if (!theirs.has_value()) continue;
+    liveness_watch_.emplace(*endpoints_.liveness, *std::move(theirs), [this, peer] {
+      const absl::Status error = Error(kPeerLost, quorum_.members[peer].name.text, " has died");
+      shards_.Interrupt(id(), WithSuspects(error, Suspicion::kDead, {peer}));
+    });
+    return;
+  }
+}
+
+absl::Status QuorumSession::Connect() {
+  WatchLiveness();
+  const auto on_down = [this](Rank peer) {
+    const absl::Status error =
+        Error(kPeerLost, "the link to ", quorum_.members[peer].name.text, " is down");
+    shards_.Interrupt(id(), WithSuspects(error, Suspicion::kUnreachable, {peer}));
+  };
+  const auto open = [&](host::Connections made) -> absl::StatusOr<std::unique_ptr<Communicator>> {
+    // Longer than it takes to miss a machine's heartbeats, which is the surer sign.
+    RETURN_IF_ERROR(link_watch_.Start(made.lanes[0], 2 * options_.heartbeat_timeout, on_down));
+    auto communicator = host::HostCommunicator::Open(std::move(made));
+    if (!communicator.ok()) link_watch_.Stop();
+    return communicator;
+  };
+  ASSIGN_OR_RETURN(votes_, endpoints_.votes.Connect(OptionsFor(&protocol::Handles::vote), open));
+  ProcessGroup& group = *endpoints_.group;
+  RETURN_IF_ERROR(group.Configure(OptionsFor(&protocol::Handles::group)));
+  if (group.size() != votes_->roster().size()) {
+    return Error(kUnsupported, "the process group cannot connect to the quorum's ",
+                 votes_->roster().size(),
+                 " members; a ProcessGroupDummy serves a single replica only");
+  }
+  abort_on_interruption_.emplace(interrupted_, [this] {
+    const std::string reason(shards_.interruption(id()).message());
+    endpoints_.group->Abort(reason);
+    votes_->comm_state().Abort(reason);
+  });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<protocol::Ballot>> QuorumSession::Exchange(
+    const protocol::Ballot& ballot, absl::Duration timeout) {
+  std::vector<protocol::Ballot> ballots(quorum_.members.size());
+  Operation gather = Operation::AllGather(Buffer::Of(&ballot, 1), Buffer::Of(ballots));
+  gather.blocking = true;
+  gather.timeout = timeout;
+  RETURN_IF_ERROR(Annotate(Explain(votes_->Submit(std::move(gather)).Wait()), "the vote failed"));
+  return ballots;
+}
+
+void QuorumSession::WatchHealing(absl::Duration timeout, std::function<bool()> waiting) {
+  if (!healing()) return;
+  heal_watchdog_.emplace(shards_, id(), timeout, JoinNames(healers_), std::move(waiting));
+}
+
+void QuorumSession::Serve(heal::Snapshot snapshot) {
+  source_ = std::make_unique<heal::Source>(
+      endpoints_.heal, id(), std::move(snapshot), GpuLinkOver(*endpoints_.group),
+      [&shards = shards_, id = id()](const auto& error) { shards.Interrupt(id, error); });
+}
+
+heal::PullOptions QuorumSession::PullFrom(const std::vector<Rank>& sources) const {
+  // The holders serve until they vote, whatever becomes of the quorum, so the rest may do.
+  const auto grace = [this] {
+    const absl::Status cause = shards_.interruption(id());
+    const bool hope = shards_.loss().ok() &&
+                      (cause.code() == kAborted || !Suspects(cause, Suspicion::kDead).empty());
+    return hope ? options_.heartbeat_timeout : absl::ZeroDuration();
+  };
+  heal::PullOptions options = {.quorum = id(),
+                               .version = quorum_.version,
+                               .transport = endpoints_.heal.transport(),
+                               .gpu_link = GpuLinkOver(*endpoints_.group),
+                               .timeout = options_.timeout,
+                               .stop = interrupted_,
+                               .on_progress = [this] { shards_.NoteProgress(); },
+                               .grace = grace};
+  for (const Rank rank : sources) {
+    const protocol::Member& member = quorum_.members[rank];
+    options.sources.push_back({member.name, member.shards[options_.shard].heal, rank});
+  }
+  return options;
+}
+
+std::unique_ptr<heal::Source> QuorumSession::TakeSource() {
+  // An interruption of this quorum must not come after one of the next.
+  if (source_ != nullptr) source_->Mute();
+  return std::move(source_);
+}
+
+void QuorumSession::EndHealing() {
+  source_.reset();
+  heal_watchdog_.reset();
+  healers_.clear();
+}
+
+ConfigureOptions QuorumSession::OptionsFor(std::string protocol::Handles::* handle) const {
+  ConfigureOptions options = {.id = "quorum " + ToString(id()),
+                              .timeout = options_.timeout,
+                              .cancel = interrupted_,
+                              .expect_losses = true};
+  for (const protocol::Member& member : quorum_.members) {
+    options.handles.push_back(member.shards[options_.shard].*handle);
+    options.names.push_back(member.name.text);
+  }
+  return options;
+}
+
+}  // namespace stayline

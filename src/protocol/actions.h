@@ -1,0 +1,223 @@
+// What a ReplicaMachine has its shards do, on the thread that has made the call. An action with a
+// `Result` is the last that the machine gives out until that has been reported.
+
+#ifndef STAYLINE_PROTOCOL_ACTIONS_H_
+#define STAYLINE_PROTOCOL_ACTIONS_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+
+#include "events/event.h"
+#include "protocol/audit.h"
+#include "protocol/member_rules.h"
+#include "protocol/reports.h"
+#include "stayline/step.h"
+
+namespace stayline::protocol {
+
+namespace action {
+
+// Ends the call.
+struct Return {
+  absl::Status status = {};
+  // From Start and SettleContributions: the step as it is now, for shard 0.
+  std::optional<StepInfo> step = {};
+  bool moved = false;               // It runs in another quorum than the one that assigned it.
+  bool audits_window = false;       // Its Commit is going to ask for a HashState.
+  bool retries_non_finite = false;  // The step before it had a gradient that was not finite.
+  StepOutcome outcome = {};         // From Commit.
+  // Not OK if the replica is out of the job for good. It then makes no further call.
+  absl::Status dismissal = {};
+  bool holds_final_state = false;
+};
+
+// The life cycle of a quorum on a shard. A failure of an action here interrupts the quorum.
+
+// Configures the groups for the quorum.
+struct Connect {
+  using Result = result::Done;
+  QuorumSlot slot;
+  absl::Duration heartbeat_timeout;
+};
+
+// Begins to serve the present state to the members that lack it.
+struct Serve {
+  using Result = result::Done;
+};
+
+// The quorum's first vote is over, and the program may change the state next.
+struct EndHealing {};
+
+// Aborts the step's operations, but goes on serving until the next Connect or Return.
+struct BreakOff {
+  std::string reason;
+};
+
+// The vote to finish comes next. No member is to wait for this one in an operation.
+struct BeginFinish {};
+
+struct Disconnect {};
+
+// Hashes a window of the state, or else all of it.
+struct HashState {
+  using Result = result::Digest;
+  std::optional<AuditWindow> window;
+};
+
+// With the other members, finds what differs. Gives kRanksDisagree, which names that.
+struct CompareState {
+  using Result = result::Done;
+};
+
+// Replacing the state: one of the two Open actions, and then the stages of Restore in their order.
+
+struct OpenPeers {
+  using Result = result::Done;
+  std::vector<Rank> sources;
+};
+
+// Reads the file through. Gives kAborted if it is missing, and kCorrupt if it is damaged.
+struct OpenCheckpoint {
+  using Result = result::Done;
+  Folder folder = Folder::kJob;
+  Version version;
+};
+
+struct Restore {
+  using Result = result::Done;
+  enum class Stage : uint8_t {
+    kCheck,      // That it fits. Nothing changes yet.
+    kCopy,       // Optional: gets all of it into a second copy.
+    kOverwrite,  // Fills the buffers.
+    kLoad,       // Gives the rest to the hooks.
+  };
+  Stage stage = Stage::kCheck;
+};
+
+// Saving.
+
+struct UseJobFolder {
+  std::string path;
+};
+
+struct Capture {
+  using Result = result::Done;
+  Version version;
+};
+
+// Writes what was captured, under a name that no reader looks at.
+struct WriteDraft {
+  using Result = result::Done;
+  Folder folder = Folder::kJob;
+};
+
+struct PublishDraft {
+  using Result = result::Done;
+};
+
+struct RemoveBefore {
+  Folder folder = Folder::kJob;
+  Version oldest_kept;
+};
+
+// Lets go of what was captured or opened, and removes a draft that was not published.
+struct Release {};
+
+// The rest are for shard 0 alone.
+
+// Sends the replica's ballot to all members, and gets theirs.
+struct ExchangeBallots {
+  using Result = result::Ballots;
+  Ballot ballot;
+};
+
+struct ListCheckpoints {
+  using Result = result::Checkpoints;
+};
+
+// Asks the sampler about what the lighthouse's search has found, or is trying.
+struct DescribeSamples {
+  using Result = result::Samples;
+  Step step;
+  std::vector<BadSample> bad;
+  std::optional<SampleRange> trial;
+};
+
+// Appends to the event log.
+struct Record {
+  Event event;
+  bool logged = false;  // Its reason goes to the log too.
+};
+
+// These five keep a launcher informed, exactly.
+struct MarkStepBegun {
+  Step step;
+  bool has_sampler = false;
+  bool trial = false;
+};
+
+struct MarkCommitted {
+  Step held;
+};
+
+struct MarkCheckpoint {
+  Step step;
+  Folder folder = Folder::kJob;
+};
+
+struct MarkFinishing {};
+
+struct MarkEnded {
+  enum class How : uint8_t { kDrained, kFinished, kTooLate };
+  How how = How::kDrained;
+  Step held = {};  // If it has finished.
+};
+
+// A launcher does these two itself: it tells the user how to resume from the last checkpoint, and
+// removes the run's own folder once the program has ended well.
+struct AdviseResume {};
+struct RemoveRunFolder {};
+
+}  // namespace action
+
+using SharedAction =
+    std::variant<action::Return, action::Connect, action::Serve, action::EndHealing,
+                 action::BreakOff, action::BeginFinish, action::Disconnect, action::HashState,
+                 action::CompareState, action::OpenPeers, action::OpenCheckpoint, action::Restore,
+                 action::UseJobFolder, action::Capture, action::WriteDraft, action::PublishDraft,
+                 action::RemoveBefore, action::Release>;
+using ShardZeroAction =
+    std::variant<action::ExchangeBallots, action::ListCheckpoints, action::DescribeSamples,
+                 action::Record, action::MarkStepBegun, action::MarkCommitted,
+                 action::MarkCheckpoint, action::MarkFinishing, action::MarkEnded,
+                 action::AdviseResume, action::RemoveRunFolder>;
+using Action = std::variant<SharedAction, ShardZeroAction>;
+
+// An event at the start of `quorum`.
+inline Event EventIn(const Quorum& quorum, Event::Kind kind, std::string reason) {
+  const auto contributors = std::ranges::count_if(quorum.members, &Member::contributes);
+  return {.kind = kind,
+          .step = quorum.version.step,
+          .quorum = quorum.id,
+          .participants = static_cast<int>(contributors),
+          .reason = std::move(reason)};
+}
+
+template <typename Kind>
+concept HasResult = requires { typename Kind::Result; };
+
+inline bool AwaitsResult(const SharedAction& action) {
+  return std::visit([]<typename Kind>(const Kind&) { return HasResult<Kind>; }, action);
+}
+
+}  // namespace stayline::protocol
+
+#endif  // STAYLINE_PROTOCOL_ACTIONS_H_

@@ -1,0 +1,252 @@
+#include "tests/simulation/shard.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "stayline/errors.h"
+#include "tests/simulation/replica.h"
+
+namespace stayline::simulation {
+
+namespace action = protocol::action;
+namespace result = protocol::result;
+using Inbox = Peers::Inbox;
+using Stage = action::Restore::Stage;
+
+Shard::Shard(World& world, Replica& replica, int index, uint64_t weights)
+    : world_(world),
+      replica_(replica),
+      index_(index),
+      model_{weights, SampleAssigner(world.scenario.sampler)},
+      peers_(world, replica, index),
+      program_(world, replica, index, model_, peers_) {}
+
+bool Shard::Advance() {
+  const Millis now = world_.scheduler.now();
+  // Another thread keeps the step, while the training thread computes or hangs.
+  if ((now < hung_until_ && !program_.keeps_step()) || now < busy_until_) return false;
+  if (poll_) {
+    std::optional<protocol::Report> result = poll_();
+    if (!result.has_value()) return false;
+    poll_ = nullptr;
+    for_all_shards_ ? replica_.OnShardReport(index_, *std::move(result))
+                    : replica_.OnReport(*std::move(result));
+    return true;
+  }
+  if (actions_.empty()) return program_.Advance();
+  const protocol::Action next = std::move(actions_.front());
+  actions_.pop_front();
+  for_all_shards_ = std::holds_alternative<protocol::SharedAction>(next);
+  deadline_ = now + world_.scenario.timeout;
+  const auto take = [this](const auto& kind) { Take(kind); };
+  std::visit([&](const auto& some) { std::visit(take, some); }, next);
+  return true;
+}
+
+void Shard::After(Millis span, Poll poll) {
+  busy_until_ = world_.scheduler.now() + span;
+  if (span > 0) replica_.WakeAt(busy_until_);
+  poll_ = std::move(poll);
+}
+
+void Shard::AwaitInQuorum(std::function<std::optional<absl::Status>()> status) {
+  poll_ = [this, status = std::move(status)]() -> std::optional<protocol::Report> {
+    const std::optional<absl::Status> ended = status();
+    if (!ended.has_value()) return std::nullopt;
+    if (!ended->ok()) replica_.Interrupt(peers_.quorum().id, *ended);
+    return result::Done{*ended};
+  };
+}
+
+void Shard::Take(const action::Return& action) {
+  if (std::exchange(serves_on_, false)) serving_.reset();
+  if (action.outcome.committed) damage_to_find_ = model_.damage;
+  program_.OnReturn(action);
+}
+
+void Shard::Take(const action::Connect& action) {
+  if (action.slot.quorum->id.counter == 0) world_.Reach("a read-only step is taken alone");
+  serves_on_ = false;
+  serving_.reset();
+  votes_ = 0;
+  program_.OnQuorum();
+  peers_.Connect(action.slot);
+  AwaitInQuorum([this]() -> std::optional<absl::Status> {
+    if (!peers_.interruption().ok()) return peers_.interruption();
+    const auto connected = [](const Inbox& inbox) { return inbox.connected; };
+    const auto ended = peers_.Await(connected, &Inbox::votes_closed, deadline_);
+    // Nothing says who is to blame for a connection that was never made.
+    return ended.has_value() ? absl::Status(ended->code(), ended->message()) : ended;
+  });
+}
+
+void Shard::Take(const action::Serve& /*action*/) {
+  serving_ = peers_.quorum().id;
+  After(0, [] { return result::Done(); });
+}
+
+void Shard::Take(const action::EndHealing& /*action*/) {
+  if (!serves_on_) serving_.reset();
+}
+
+void Shard::Take(const action::BreakOff& /*action*/) {
+  serves_on_ = true;
+  peers_.CloseGroup();
+}
+
+void Shard::Take(const action::BeginFinish& /*action*/) { peers_.CloseGroup(); }
+
+void Shard::Take(const action::Disconnect& /*action*/) {
+  if (!serves_on_) serving_.reset();
+  peers_.Close();
+}
+
+void Shard::Take(const action::HashState& action) {
+  const auto& window = action.window;
+  const bool seen = !window || (model_.damage - window->offset) % kStateBytes < window->size;
+  if (!window.has_value()) damage_to_find_ = model_.damage;
+  const result::Digest digest = {
+      .digest = seen ? model_.damage : 0,
+      .affordable_kib = static_cast<uint32_t>(world_.scheduler.Between(0, 9))};
+  After(0, [digest] { return digest; });
+}
+
+std::optional<absl::Status> Shard::ReadFromSource(bool weights) {
+  const std::vector<protocol::Member>& members = peers_.quorum().members;
+  const protocol::Member* holder = nullptr;
+  while (holder == nullptr || !holder->holds) {
+    holder = &members[world_.scheduler.Nonce() % members.size()];
+  }
+  Replica& replica = *world_.replicas[IndexOf(*holder)];
+  const Shard& source = replica.shard(index_);
+  if (source.serving_ != peers_.quorum().id || replica.frozen()) {
+    const auto ended = peers_.Await([](auto&) { return false; }, &Inbox::votes_closed, deadline_);
+    return ended.has_value() ? absl::Status(ended->code(), ended->message()) : ended;
+  }
+  (weights ? first_half_ : incoming_) = source.model_;
+  return absl::OkStatus();
+}
+
+std::optional<absl::Status> Shard::Pull() {
+  if (incoming_.has_value()) return absl::OkStatus();
+  const bool first = !first_half_.has_value();
+  const std::optional<absl::Status> read = ReadFromSource(first);
+  if (!read.has_value() || !read->ok()) return read;
+  if (first) {
+    busy_until_ = world_.scheduler.now() + world_.scheduler.Between(1, 60);
+    replica_.WakeAt(busy_until_);
+    return std::nullopt;
+  }
+  incoming_->weights = first_half_->weights;
+  incoming_->damage = std::max(incoming_->damage, first_half_->damage);
+  if (!peers_.interruption().ok()) world_.Reach("a heal outlasts its quorum");
+  return absl::OkStatus();
+}
+
+void Shard::Take(const action::OpenPeers& /*action*/) {
+  After(world_.scheduler.Between(1, 30), nullptr);
+  AwaitInQuorum([this] {
+    const std::optional<absl::Status> opened = ReadFromSource(true);
+    first_half_.reset();
+    incoming_.reset();
+    return opened;
+  });
+}
+
+void Shard::Take(const action::OpenCheckpoint& action) {
+  const std::map<Version, Model>& files = world_.disk[index_];
+  const auto file = files.find(action.version);
+  if (file != files.end()) incoming_ = file->second;
+  const absl::Status found(file != files.end() ? absl::StatusCode::kOk : kAborted, "it is missing");
+  After(world_.scheduler.Between(0, 20), [found] { return result::Done{found}; });
+}
+
+void Shard::Take(const action::Restore& action) {
+  if (action.stage == Stage::kCopy) world_.Reach("a heal is staged");
+  if (action.stage == Stage::kOverwrite) model_.weights = world_.scheduler.Nonce();
+  if (action.stage == Stage::kLoad) {
+    model_ = *incoming_;
+    damage_to_find_ = model_.damage;
+  }
+  AwaitInQuorum([this, stage = action.stage] {
+    const std::optional<absl::Status> pulled = stage == Stage::kCheck ? absl::OkStatus() : Pull();
+    if (pulled && !pulled->ok() && stage == Stage::kOverwrite) {
+      world_.Reach("a heal leaves no version");
+    }
+    return pulled;
+  });
+}
+
+void Shard::Take(const action::Capture& action) {
+  captured_ = {action.version, model_};
+  After(0, [] { return result::Done(); });
+}
+
+void Shard::Take(const action::WriteDraft& action) {
+  aside_ = action.folder == protocol::Folder::kAside;
+  const bool full = world_.scheduler.Chance(world_.odds.full_disk);
+  if (full || aside_) replica_.NoteUnsaved();
+  const absl::Status written(full ? kExhausted : absl::StatusCode::kOk, "the disk is full");
+  After(world_.scheduler.Between(1, 100), [written] { return result::Done{written}; });
+}
+
+void Shard::Take(const action::PublishDraft& /*action*/) {
+  After(world_.scheduler.Between(0, 30), [this] {
+    if (!aside_) world_.Publish(index_, captured_->first, captured_->second);
+    if (world_.scheduler.Chance(world_.odds.crash_in_save)) replica_.Crash(false);
+    return result::Done();
+  });
+}
+
+void Shard::Take(const action::RemoveBefore& action) {
+  if (action.folder == protocol::Folder::kAside) return;
+  std::map<Version, Model>& files = world_.disk[index_];
+  files.erase(files.begin(), files.lower_bound(action.oldest_kept));
+  world_.CheckDisk();
+}
+
+void Shard::Take(const action::ExchangeBallots& action) {
+  const bool closed = peers_.From(peers_.slot().self()).votes_closed;
+  for (const protocol::Member& member : peers_.quorum().members) {
+    if (member.name != replica_.name() && world_.scheduler.Chance(world_.odds.lost_ballot)) {
+      world_.Reach("a ballot reaches only some");
+      peers_.Post(member, [](Inbox& inbox) { inbox.group_closed = inbox.votes_closed = true; });
+      peers_.From(member).cut = true;
+    }
+    if (!closed) peers_.Post(member, [action](Inbox& to) { to.ballots.push_back(action.ballot); });
+  }
+  const Round vote = {peers_.quorum().id, votes_++};
+  replica_.OnBallot(vote);
+  After(0, [this, vote]() -> std::optional<protocol::Report> {
+    const auto voted = [&](const Inbox& inbox) { return std::ssize(inbox.ballots) > vote.second; };
+    const std::optional<absl::Status> ended = peers_.Await(voted, &Inbox::votes_closed, deadline_);
+    if (!ended.has_value()) return std::nullopt;
+    result::Ballots exchanged = {*ended};
+    if (!ended->ok()) return exchanged;
+    for (const protocol::Member& member : peers_.quorum().members) {
+      exchanged.ballots.push_back(peers_.From(member).ballots[vote.second]);
+    }
+    replica_.OnBallots(vote, exchanged.ballots);
+    return exchanged;
+  });
+}
+
+void Shard::Take(const action::ListCheckpoints& /*action*/) {
+  result::Checkpoints found;
+  for (const auto& [version, model] : world_.disk[index_]) {
+    found.in_job_folder.insert(found.in_job_folder.begin(), version);
+  }
+  After(0, [found] { return found; });
+}
+
+void Shard::Take(const action::DescribeSamples& action) {
+  result::Samples samples = {.names = std::vector<std::string>(action.bad.size(), "a sample")};
+  if (action.trial.has_value()) {
+    world_.Reach("some samples are tried by themselves");
+    const SampleRange share = {action.trial->shares, action.trial->share, 0, kSamples};
+    samples.share_size = std::ssize(model_.assigner.IndicesOf(share, action.step));
+  }
+  After(0, [samples] { return samples; });
+}
+
+}  // namespace stayline::simulation
