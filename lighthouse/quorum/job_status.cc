@@ -1,9 +1,7 @@
-// What a job says of itself: to replicas that wait, and to those who watch it.
+#include "lighthouse/quorum/job_status.h"
 
 #include <algorithm>
 #include <utility>
-
-#include "lighthouse/quorum/job.h"
 
 namespace stayline::lighthouse {
 namespace {
@@ -16,82 +14,81 @@ const char* StateOf(const Replica& replica, bool quorum_runs) {
   return replica.sequence == 0 ? "starting" : "idle";
 }
 
-}  // namespace
-
-// Only on ticks, so that the many short-lived reasons of a healthy change are not sent to everyone.
-// A large job's change outlasts many ticks, so that is explained more rarely still.
-void Job::ExplainWait(const Context& context) {
-  if (context.now < explain_at_) return;
-  explain_at_ = context.now + absl::Milliseconds(replicas_.size());
-  if (std::exchange(logged_waiting_, waiting_) != waiting_ && !waiting_.empty()) {
-    Log(context, "no new quorum yet: " + waiting_);
-  }
-  for (auto& [session, replica] : replicas_) {
-    if (!replica.ready.has_value()) continue;
-    protocol::Waiting waiting = {waiting_};
-    if (!replica.has_name) waiting = {"waiting for an earlier replica of this name to time out"};
-    if (standby_.contains(session)) waiting = {.reason = standby_.at(session), .standby = true};
-    if (std::exchange(replica.told, waiting) == waiting) continue;
-    if (waiting.standby) Log(context, replica.name() + " is on standby: " + waiting.reason);
-    context.effects.deliveries.push_back({session, waiting});
-  }
-}
-
-void Job::CountSteps(const Replica& replica, const std::optional<Version>& reported) {
-  if (replica.member && reported.has_value() && reported->step > known_step_) {
-    history_.OnSteps(reported->step - std::max<int64_t>(known_step_, 0));
-  }
-}
-
-void Job::UpdateHistory(const Context& context) {
-  int members = 0;
-  int training = 0;
-  for (auto& [session, replica] : replicas_) {
-    if (!replica.has_name) continue;
-    const Phase phase = PhaseOf(replica);
-    members += replica.incumbent() ? 1 : 0;
-    training += phase == Phase::kTraining ? 1 : 0;
-    if (std::exchange(replica.phase, phase) == phase) continue;
-    history_.Enter(replica.name(), phase, context.now,
-                   phase == Phase::kStandby ? standby_.at(session) : "");
-  }
-  history_.OnTick(context.now, training, members - training);
-}
-
-Phase Job::PhaseOf(const Replica& replica) const {
-  if (standby_.contains(replica.session)) return Phase::kStandby;
-  if (!replica.member || quorum_->ending) return Phase::kWaiting;
+Phase PhaseOf(const Replica& replica, const QuorumTracker& quorum, const Waits& waits) {
+  if (waits.on_standby.contains(replica.session)) return Phase::kStandby;
+  if (!replica.member || !quorum.runs()) return Phase::kWaiting;
   return replica.healing ? Phase::kHealing : Phase::kTraining;
 }
 
-protocol::JobStatus Job::Status(absl::Time now) const {
-  protocol::JobStatus status = {
-      .name = name_, .step = known_step_, .waiting = waiting_, .figures = history_.figures()};
-  const bool quorum_runs = quorum_.has_value() && !quorum_->ending;
-  if (quorum_runs) {
-    status.state = "training";
-    status.quorum = quorum_->id;
-    for (const auto& [session, replica] : replicas_) {
-      // Three heartbeats in a row are missing.
-      if (replica.member &&
-          now - replica.heard_at > (replica.expires_at - replica.heard_at) * 3 / 8) {
-        status.waiting =
-            replica.name() + " has fallen silent, and will be left out at the heartbeat timeout";
-      }
-    }
-  } else if (!replicas_.empty()) {
-    status.state = "waiting";
-    if (waiting_.empty()) status.waiting = "no replica has asked for a quorum yet";
-  } else {
-    status.state = runs_.empty() && has_finished_ ? "finished" : "idle";
+// Three heartbeats in a row are missing.
+bool HasFallenSilent(const Replica& replica, absl::Time now) {
+  return now - replica.heard_at > (replica.expires_at - replica.heard_at) * 3 / 8;
+}
+
+}  // namespace
+
+void WaitExplainer::OnTick(const Context& context, const Waits& waits, ReplicaTable& replicas,
+                           JobLog& log) {
+  // A large job's change outlasts many ticks, so that is explained more rarely still.
+  if (context.now < explain_at_) return;
+  explain_at_ = context.now + absl::Milliseconds(replicas.size());
+  if (std::exchange(logged_, waits.for_quorum) != waits.for_quorum && !logged_.empty()) {
+    log.Add(context, "no new quorum yet: " + logged_);
   }
-  for (const auto& [session, replica] : replicas_) {
-    status.replicas.push_back(
-        {.name = replica.hello.replica,
-         .state = standby_.contains(session) ? "standby" : StateOf(replica, quorum_runs),
-         .silent = now - replica.heard_at,
-         .healing = PhaseOf(replica) == Phase::kHealing,
-         .reason = standby_.contains(session) ? standby_.at(session) : ""});
+  for (Replica& replica : replicas.all()) {
+    if (!replica.ready.has_value()) continue;
+    protocol::Waiting waiting = {waits.for_quorum};
+    if (!replica.has_name) waiting = {"waiting for an earlier replica of this name to time out"};
+    if (waits.on_standby.contains(replica.session)) {
+      waiting = {.reason = waits.on_standby.at(replica.session), .standby = true};
+    }
+    if (std::exchange(replica.told, waiting) == waiting) continue;
+    if (waiting.standby) log.Add(context, replica.name() + " is on standby: " + waiting.reason);
+    context.Send(replica.session, waiting);
+  }
+}
+
+void UpdateHistory(ReplicaTable& replicas, const QuorumTracker& quorum, const Waits& waits,
+                   absl::Time now, JobHistory& history) {
+  int members = 0;
+  int training = 0;
+  for (Replica& replica : replicas.all()) {
+    if (!replica.has_name) continue;
+    const Phase phase = PhaseOf(replica, quorum, waits);
+    members += replica.incumbent() ? 1 : 0;
+    training += phase == Phase::kTraining ? 1 : 0;
+    if (std::exchange(replica.phase, phase) == phase) continue;
+    history.Enter(replica.name(), phase, now,
+                  phase == Phase::kStandby ? waits.on_standby.at(replica.session) : "");
+  }
+  history.OnTick(now, training, members - training);
+}
+
+protocol::JobStatus StatusOf(const JobView& job, absl::Time now) {
+  protocol::JobStatus status = {.name = job.log.job(),
+                                .state = job.finished ? "finished" : "idle",
+                                .step = job.step,
+                                .waiting = job.waits.for_quorum,
+                                .figures = job.log.history().figures()};
+  if (job.quorum.runs()) {
+    status.state = "training";
+    status.quorum = job.quorum.id();
+  } else if (!job.replicas.empty()) {
+    status.state = "waiting";
+    if (status.waiting.empty()) status.waiting = "no replica has asked for a quorum yet";
+  }
+  for (const Replica& replica : job.replicas.all()) {
+    if (job.quorum.runs() && replica.member && HasFallenSilent(replica, now)) {
+      status.waiting =
+          replica.name() + " has fallen silent, and will be left out at the heartbeat timeout";
+    }
+    const Phase phase = PhaseOf(replica, job.quorum, job.waits);
+    const bool standby = phase == Phase::kStandby;
+    status.replicas.push_back({.name = replica.hello.replica,
+                               .state = standby ? "standby" : StateOf(replica, job.quorum.runs()),
+                               .silent = now - replica.heard_at,
+                               .healing = phase == Phase::kHealing,
+                               .reason = standby ? job.waits.on_standby.at(replica.session) : ""});
     if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
   }
   std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);

@@ -31,7 +31,7 @@ function(mutant name)
 endfunction()
 
 mutant(nonce
-  lighthouse/quorum/job.cc "context.draw_nonce()" "0")
+  lighthouse/quorum/quorum_tracker.cc "context.draw_nonce()" "0")
 mutant(version_check
   src/protocol/member_rules.cc "self->holds != (version_ == quorum.version)" "false"
   src/protocol/vote.cc "ballots[rank].version != ballots[0].version" "false")
@@ -50,9 +50,9 @@ mutant(audit_before_saving
 mutant(last_holder
   src/protocol/ending.cc "if (!whole_) return" "if (true) return")
 mutant(other_shards
-  src/protocol/reports.cc "whole.Merge(part);" "")
+  src/protocol/reports.cc "whole.Merge(part)" "void()")
 mutant(lost_version
-  src/protocol/restoring.cc "rules_.BeginOverwrite();" ";")
+  src/protocol/restoring.cc "stage == Stage::kOverwrite) rules_" "false) rules_")
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")
