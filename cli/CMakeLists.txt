@@ -2,7 +2,7 @@ stayline_layer(cli
   SOURCES child.cc console.cc detach.cc dismiss.cc gpus.cc outcome.cc pipe.cc replica_process.cc
           restart_policy.cc run.cc run_files.cc run_record.cc status.cc summary.cc supervisor.cc
           tracebacks.cc
-  USES stayline_events stayline_quorum stayline_net
+  USES stayline_codec stayline_events stayline_quorum stayline_net
   PRIVATE stayline_checkpoint stayline_client stayline_lighthouse stayline_report)
 
 add_executable(stayline-cli main.cc)

@@ -12,10 +12,10 @@ namespace {
 
 // With no job named, it is the only one that has replicas.
 absl::StatusOr<std::string> OnlyJob(const std::string& address) {
-  ASSIGN_OR_RETURN(const std::vector<protocol::JobStatus> jobs, AskLighthouse(address));
+  ASSIGN_OR_RETURN(const wire::StatusReply status, AskLighthouse(address));
   std::vector<std::string> running;
-  for (const protocol::JobStatus& job : jobs) {
-    if (!job.replicas.empty()) running.push_back(job.name);
+  for (const wire::JobStatus& job : status.jobs()) {
+    if (!job.replicas().empty()) running.push_back(job.name());
   }
   if (running.size() == 1) return running[0];
   if (running.empty()) return Error(kBadArgument, "no job is running at ", address);

@@ -157,11 +157,11 @@ std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
 }
 
 // The job's status, if the lighthouse has one.
-absl::StatusOr<protocol::JobStatus> AskAbout(const std::string& job, const std::string& address,
-                                             absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const std::vector<protocol::JobStatus> jobs, AskLighthouse(address, timeout));
-  const auto found = std::ranges::find(jobs, job, &protocol::JobStatus::name);
-  return found == jobs.end() ? protocol::JobStatus() : *found;
+absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::string& address,
+                                         absl::Duration timeout) {
+  ASSIGN_OR_RETURN(const wire::StatusReply status, AskLighthouse(address, timeout));
+  const auto found = std::ranges::find(status.jobs(), job, &wire::JobStatus::name);
+  return found == status.jobs().end() ? wire::JobStatus() : *found;
 }
 
 // Starts or finds the lighthouse, and runs the replicas.
@@ -169,7 +169,7 @@ absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
                                SupervisorOptions options, Console& console) {
   const std::string job = options.running.variables[kJobVariable];
   std::optional<lighthouse::Lighthouse> own;
-  protocol::JobStatus before;
+  wire::JobStatus before;
   if (address.empty()) {
     ASSIGN_OR_RETURN(own, StartLighthouse(flags));
     address = own->address().ToString();
@@ -182,11 +182,11 @@ absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
   }
   options.running.variables[kLighthouseVariable] = address;
   options.ask_lighthouse = [&]() -> absl::StatusOr<bool> {
-    const absl::StatusOr<protocol::JobStatus> now = AskAbout(job, address, absl::Seconds(1));
+    const absl::StatusOr<wire::JobStatus> now = AskAbout(job, address, absl::Seconds(1));
     if (!now.ok()) return own.has_value() ? absl::StatusOr<bool>(false) : now.status();
     // An earlier run under this name may have finished too.
-    return now->state == "finished" &&
-           (before.state != "finished" || now->figures.quorums != before.figures.quorums);
+    return now->state() == "finished" &&
+           (before.state() != "finished" || now->quorums() != before.quorums());
   };
   LogInfo("running job ", job, "; watch it with: stayline status --lighthouse ", address);
   if (own.has_value() && !own->url().empty()) LogInfo("the dashboard is at ", own->url());

@@ -13,45 +13,45 @@
 namespace stayline::cli {
 namespace {
 
-using protocol::JobStatus;
-using protocol::ReplicaStatus;
+using wire::JobStatus;
+using wire::ReplicaStatus;
 
 std::string AsText(const JobStatus& job) {
-  std::string text = absl::StrCat("job ", job.name, ": ", job.state, ", step ", job.step.value());
-  if (job.quorum.has_value()) absl::StrAppend(&text, ", quorum ", ToString(*job.quorum));
+  std::string text = absl::StrCat("job ", job.name(), ": ", job.state(), ", step ", job.step());
+  if (job.has_quorum()) absl::StrAppend(&text, ", quorum ", job.quorum());
   text += "\n";
-  if (const std::optional<double> goodput = job.figures.goodput()) {
-    absl::StrAppendFormat(&text, "  %.4g steps/s, goodput %.1f%%\n", job.figures.steps_per_second,
-                          *goodput * 100);
+  if (job.has_goodput()) {
+    absl::StrAppendFormat(&text, "  %.4g steps/s, goodput %.1f%%\n", job.steps_per_second(),
+                          job.goodput() * 100);
   }
-  if (!job.waiting.empty()) absl::StrAppend(&text, "  held up: ", job.waiting, "\n");
-  if (job.replicas.empty()) return text;
+  if (!job.waiting().empty()) absl::StrAppend(&text, "  held up: ", job.waiting(), "\n");
+  if (job.replicas().empty()) return text;
 
   int width = 7;
-  for (const ReplicaStatus& replica : job.replicas) {
-    width = std::max(width, static_cast<int>(replica.name.text.size()));
+  for (const ReplicaStatus& replica : job.replicas()) {
+    width = std::max(width, static_cast<int>(replica.name().size()));
   }
   const auto row = [&](absl::string_view name, absl::string_view state, absl::string_view step,
                        absl::string_view heard) {
     absl::StrAppendFormat(&text, "  %-*s  %-9s  %8s  %s\n", width, name, state, step, heard);
   };
   row("REPLICA", "STATE", "STEP", "LAST HEARD");
-  for (const ReplicaStatus& replica : job.replicas) {
-    row(replica.name.text, replica.healing ? "healing" : replica.state,
-        replica.step.has_value() ? absl::StrCat(replica.step->value()) : "-",
-        absl::StrCat(absl::ToInt64Milliseconds(replica.silent), " ms ago"));
+  for (const ReplicaStatus& replica : job.replicas()) {
+    row(replica.name(), replica.healing() ? "healing" : replica.state(),
+        replica.has_step() ? absl::StrCat(replica.step()) : "-",
+        absl::StrCat(replica.silent_ms(), " ms ago"));
   }
-  for (const ReplicaStatus& replica : job.replicas) {
-    if (replica.reason.empty()) continue;
-    absl::StrAppend(&text, "  ", replica.name.text, " is on standby: ", replica.reason, "\n");
+  for (const ReplicaStatus& replica : job.replicas()) {
+    if (replica.reason().empty()) continue;
+    absl::StrAppend(&text, "  ", replica.name(), " is on standby: ", replica.reason(), "\n");
   }
   return text;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<JobStatus>> AskLighthouse(const std::string& address,
-                                                     absl::Duration timeout) {
+absl::StatusOr<wire::StatusReply> AskLighthouse(const std::string& address,
+                                                absl::Duration timeout) {
   ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(address));
   return client::FetchStatus(lighthouse, timeout);
 }
@@ -59,15 +59,17 @@ absl::StatusOr<std::vector<JobStatus>> AskLighthouse(const std::string& address,
 absl::StatusOr<std::string> Status(const StatusFlags& flags) {
   const std::string address =
       Setting(flags.lighthouse, kLighthouseVariable, net::kDefaultLighthouse);
-  ASSIGN_OR_RETURN(std::vector<JobStatus> jobs, AskLighthouse(address));
+  ASSIGN_OR_RETURN(wire::StatusReply status, AskLighthouse(address));
+  auto& jobs = *status.mutable_jobs();
   if (!flags.job.empty()) {
-    std::erase_if(jobs, [&](const JobStatus& job) { return job.name != flags.job; });
+    const auto other = [&](const JobStatus& job) { return job.name() != flags.job; };
+    jobs.erase(std::remove_if(jobs.begin(), jobs.end(), other), jobs.end());
     if (jobs.empty()) {
       return Error(kBadArgument, "the lighthouse at ", address, " has no job '",
                    Printable(flags.job, kMaxNameBytes), "'");
     }
   }
-  if (flags.json) return lighthouse::StatusAsJson(jobs);
+  if (flags.json) return lighthouse::StatusAsJson(status);
   std::string text = jobs.empty() ? absl::StrCat("no jobs at ", address, "\n") : "";
   for (const JobStatus& job : jobs) text += AsText(job);
   return text;

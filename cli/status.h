@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 
 #include "protocol/messages.h"
+#include "stayline/wire/lighthouse.pb.h"
 
 namespace stayline::cli {
 
@@ -24,8 +25,8 @@ struct StatusFlags {
 absl::StatusOr<std::string> Status(const StatusFlags& flags);
 
 // The jobs of the lighthouse at `address`, as the user typed it.
-absl::StatusOr<std::vector<protocol::JobStatus>> AskLighthouse(
-    const std::string& address, absl::Duration timeout = kLighthousePatience);
+absl::StatusOr<wire::StatusReply> AskLighthouse(const std::string& address,
+                                                absl::Duration timeout = kLighthousePatience);
 
 }  // namespace stayline::cli
 

@@ -10,8 +10,8 @@ set_source_files_properties(quorum/handover.cc quorum/job.cc quorum/quorum_track
 
 stayline_layer(report
   SOURCES report/json.cc report/prometheus.cc
-  USES stayline_quorum
-  PRIVATE nlohmann_json::nlohmann_json)
+  USES stayline_codec stayline_quorum
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::prometheus)
 
 stayline_layer(server
   SOURCES server/calls.cc server/server.cc server/session_call.cc server/sessions.cc

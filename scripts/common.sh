@@ -8,7 +8,7 @@ build_packages=(
   ccache cmake g++ ninja-build pkgconf protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libcli11-dev libeigen3-dev libgmock-dev libgrpc++-dev libgtest-dev libhwy-dev
   libmicrohttpd-dev libprotobuf-dev libspdlog-dev libssl-dev libxxhash-dev nlohmann-json3-dev
-  zlib1g-dev dataset-fashion-mnist
+  prometheus-cpp-dev zlib1g-dev dataset-fashion-mnist
 )
 
 # shellcheck disable=SC2034

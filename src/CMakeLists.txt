@@ -89,8 +89,7 @@ stayline_layer(codec
 
 stayline_layer(client
   SOURCES client/channel.cc client/endpoint.cc client/grpc_link.cc client/requests.cc
-  USES stayline_protocol stayline_net
-  PRIVATE stayline_codec)
+  USES stayline_codec stayline_net)
 
 stayline_layer(shards
   SOURCES shards/rendezvous.cc shards/shard_group.cc shards/transport.cc

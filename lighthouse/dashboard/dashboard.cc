@@ -15,6 +15,7 @@
 #include "base/environment.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "codec/operator.h"
 #include "lighthouse/report/json.h"
 #include "lighthouse/report/prometheus.h"
 #include "page.h"
@@ -100,7 +101,9 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"/healthz", kOpen, [](auto& monitor, auto&) { return Health(monitor, kMostLagWhenAlive); }},
     {"/readyz", kOpen, [](auto& monitor, auto&) { return Health(monitor, kMostLagWhenReady); }},
     {"/status", kReads,
-     [](auto& monitor, auto&) { return Reply(StatusAsJson(monitor.Status()), kJson); }},
+     [](auto& monitor, auto&) {
+       return Reply(StatusAsJson(codec::Encode(monitor.Status())), kJson);
+     }},
     {"/metrics", kReads,
      [](auto& monitor, auto&) {
        return Reply(StatusAsMetrics(monitor.Status()), "text/plain; version=0.0.4; charset=utf-8");

@@ -13,27 +13,27 @@ constexpr std::array kPhaseNames = {"waiting", "standby", "healing", "training",
 
 Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-Json AsJson(const protocol::JobStatus& job) {
-  Json replicas = Json::array();
-  for (const protocol::ReplicaStatus& replica : job.replicas) {
-    replicas.push_back({{"name", replica.name.text},
-                        {"state", replica.state},
-                        {"healing", replica.healing},
-                        {"reason", TextOrNull(replica.reason)},
-                        {"step", replica.step.has_value() ? Json(replica.step->value()) : Json()},
-                        {"silent_ms", absl::ToInt64Milliseconds(replica.silent)}});
+// Protobuf's own JSON has large numbers as strings, and leaves out the fields that are absent.
+Json AsJson(const google::protobuf::Message& message) {
+  using Field = google::protobuf::FieldDescriptor;
+  const google::protobuf::Reflection& fields = *message.GetReflection();
+  Json object;
+  for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {
+    const Field* field = message.GetDescriptor()->field(i);
+    Json& value = object[std::string(field->name())];
+    if (field->is_repeated()) {
+      value = Json::array();
+      for (int k = 0; k < fields.FieldSize(message, field); ++k) {
+        value.push_back(AsJson(fields.GetRepeatedMessage(message, field, k)));
+      }
+    }
+    if (field->has_presence() && !fields.HasField(message, field)) continue;
+    if (field->type() == Field::TYPE_STRING) value = fields.GetString(message, field);
+    if (field->type() == Field::TYPE_INT64) value = fields.GetInt64(message, field);
+    if (field->type() == Field::TYPE_DOUBLE) value = fields.GetDouble(message, field);
+    if (field->type() == Field::TYPE_BOOL) value = fields.GetBool(message, field);
   }
-  const std::optional<double> goodput = job.figures.goodput();
-  return {{"name", job.name},
-          {"state", job.state},
-          {"step", job.step.value()},
-          {"quorum", job.quorum.has_value() ? Json(ToString(*job.quorum)) : Json()},
-          {"waiting", TextOrNull(job.waiting)},
-          {"steps_per_second", job.figures.steps_per_second},
-          {"goodput", goodput.has_value() ? Json(*goodput) : Json()},
-          {"quorums", job.figures.quorums},
-          {"failures", job.figures.failures},
-          {"replicas", std::move(replicas)}};
+  return object;
 }
 
 std::string Dump(const Json& json, int indent) {
@@ -42,11 +42,7 @@ std::string Dump(const Json& json, int indent) {
 
 }  // namespace
 
-std::string StatusAsJson(const std::vector<protocol::JobStatus>& jobs) {
-  Json all = Json::array();
-  for (const protocol::JobStatus& job : jobs) all.push_back(AsJson(job));
-  return Dump({{"jobs", std::move(all)}}, 2);
-}
+std::string StatusAsJson(const wire::StatusReply& status) { return Dump(AsJson(status), 2); }
 
 std::string HistoryAsJson(const Timeline& history, absl::Time now) {
   const auto age = [now](absl::Time at) { return absl::ToInt64Milliseconds(now - at); };

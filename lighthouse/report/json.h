@@ -4,16 +4,15 @@
 #define STAYLINE_LIGHTHOUSE_REPORT_JSON_H_
 
 #include <string>
-#include <vector>
 
 #include "absl/time/time.h"
 
 #include "lighthouse/quorum/job_history.h"
-#include "protocol/messages.h"
+#include "stayline/wire/lighthouse.pb.h"
 
 namespace stayline::lighthouse {
 
-std::string StatusAsJson(const std::vector<protocol::JobStatus>& jobs);
+std::string StatusAsJson(const wire::StatusReply& status);
 std::string HistoryAsJson(const Timeline& history, absl::Time now);
 
 }  // namespace stayline::lighthouse

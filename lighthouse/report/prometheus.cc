@@ -2,91 +2,84 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
+#include "prometheus/metric_family.h"
+#include "prometheus/text_serializer.h"
 
 namespace stayline::lighthouse {
 namespace {
 
 using protocol::JobStatus;
-using protocol::ReplicaStatus;
 
 constexpr std::array kJobStates = {"training", "waiting", "finished", "idle"};
-constexpr std::array kReplicaStates = {"starting", "waiting", "standby",  "healing",
-                                       "training", "idle",    "duplicate"};
+constexpr std::array kReplicaStates = {"starting", "waiting", "standby", "healing",
+                                       "training", "saving",  "idle",    "duplicate"};
 
-std::string Label(const char* name, absl::string_view value) {
-  return absl::StrCat(name, "=\"",
-                      absl::StrReplaceAll(value, {{"\\", "\\\\"}, {"\"", "\\\""}, {"\n", "\\n"}}),
-                      "\"");
+struct Sample {
+  double value = 0;
+  std::vector<prometheus::ClientMetric::Label> labels = {};
+};
+
+std::vector<Sample> One(auto value) { return {{static_cast<double>(value)}}; }
+
+std::vector<Sample> StatesOf(const JobStatus& job) {
+  std::vector<Sample> samples;
+  for (const char* state : kJobStates) {
+    samples.push_back({job.state == state ? 1.0 : 0.0, {{"state", state}}});
+  }
+  return samples;
 }
 
-class Exposition {
- public:
-  explicit Exposition(const std::vector<JobStatus>& jobs) : jobs_(jobs) {}
-
-  // describe(job) calls Add for each of the job's samples.
-  template <typename Describe>
-  void Family(absl::string_view name, const char* help, Describe describe) {
-    name_ = absl::StrCat("stayline_", name);
-    absl::StrAppend(&text_, "# HELP ", name_, " ", help, "\n# TYPE ", name_,
-                    absl::EndsWith(name, "_total") ? " counter\n" : " gauge\n");
-    for (const JobStatus& job : jobs_) {
-      // Prometheus uses "job" for what it scrapes.
-      job_ = Label("training_job", job.name);
-      describe(job);
-    }
+std::vector<Sample> ReplicasOf(const JobStatus& job) {
+  std::vector<Sample> samples;
+  for (const char* state : kReplicaStates) {
+    const auto in_it = [state](auto& r) { return (r.healing ? "healing" : r.state) == state; };
+    const auto count = static_cast<double>(std::ranges::count_if(job.replicas, in_it));
+    samples.push_back({count, {{"state", state}}});
   }
+  return samples;
+}
 
-  template <typename Number>
-  void Add(Number value, const std::string& label = "") {
-    absl::StrAppendFormat(&text_, "%s{%s%s%s} %.15g\n", name_, job_, label.empty() ? "" : ",",
-                          label, static_cast<double>(value));
+std::vector<Sample> SilencesOf(const JobStatus& job) {
+  std::vector<Sample> samples;
+  for (const protocol::ReplicaStatus& replica : job.replicas) {
+    if (replica.state == "duplicate") continue;
+    samples.push_back({absl::ToDoubleSeconds(replica.silent), {{"replica", replica.name.text}}});
   }
-
-  const std::string& text() const { return text_; }
-
- private:
-  const std::vector<JobStatus>& jobs_;
-  std::string name_;
-  std::string job_;
-  std::string text_;
-};
+  return samples;
+}
 
 }  // namespace
 
 std::string StatusAsMetrics(const std::vector<JobStatus>& jobs) {
-  Exposition out(jobs);
-  out.Family("job_state", "1 for the state that the job is in.", [&](auto& job) {
-    for (const char* state : kJobStates) out.Add(job.state == state, Label("state", state));
-  });
-  out.Family("job_step", "Steps committed.", [&](auto& job) { out.Add(job.step.value()); });
-  out.Family("job_held_up", "1 while some replica waits for a quorum.",
-             [&](auto& job) { out.Add(!job.waiting.empty()); });
-  out.Family("job_replicas", "Connected replicas, by state.", [&](auto& job) {
-    for (const char* state : kReplicaStates) {
-      const auto in_it = [state](auto& r) { return (r.healing ? "healing" : r.state) == state; };
-      out.Add(std::ranges::count_if(job.replicas, in_it), Label("state", state));
+  using enum prometheus::MetricType;
+  std::vector<prometheus::MetricFamily> families;
+  const auto add = [&](const std::string& name, const char* help, const auto& samples_of) {
+    families.push_back({"stayline_" + name, help, name.ends_with("_total") ? Counter : Gauge});
+    for (const JobStatus& job : jobs) {
+      for (auto& [value, labels] : samples_of(job)) {
+        // Prometheus uses "job" for what it scrapes.
+        labels.insert(labels.begin(), {"training_job", job.name});
+        families.back().metric.push_back(
+            {.label = std::move(labels), .counter = {value}, .gauge = {value}});
+      }
     }
-  });
-  out.Family("job_quorums_total", "Quorums formed.",
-             [&](auto& job) { out.Add(job.figures.quorums); });
-  out.Family("job_failures_total", "Replicas that went without being drained or finished.",
-             [&](auto& job) { out.Add(job.figures.failures); });
-  out.Family("job_useful_seconds_total", "Members' time that led to committed steps.",
-             [&](auto& job) { out.Add(absl::ToDoubleSeconds(job.figures.useful)); });
-  out.Family("job_lost_seconds_total", "Members' time that did not.",
-             [&](auto& job) { out.Add(absl::ToDoubleSeconds(job.figures.lost)); });
-  out.Family("replica_silent_seconds", "The age of the replica's last heartbeat.", [&](auto& job) {
-    for (const ReplicaStatus& replica : job.replicas) {
-      if (replica.state == "duplicate") continue;
-      out.Add(absl::ToDoubleSeconds(replica.silent), Label("replica", replica.name.text));
-    }
-  });
-  return out.text();
+  };
+  add("job_state", "1 for the state that the job is in.", StatesOf);
+  add("job_step", "Steps committed.", [](auto& job) { return One(job.step.value()); });
+  add("job_held_up", "1 while some replica waits for a quorum.",
+      [](auto& job) { return One(!job.waiting.empty()); });
+  add("job_replicas", "Connected replicas, by state.", ReplicasOf);
+  add("job_quorums_total", "Quorums formed.", [](auto& job) { return One(job.figures.quorums); });
+  add("job_failures_total", "Replicas that went without being drained or finished.",
+      [](auto& job) { return One(job.figures.failures); });
+  add("job_useful_seconds_total", "Members' time that led to committed steps.",
+      [](auto& job) { return One(absl::ToDoubleSeconds(job.figures.useful)); });
+  add("job_lost_seconds_total", "Members' time that did not.",
+      [](auto& job) { return One(absl::ToDoubleSeconds(job.figures.lost)); });
+  add("replica_silent_seconds", "The age of the replica's last heartbeat.", SilencesOf);
+  return prometheus::TextSerializer().Serialize(families);
 }
 
 }  // namespace stayline::lighthouse

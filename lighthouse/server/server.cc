@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
 
@@ -18,12 +19,10 @@
 #include "codec/operator.h"
 #include "lighthouse/server/sessions.h"
 #include "net/socket.h"
-#include "stayline/wire/health.grpc.pb.h"
+#include "stayline/wire/health.pb.h"
 
 namespace stayline::lighthouse {
 namespace {
-
-namespace health = grpc::health::v1;
 
 // gRPC does not say why it cannot listen, so ask the kernel first.
 absl::Status CheckCanListen(const net::HostPort& bind) {
@@ -78,12 +77,13 @@ class GrpcServer final : public Server {
   absl::Status Listen(const Options& options) {
     RETURN_IF_ERROR(CheckCanListen(address_));
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::health::v1::HealthCheckRequest::descriptor();  // Links what reflection is to find.
     grpc::ServerBuilder builder;
     Tune(builder);
     int port = 0;
     builder.AddListeningPort(address_.ToString(), CredentialsOf(options.tls), &port);
     const MutexLock lock(mutex_);
-    builder.RegisterService(&health_);
     for (Service* service : services_) builder.RegisterService(&service->service());
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
@@ -95,7 +95,10 @@ class GrpcServer final : public Server {
     address_.port = static_cast<uint16_t>(port);
 
     calls_.emplace(*queue_, options.token);
-    for (Service* service : services_) service->Open(*calls_);
+    for (Service* service : services_) {
+      service->Open(*calls_);
+      server_->GetHealthCheckService()->SetServingStatus(service->service_name(), true);
+    }
     ServeOperators(*calls_);
     thread_ = std::thread([this] { Serve(); });
     return absl::OkStatus();
@@ -156,20 +159,6 @@ class GrpcServer final : public Server {
                 [this](const auto& request, const auto& respond) ABSL_NO_THREAD_SAFETY_ANALYSIS {
                   respond(codec::Encode(DismissLocked(codec::Decode(request))));
                 });
-    calls.Serve(health_, &health::Health::AsyncService::RequestCheck, kOpen,
-                [this](const auto& request, const auto& respond)
-                    ABSL_NO_THREAD_SAFETY_ANALYSIS { respond(HealthOf(request.service())); });
-  }
-
-  absl::StatusOr<health::HealthCheckResponse> HealthOf(const std::string& service) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!service.empty() && std::ranges::count(services_, service, &Service::service_name) == 0) {
-      return absl::NotFoundError("there is no such service");
-    }
-    health::HealthCheckResponse reply;
-    reply.set_status(stopping_ ? health::HealthCheckResponse::NOT_SERVING
-                               : health::HealthCheckResponse::SERVING);
-    return reply;
   }
 
   std::vector<protocol::JobStatus> StatusLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -198,7 +187,6 @@ class GrpcServer final : public Server {
   // The serving thread holds it except while it waits, and the Monitor's callers borrow it.
   Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  health::Health::AsyncService health_;
   Sessions sessions_ ABSL_GUARDED_BY(mutex_);
   const std::shared_ptr<Service> adapter_ ABSL_GUARDED_BY(mutex_);
   std::vector<Service*> services_ ABSL_GUARDED_BY(mutex_) = {&sessions_};

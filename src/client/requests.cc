@@ -25,11 +25,8 @@ absl::StatusOr<Reply> Ask(const Endpoint& lighthouse, absl::Duration timeout,
 
 }  // namespace
 
-absl::StatusOr<std::vector<protocol::JobStatus>> FetchStatus(const Endpoint& lighthouse,
-                                                             absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const wire::StatusReply reply,
-                   Ask(lighthouse, timeout, &wire::Lighthouse::Stub::GetStatus, {}));
-  return codec::Decode(reply);
+absl::StatusOr<wire::StatusReply> FetchStatus(const Endpoint& lighthouse, absl::Duration timeout) {
+  return Ask(lighthouse, timeout, &wire::Lighthouse::Stub::GetStatus, {});
 }
 
 absl::StatusOr<std::vector<ReplicaName>> Dismiss(const Endpoint& lighthouse,

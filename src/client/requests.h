@@ -10,12 +10,12 @@
 
 #include "client/endpoint.h"
 #include "protocol/messages.h"
+#include "stayline/wire/lighthouse.pb.h"
 
 namespace stayline::client {
 
 // All of its jobs.
-absl::StatusOr<std::vector<protocol::JobStatus>> FetchStatus(const Endpoint& lighthouse,
-                                                             absl::Duration timeout);
+absl::StatusOr<wire::StatusReply> FetchStatus(const Endpoint& lighthouse, absl::Duration timeout);
 
 // Has it drain or kill replicas, and returns their names.
 absl::StatusOr<std::vector<ReplicaName>> Dismiss(const Endpoint& lighthouse,

@@ -16,7 +16,6 @@ wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs);
 wire::DismissRequest Encode(const protocol::DismissRequest& request);
 wire::DismissReply Encode(const absl::StatusOr<std::vector<ReplicaName>>& told);
 
-std::vector<protocol::JobStatus> Decode(const wire::StatusReply& reply);
 protocol::DismissRequest Decode(const wire::DismissRequest& request);
 absl::StatusOr<std::vector<ReplicaName>> Decode(const wire::DismissReply& reply);
 
