@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -83,12 +81,11 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
                 lifeline.reader.get(), report.writer.get());
   }
   std::unique_ptr<Child> child(new Child());
+  ASSIGN_OR_RETURN(child->handle_, AdoptChild(pid));
   child->pid_ = pid;
   child->out_ = std::move(out.reader);
   child->err_ = std::move(err.reader);
   child->lifeline_ = std::move(lifeline.writer);
-  child->exit_ = WatchProcess(pid);
-  if (!child->exit_.valid()) return ErrnoError("cannot watch a process", errno);
 
   // A successful exec closes the pipe with nothing in it.
   report.writer = Fd();
@@ -100,8 +97,6 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
   return child;
 }
 
-Fd WatchProcess(pid_t pid) { return Fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0))); }
-
 Child::~Child() { Reap(); }
 
 void Child::Signal(int signal) const {
@@ -111,13 +106,10 @@ void Child::Signal(int signal) const {
 ExitStatus Child::Reap() {
   if (pid_ == 0) return status_;
   // Until the process is waited for, its id cannot pass to a stranger.
-  kill(pid_, SIGKILL);
+  handle_.Kill();
   Signal(SIGKILL);
-  int status = 0;
-  TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
+  status_ = handle_.Reap().value_or(ExitStatus());
   pid_ = 0;
-  status_ = WIFSIGNALED(status) ? ExitStatus{.signal = WTERMSIG(status)}
-                                : ExitStatus{.code = WEXITSTATUS(status)};
   return status_;
 }
 

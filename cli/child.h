@@ -12,6 +12,7 @@
 
 #include "base/exit_status.h"
 #include "base/fd.h"
+#include "base/process_handle.h"
 
 namespace stayline::cli {
 
@@ -29,7 +30,7 @@ class Child {
 
   pid_t pid() const { return pid_; }
   // For poll: readable once the process has ended.
-  int exit_fd() const { return exit_.get(); }
+  int exit_fd() const { return handle_.fd(); }
   // The reading ends of its standard output and standard error. They do not block.
   int out_fd() const { return out_.get(); }
   int err_fd() const { return err_.get(); }
@@ -45,14 +46,11 @@ class Child {
 
   pid_t pid_ = 0;  // 0 once reaped.
   ExitStatus status_;
-  Fd exit_;
+  ProcessHandle handle_;
   Fd lifeline_;  // The writing end of a pipe whose closing signals the group.
   Fd out_;
   Fd err_;
 };
-
-// For poll: readable once the process has ended.
-Fd WatchProcess(pid_t pid);
 
 }  // namespace stayline::cli
 

@@ -102,7 +102,7 @@ void ReplicaProcess::Show(const Process& process, const std::vector<std::string>
 absl::Time ReplicaProcess::Watch(std::vector<pollfd>& fds) const {
   absl::Time wake_at = escalate_at_;
   for (const Process& process : processes_) {
-    const int end = process.orphan.valid() ? process.orphan.get() : process.child->exit_fd();
+    const int end = process.orphan.valid() ? process.orphan.fd() : process.child->exit_fd();
     for (const int fd : {process.out->fd(), process.err->fd(), end}) fds.push_back({fd, POLLIN});
     wake_at = std::min(wake_at, process.show_at);
   }
@@ -128,7 +128,7 @@ void ReplicaProcess::OnPolled(std::span<const pollfd>& polled) {
 
 bool ReplicaProcess::OnExit(Process& process) {
   const std::vector<pid_t> trainers = TrainersOf(process);
-  process.orphan = trainers.empty() ? Fd() : WatchProcess(trainers[0]);
+  process.orphan = trainers.empty() ? ProcessHandle() : ProcessHandle(trainers[0]);
   if (process.orphan.valid()) {
     Stop();
     return false;

@@ -89,7 +89,7 @@ class ReplicaProcess {
     std::optional<LineReader> err = {};
     std::string last_words = {};
     absl::Time show_at = absl::InfiniteFuture();  // Lines that are held back.
-    Fd orphan = {};  // For poll: a trainer that has outlived the script around it.
+    ProcessHandle orphan = {};  // For poll: a trainer that has outlived the script around it.
   };
 
   ReplicaProcess(const ReplicaProcessOptions& options, const Context& context);

@@ -8,8 +8,8 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 
 stayline_layer(base
   SOURCES base/deferred_deleter.cc base/exit_status.cc base/hash.cc base/ids.cc base/library.cc
-          base/log.cc base/random.cc base/shared_memory.cc base/status.cc base/suspects.cc
-          base/text.cc
+          base/log.cc base/process_handle.cc base/random.cc base/shared_memory.cc base/status.cc
+          base/suspects.cc base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
 

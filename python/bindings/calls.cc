@@ -1,13 +1,36 @@
 #include "python/bindings/calls.h"
 
+#include <algorithm>
+#include <array>
+#include <utility>
+
 #include "base/text.h"
+#include "stayline/errors.h"
 
 namespace stayline::python {
 
 nb::object ExceptionOf(const absl::Status& status) {
+  constexpr std::array<std::pair<absl::StatusCode, const char*>, 14> kClasses = {
+      {{kPeerLost, "PeerLostError"},
+       {kDeadline, "DeadlineError"},
+       {kAborted, "AbortedError"},
+       {kRanksDisagree, "RanksDisagreeError"},
+       {kUnsupported, "UnsupportedError"},
+       {kBadArgument, "BadArgumentError"},
+       {kCorrupt, "CorruptError"},
+       {kNotFinite, "NonFiniteError"},
+       {kBadSample, "BadSampleError"},
+       {kExhausted, "ExhaustedError"},
+       {kGpuFailed, "GpuError"},
+       {kNameTaken, "NameTakenError"},
+       {kJobFinished, "JobFinished"},
+       {kLeft, "LeftJob"}}};
   if (status.ok()) return nb::none();
+  const auto* known =
+      std::ranges::find(kClasses, status.code(), [](auto entry) { return entry.first; });
   return nb::module_::import_("stayline.errors")
-      .attr("_from_status")(status.raw_code(), Printable(status.message()).c_str());
+      .attr(known == kClasses.end() ? "StaylineError"
+                                    : known->second)(Printable(status.message()).c_str());
 }
 
 void Check(const absl::Status& status) {

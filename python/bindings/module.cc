@@ -5,11 +5,15 @@
 #include "python/bindings/manager.h"
 #include "python/bindings/operation.h"
 #include "python/bindings/process.h"
+#include "stayline/errors.h"
+#include "stayline/process_group.h"
 
 NB_MODULE(_core, module) {  // NOLINT
   // Objects that the library dropped while the interpreter was exiting are never released.
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = STAYLINE_VERSION;
+  module.attr("DEFAULT_TIMEOUT") = absl::ToDoubleSeconds(stayline::kDefaultTimeout);
+  module.attr("EXIT_DRAINED") = stayline::kExitDrained;
   module.attr("HAS_NCCL") = STAYLINE_HAS_NCCL != 0;
   stayline::python::BindInbox(module);
   stayline::python::BindOperation(module);

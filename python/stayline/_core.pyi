@@ -7,6 +7,8 @@ from typing import Protocol
 from stayline.errors import StaylineError
 
 VERSION: str
+DEFAULT_TIMEOUT: float
+EXIT_DRAINED: int
 HAS_NCCL: bool
 
 def serve_inbox() -> None: ...

@@ -2,6 +2,8 @@
 
 from torch.distributed import DistBackendError
 
+from stayline import _core
+
 
 class StaylineError(DistBackendError):
     """The base of all errors, and a RuntimeError."""
@@ -74,31 +76,8 @@ class JobFinished(_Done):
 class LeftJob(_Done):
     """This replica has left the job, as a drain or Manager.leave asked."""
 
-    _STATUS = 75
+    _STATUS = _core.EXIT_DRAINED
 
 
 class _Interrupted(LeftJob, KeyboardInterrupt):
     """The drain was for Ctrl-C, which the program may be prepared for."""
-
-
-# By absl::StatusCode.
-_CLASSES: dict[int, type[BaseException]] = {
-    1: LeftJob,
-    2: BadSampleError,
-    3: BadArgumentError,
-    4: DeadlineError,
-    5: NonFiniteError,
-    6: NameTakenError,
-    8: ExhaustedError,
-    9: RanksDisagreeError,
-    10: AbortedError,
-    11: JobFinished,
-    12: UnsupportedError,
-    13: GpuError,
-    14: PeerLostError,
-    15: CorruptError,
-}
-
-
-def _from_status(code: int, message: str) -> BaseException:
-    return _CLASSES.get(code, StaylineError)(message)

@@ -146,7 +146,9 @@ class Manager(TorchftMethods):
             max_skipped_samples=max_skipped_samples,
         )
         # torchtitan reads this.
-        self._timeout = timedelta(seconds=min(_seconds(timeout, quorum_timeout) or 600, 2**31))
+        self._timeout = timedelta(
+            seconds=min(_seconds(timeout, quorum_timeout) or _core.DEFAULT_TIMEOUT, 2**31)
+        )
         self._pg = ProcessGroupWrapper() if pg is None else pg
         core = _core.Manager.create(self._pg._group(lighthouse), options)
         self._loop = loop = Loop(core, max_retries, self._before_first_step)

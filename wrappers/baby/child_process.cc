@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <spawn.h>
-#include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -21,9 +19,6 @@
 
 namespace stayline::baby {
 namespace {
-
-// P_PIDFD, which glibc names only from 2.36 on.
-constexpr auto kByPidFd = static_cast<idtype_t>(3);
 
 // A fork would have to copy the page tables of a large process, and CUDA does not survive one.
 absl::StatusOr<pid_t> Launch(std::string program, int socket) {
@@ -63,15 +58,12 @@ absl::StatusOr<std::unique_ptr<ChildProcess>> ChildProcess::Spawn(const std::str
   ASSIGN_OR_RETURN(ChildChannel channel,
                    ChildChannel::Create(std::move(sockets.first), arena, waiter));
   ASSIGN_OR_RETURN(const pid_t pid, Launch(program, sockets.second.fd()));
-  Fd exit(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
-  if (exit.valid()) return std::make_unique<ChildProcess>(pid, std::move(exit), std::move(channel));
-  const int error = errno;
-  if (error != ESRCH && kill(pid, SIGKILL) == 0) TEMP_FAILURE_RETRY(waitpid(pid, nullptr, 0));
-  return ErrnoError("cannot watch a process", error);
+  ASSIGN_OR_RETURN(ProcessHandle handle, AdoptChild(pid));
+  return std::make_unique<ChildProcess>(pid, std::move(handle), std::move(channel));
 }
 
-ChildProcess::ChildProcess(pid_t pid, Fd exit, ChildChannel channel)
-    : pid_(pid), exit_(std::move(exit)), channel_(std::move(channel)) {}
+ChildProcess::ChildProcess(pid_t pid, ProcessHandle handle, ChildChannel channel)
+    : pid_(pid), handle_(std::move(handle)), channel_(std::move(channel)) {}
 
 ChildProcess::~ChildProcess() {
   Kill();
@@ -79,20 +71,17 @@ ChildProcess::~ChildProcess() {
 }
 
 void ChildProcess::Kill() const {
-  if (getpid() == parent_) syscall(SYS_pidfd_send_signal, exit_.get(), SIGKILL, nullptr, 0);
+  if (getpid() == parent_) handle_.Kill();
 }
 
 bool ChildProcess::AwaitExit(absl::Time deadline) const {
-  std::vector<pollfd> fds = {{exit_.get(), POLLIN}};
+  std::vector<pollfd> fds = {{exit_fd(), POLLIN}};
   return net::PollUntil(fds, deadline);
 }
 
 std::string ChildProcess::Reap() const {
-  siginfo_t ending = {};
-  // The program may have reaped it, or ignore SIGCHLD.
-  if (TEMP_FAILURE_RETRY(waitid(kByPidFd, exit_.get(), &ending, WEXITED)) != 0) return "has ended";
-  if (ending.si_code == CLD_EXITED) return ExitStatus{.code = ending.si_status}.ToString();
-  return ExitStatus{.signal = ending.si_status}.ToString();
+  const std::optional<ExitStatus> ending = handle_.Reap();
+  return ending.has_value() ? ending->ToString() : "has ended";
 }
 
 void Reap(std::shared_ptr<ChildProcess> child, absl::Duration patience,

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 
 #include "base/fd.h"
+#include "base/process_handle.h"
 #include "wrappers/baby/child_channel.h"
 
 namespace stayline::baby {
@@ -20,7 +21,7 @@ class ChildProcess {
   static absl::StatusOr<std::unique_ptr<ChildProcess>> Spawn(const std::string& program,
                                                              const Fd& arena);
 
-  ChildProcess(pid_t pid, Fd exit, ChildChannel channel);
+  ChildProcess(pid_t pid, ProcessHandle handle, ChildChannel channel);
   // Kills it, and waits for its end however long that takes.
   ~ChildProcess();
 
@@ -28,7 +29,7 @@ class ChildProcess {
   const ChildChannel& channel() const { return channel_; }
 
   // Becomes readable when the process has ended.
-  int exit_fd() const { return exit_.get(); }
+  int exit_fd() const { return handle_.fd(); }
 
   // May be called from any thread, also after the end. Does nothing in a fork of this process.
   void Kill() const;
@@ -41,8 +42,7 @@ class ChildProcess {
  private:
   const pid_t pid_;
   const pid_t parent_ = getpid();
-  // The program may reap our children for us, and then a pid could pass to a stranger.
-  const Fd exit_;
+  const ProcessHandle handle_;
   const ChildChannel channel_;
 };
 
