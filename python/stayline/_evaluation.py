@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from stayline._randomness import Seeded, family
-from stayline._requests import Request, RequestLoader
+from stayline._data._randomness import Seeded, family
+from stayline._data._requests import Request, RequestLoader
 from stayline.errors import BadArgumentError
 from stayline.process_group import ManagedProcessGroup
 from stayline.step import Step

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-from stayline import _stateful
-from stayline._buffers import Buffers
-from stayline._dataset_changes import DatasetChanges
-from stayline._gradients import Gradients
-from stayline._loop import Loop
-from stayline._registry import OWN, Piece, Registry
-from stayline._unlisted import Unlisted
+from stayline._data._dataset_changes import DatasetChanges
+from stayline._gradients._gradients import Gradients
+from stayline._state import _stateful
+from stayline._state._buffers import Buffers
+from stayline._state._registry import OWN, Piece, Registry
+from stayline._state._unlisted import Unlisted
+from stayline._step._loop import Loop
 
 
 class OwnState:

@@ -9,10 +9,10 @@ from torch.distributed import ReduceOp
 from torch.futures import Future
 
 from stayline import _core
-from stayline._loop import Loop
-from stayline._operands import Operands, reducing
-from stayline._registry import Registry
 from stayline._runtime import Duration
+from stayline._state._registry import Registry
+from stayline._step._loop import Loop
+from stayline._tensors._operands import Operands, reducing
 from stayline.errors import BadArgumentError, StaylineError
 from stayline.work import Work
 

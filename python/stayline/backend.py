@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stayline._group import DEVICES
+from stayline._communication._group import DEVICES
 from stayline.process_group import ProcessGroupWrapper
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from stayline._collectives import operator_in
+from stayline._communication._collectives import operator_in
+from stayline._communication._group import ProcessGroup
 from stayline._core import Kind, Operation
-from stayline._group import ProcessGroup
-from stayline._operands import Operands, reducing
+from stayline._tensors._operands import Operands, reducing
 from stayline.errors import BadArgumentError
 from stayline.work import Work
 

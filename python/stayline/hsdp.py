@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from stayline._dtensors import is_dtensor
-from stayline._group import ProcessGroup
-from stayline._loop import Participant
-from stayline._shards import Shards, reshard, sharded_units
+from stayline._communication._group import ProcessGroup
+from stayline._gradients._shards import Shards, reshard, sharded_units
+from stayline._step._loop import Participant
+from stayline._tensors._dtensors import is_dtensor
 from stayline.errors import BadArgumentError
 
 if TYPE_CHECKING:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 from torch.utils import data
 
-from stayline import _core, _sample_order
-from stayline._collation import Collated
-from stayline._dataset_changes import DatasetChanges
-from stayline._gradients import Gradients
-from stayline._loop import Loop, Participant
-from stayline._prefetch import Prefetcher
-from stayline._randomness import Seeded, family, program_seed
-from stayline._registry import Registry
-from stayline._requests import Request
+from stayline import _core
+from stayline._data import _sample_order
+from stayline._data._collation import Collated
+from stayline._data._dataset_changes import DatasetChanges
+from stayline._data._prefetch import Prefetcher
+from stayline._data._randomness import Seeded, family, program_seed
+from stayline._data._requests import Request
+from stayline._gradients._gradients import Gradients
+from stayline._state._registry import Registry
+from stayline._step._loop import Loop, Participant
 from stayline.errors import BadArgumentError
 
 __all__ = ["DataLoader", "Loader"]

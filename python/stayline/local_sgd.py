@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from stayline import _optimizer_state, _stateful
-from stayline._fragments import Fragment, OuterFragment, parameters_of
-from stayline._loop import Participant
-from stayline._syncs import Syncs, share_out
+from stayline._local_sgd._fragments import Fragment, OuterFragment
+from stayline._local_sgd._syncs import Syncs, share_out
+from stayline._state import _stateful
+from stayline._step._loop import Participant
+from stayline._tensors import _optimizers
+from stayline._tensors._optimizers import parameters_of
 from stayline.errors import BadArgumentError
 
 if TYPE_CHECKING:
@@ -112,7 +114,7 @@ class DiLoCo(Syncs, Participant):
         )
         self._loop.participants.insert(0, self)
         for optimizer in self._outer:
-            _optimizer_state.keep_dtypes(optimizer, when=lambda: manager._loop.healing)
+            _optimizers.keep_dtypes(optimizer, when=lambda: manager._loop.healing)
 
     @contextlib.contextmanager
     def global_weights(self) -> Iterator[None]:

@@ -13,35 +13,29 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from stayline import (
-    _core,
-    _cuda,
-    _evaluation,
-    _optimizer_state,
-    _runtime,
-    _settings,
-    _signals,
-    _stateful,
-)
-from stayline._attributes import storage_of
-from stayline._buckets import gpu_of
-from stayline._buffers import Buffers
-from stayline._finite import FiniteCheck
-from stayline._fragments import parameters_of
-from stayline._gradients import Gradients
-from stayline._guards import Guards
-from stayline._heap import Heap
-from stayline._inventory import Inventory
-from stayline._loop import Loop
+from stayline import _core, _evaluation, _runtime
+from stayline._checks._guards import Guards
+from stayline._checks._unregistered import Unregistered
+from stayline._gradients._buckets import gpu_of
+from stayline._gradients._finite import FiniteCheck
+from stayline._gradients._gradients import Gradients
+from stayline._local_sgd._syncs import Syncs
 from stayline._own_state import OwnState
-from stayline._registry import OWN, Registry
-from stayline._rollback import Rollback
 from stayline._runtime import Duration
-from stayline._syncs import Syncs
+from stayline._state import _settings, _stateful
+from stayline._state._attributes import storage_of
+from stayline._state._buffers import Buffers
+from stayline._state._inventory import Inventory
+from stayline._state._registry import OWN, Registry
+from stayline._state._rollback import Rollback
+from stayline._state._unlisted import Unlisted
+from stayline._step import _signals
+from stayline._step._loop import Loop
+from stayline._tensors import _cuda, _optimizers
+from stayline._tensors._heap import Heap
+from stayline._tensors._optimizers import parameters_of
+from stayline._tensors._tree import Flat
 from stayline._torchft import TorchftMethods, WorldSizeMode
-from stayline._tree import Flat
-from stayline._unlisted import Unlisted
-from stayline._unregistered import Unregistered
 from stayline.ddp import DistributedDataParallel
 from stayline.errors import BadArgumentError, JobFinished, LeftJob, StaylineError
 from stayline.loader import Loader
@@ -440,7 +434,7 @@ class Manager(TorchftMethods):
         optimizer = optimizer.optim if isinstance(optimizer, OptimizerWrapper) else optimizer
         if optimizer not in self._guards.optimizers:
             self._guards.optimizers.append(optimizer)
-            _optimizer_state.keep_dtypes(optimizer, when=lambda: self._loop.healing)
+            _optimizers.keep_dtypes(optimizer, when=lambda: self._loop.healing)
             self._heap.search_ahead()
 
     def _add_loader(self, name: str, loader: Loader) -> None:

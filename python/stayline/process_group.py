@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stayline import _core, _rendezvous, _runtime
-from stayline._between_steps import BetweenSteps
-from stayline._group import ProcessGroup
-from stayline._operands import Operands
+from stayline import _core, _runtime
+from stayline._communication import _rendezvous
+from stayline._communication._between_steps import BetweenSteps
+from stayline._communication._group import ProcessGroup
 from stayline._runtime import Duration
+from stayline._tensors._operands import Operands
 from stayline.errors import BadArgumentError, StaylineError
 from stayline.work import Work
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, SupportsIndex
 from torch import Tensor
 
 from stayline import _core, metrics
-from stayline._failure import is_lasting, summary_of
+from stayline._step._failure import is_lasting, summary_of
 from stayline.errors import BadArgumentError, StaylineError
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import default_collate
 
 from stayline import _core
-from stayline._collation import Collated, Collator
-from stayline._operands import all_reduce_of
-from stayline._randomness import SampleSeeder, Seed, family
-from stayline._registry import Registry
+from stayline._data._collation import Collated, Collator
+from stayline._data._randomness import SampleSeeder, Seed, family
+from stayline._state._registry import Registry
+from stayline._tensors._operands import all_reduce_of
 from stayline.errors import BadArgumentError
 from stayline.loader import Loader, _Batch
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.futures import Future
 
 from stayline import _core, _runtime
-from stayline._loop import vote_is_coming
-from stayline._operands import Operands
+from stayline._step._loop import vote_is_coming
+from stayline._tensors._operands import Operands
 from stayline.errors import BadArgumentError, StaylineError, UnsupportedError
 
 

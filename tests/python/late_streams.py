@@ -6,7 +6,7 @@ import threading
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stayline import _cuda
+from stayline._tensors import _cuda
 
 _current = threading.local()
 

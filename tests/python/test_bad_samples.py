@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 import stayline
-from stayline._collation import Collator
+from stayline._data._collation import Collator
 from support import assert_near, loss_of, make_data, make_model, weights
 
 DATA = make_data(40)

@@ -489,7 +489,7 @@ def test_a_kept_step_with_no_sample_left_is_retried(job):
 
 @cuts
 def test_one_pass_takes_one_bucket_and_one_small_collective(job, micro_batch, monkeypatch):
-    submitted, submit = [], stayline._loop.Loop.submit
+    submitted, submit = [], stayline._step._loop.Loop.submit
 
     def record(loop, operation, **options):
         submitted.append(loop)
@@ -503,7 +503,7 @@ def test_one_pass_takes_one_bucket_and_one_small_collective(job, micro_batch, mo
         model._manager._gradients.before_vote()
         assert step.number == 0 or submitted.count(model._manager._loop) == before + 2
 
-    monkeypatch.setattr(stayline._loop.Loop, "submit", record)
+    monkeypatch.setattr(stayline._step._loop.Loop, "submit", record)
     one_step(job, body, steps=2, global_batch=7, micro_batch=micro_batch)
 
 

@@ -1,7 +1,9 @@
 """LocalSGD and DiLoCo, beside the update rules of their papers in NumPy."""
 
 import copy
+import math
 import threading
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 import stayline
-from stayline._registry import OWN
+from stayline._state._registry import OWN
 from support import (
     DEVICE,
     PATIENCE,
@@ -192,18 +194,21 @@ def test_quantised_syncs_stay_near_and_leave_all_with_the_same_bits(job):
 def test_a_slow_replica_is_awaited_beyond_the_timeout(job, monkeypatch):
     """A period seems to take an hour, and one replica is late by more than its peer's timeout."""
     hours = iter(range(0, 10**9, 3600))
-    monkeypatch.setattr("stayline._syncs.monotonic", lambda: next(hours))
-    timeout, pause = 3, threading.Event()
+    monkeypatch.setattr("stayline._local_sgd._syncs.monotonic", lambda: next(hours))
+    timeout, reached = 3, {}
 
     def script(replica):
         def dawdle(number):
             if (replica.index, number) == (1, 6):
-                pause.wait(timeout + 1)
+                eventually(lambda: time.monotonic() > reached.get((0, 6), math.inf) + timeout + 1)
+            reached[replica.index, number] = time.monotonic()
 
         trainer = Trainer(replica.manager, Method(), replica.index)
         return trainer.train(before_step=dawdle)
 
     check(job.run(script, timeout=timeout), Method(), lambda _: [0, 1, 2])
+    waits = [reached[0, number + 1] - reached[0, number] for number in range(6, 10)]
+    assert max(waits) > timeout
 
 
 def test_a_job_resumes_from_the_checkpoint_of_a_sync(job, tmp_path, monkeypatch):

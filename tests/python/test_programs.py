@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import stayline
-from stayline._sums import Sums
+from stayline._gradients._sums import Sums
 from support import (
     DEVICE,
     assert_identical,

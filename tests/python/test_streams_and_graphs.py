@@ -12,10 +12,10 @@ from torch._subclasses import FakeTensorMode
 import late_streams
 import stayline
 from ranks import in_a_process
-from stayline import _cuda
-from stayline._operands import Operands
-from stayline._places import Places
-from stayline._tree import Spec
+from stayline._state._places import Places
+from stayline._tensors import _cuda
+from stayline._tensors._operands import Operands
+from stayline._tensors._tree import Spec
 from stayline.work import Work
 from support import DEVICE, assert_near, loss_of, make_data, make_model
 

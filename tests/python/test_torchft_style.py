@@ -215,7 +215,9 @@ def test_should_quantize_rounds_sums_of_floats_and_nothing_else(job):
 
 def registered_group(manager, monkeypatch):
     """Replicas on threads cannot each have torch.distributed's default group."""
-    monkeypatch.setattr("stayline._group.ProcessGroup.register", lambda group, _: group)
+    monkeypatch.setattr(
+        "stayline._communication._group.ProcessGroup.register", lambda group, _: group
+    )
     return stayline.ManagedProcessGroup(manager).register("across")
 
 

@@ -1,0 +1,1 @@
+"""Errors for the mistakes that would let replicas drift apart in silence."""

@@ -1,0 +1,1 @@
+"""PyTorch's collectives as the library's operations."""

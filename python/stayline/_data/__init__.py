@@ -1,0 +1,1 @@
+"""Loading batches, each sample with random numbers of its own."""

@@ -1,0 +1,1 @@
+"""Averaging a step's gradients while its backward passes run."""

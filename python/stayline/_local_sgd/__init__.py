@@ -1,0 +1,1 @@
+"""The syncs of replicas that train by themselves in between."""

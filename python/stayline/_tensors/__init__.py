@@ -1,0 +1,1 @@
+"""Tensors, modules and optimizers as PyTorch has them. Nothing here knows of a job."""
