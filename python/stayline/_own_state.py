@@ -51,7 +51,7 @@ class OwnState:
         return state | (self.unlisted.save() if self.unlisted else {})
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._loop.batches = state["batches"]
+        self._loop.set_counters(state["batches"])
         self.peers_stopped = state.get("stopping", False)
         for parameter, trained in zip(self._gradients.parameters, state["trained"], strict=True):
             parameter.requires_grad_(trained)

@@ -9,8 +9,8 @@ from torch.distributed import ReduceOp
 from torch.futures import Future
 
 from stayline import _core
+from stayline._replica import HasReplica
 from stayline._runtime import Duration
-from stayline._state._registry import Registry
 from stayline._step._loop import Loop
 from stayline._tensors._operands import Operands, reducing
 from stayline.errors import BadArgumentError, StaylineError
@@ -24,20 +24,18 @@ class WorldSizeMode(enum.Enum):
     FIXED_WITH_SPARES = 1
 
 
-class TorchftMethods:
+class TorchftMethods(HasReplica):
     _loop: Loop
-    _registry: Registry
-    _loaded_own_checkpoint = False
 
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[Any], object], state_dict: Callable[[], object]
     ) -> None:
-        self._registry.add(key, state_dict, load_state_dict)
+        self._replica.registry.add(key, state_dict, load_state_dict)
 
     def set_state_dict_fns(
         self, load_state_dict: Callable[[Any], object], state_dict: Callable[[], object]
     ) -> None:
-        self._registry.add("default", state_dict, load_state_dict, replace=True)
+        self._replica.registry.add("default", state_dict, load_state_dict, replace=True)
 
     def allow_state_dict_read(self) -> None:
         """Does nothing: state is read between steps, on the training thread."""
@@ -49,7 +47,7 @@ class TorchftMethods:
     ) -> None:
         """Opens a step. When it returns, there is a quorum and this replica has healed."""
         self._loop.core.set_shrink_only(shrink_only)
-        if not self._loop.training or self._loop.touched:
+        if not self._loop.training or self._loop.activity.touched:
             self._loop.open()
 
     def wait_quorum(self) -> None:
@@ -95,16 +93,13 @@ class TorchftMethods:
 
     def should_commit(self, timeout: Duration | None = None) -> bool:
         """Votes, and closes the step. Apply it if and only if this is true."""
-        if self._loop.scoped:
+        if self._loop.activity.scoped:
             raise BadArgumentError("`with step:` votes by itself; read step.committed after it")
         return self._loop.vote()
 
     def current_step(self) -> int:
         """Training steps that the job has committed, as far as this replica knows."""
-        self._loop.open_if_armed()
-        if not (self._loop.started or self._loop.healing):
-            self._loop.number_told = self._loop.number
-        return self._loop.number
+        return self._loop.tell_number()
 
     def batches_committed(self) -> int:
         """The contributors of all those steps, added up."""
@@ -131,8 +126,4 @@ class TorchftMethods:
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
         """For before the first step, along with the rest of that checkpoint."""
-        if not self._loop.healing:
-            self._loop.core.set_initial_step(state_dict["step"])
-            self._loop.number = state_dict["step"]
-            self._loaded_own_checkpoint = True
-        self._loop.batches = state_dict["batches_committed"]
+        self._replica.load_counters(state_dict["step"], state_dict["batches_committed"])

@@ -2,21 +2,21 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-if TYPE_CHECKING:
-    from stayline.manager import Manager
+from stayline._replica import Replica, Wrapper, replica_of
+from stayline.manager import Manager
 
 __all__ = ["DistributedDataParallel", "PureDistributedDataParallel"]
 
 Device = int | str | torch.device
 
 
-class DistributedDataParallel(nn.Module):
+class DistributedDataParallel(nn.Module, Wrapper):
     """As PyTorch's, but over whichever replicas are up.
 
     Each step starts with no gradients, and they are the average by the time `backward` returns.
@@ -25,9 +25,11 @@ class DistributedDataParallel(nn.Module):
     same buffers. The arguments after `bucket_cap_mb` have no effect.
     """
 
+    _replica: Replica | None = None
+
     def __init__(
         self,
-        manager: "Manager",
+        manager: Manager,
         module: nn.Module,
         device_ids: Sequence[Device] | None = None,
         *,
@@ -48,38 +50,38 @@ class DistributedDataParallel(nn.Module):
                 f"device_ids is {list(device_ids)}, but a process drives one device; give one, or "
                 "None for a module that is spread over several"
             )
-        manager._registry.check_open("a model")
+        replica = replica_of(manager)
+        replica.registry.check_open("a model")
         self.device_ids = list(device_ids) if device_ids else None
         self._device = torch.device(device_ids[0]) if device_ids else None
         self.module = module if self._device is None else module.to(self._device)
-        self._manager: Manager | None = manager
-        manager._registry.modules.append(module)
-        manager._gradients.add(
-            module, int((25 if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
-        )
-        if broadcast_buffers:
-            manager._buffers.add(module)
+        self._replica = replica
+        bucket_bytes = int((25 if bucket_cap_mb is None else bucket_cap_mb) * 2**20)
+        replica.add_model(module, bucket_bytes, share_buffers=broadcast_buffers)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._device is not None:
             args, kwargs = tree_map_only(Tensor, lambda t: t.to(self._device), (args, kwargs))
-        if self._manager is None or not torch.is_grad_enabled():
+        if self._replica is None or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
-        self._manager._before_forward(self.module)
+        self._replica.before_forward(self.module)
         output = self.module(*args, **kwargs)
-        self._manager._after_forward(output)
+        self._replica.after_forward(output)
         return output
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in here only add to this replica's gradients of this model. Until those
         are averaged, `.grad` may be read or cleared, but not changed."""
-        if self._manager is None:
+        if self._replica is None:
             return contextlib.nullcontext()
-        return self._manager._gradients.held(self.module)
+        return self._replica.gradients.held(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as an average of the weights, is a model that trains with nobody."""
-        return {**nn.Module.__getstate__(self), "_manager": None}
+        return {**nn.Module.__getstate__(self), "_replica": None}
+
+    def _unwrapped(self) -> nn.Module:
+        return self.module
 
 
 PureDistributedDataParallel = DistributedDataParallel

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,12 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from stayline._communication._group import ProcessGroup
 from stayline._gradients._shards import Shards, reshard, sharded_units
+from stayline._replica import replica_of
 from stayline._step._loop import Participant
 from stayline._tensors._dtensors import is_dtensor
 from stayline.errors import BadArgumentError
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
+from stayline.manager import Manager
 
 __all__ = ["hybrid_shard"]
 
@@ -24,7 +23,7 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 def hybrid_shard(
-    manager: "Manager",
+    manager: Manager,
     module: _Module,
     units: Iterable[nn.Module] = (),
     *,
@@ -46,7 +45,8 @@ def hybrid_shard(
 
     if isinstance(manager, nn.Module):
         raise TypeError("the Manager comes first: hybrid_shard(manager, module)")
-    manager._registry.check_open("a model")
+    replica = replica_of(manager)
+    replica.registry.check_open("a model")
     if sharded_units(module):
         mesh = mesh or _mesh_of(module)
     else:
@@ -54,23 +54,21 @@ def hybrid_shard(
         in_order: list[nn.Module] = [*units, module]
         for unit in in_order:
             fully_shard(unit, mesh=mesh, **options)
-    if (processes := dist.get_world_size()) != manager._loop.info.shard_count:
+    if (processes := dist.get_world_size()) != replica.loop.info.shard_count:
         raise BadArgumentError(
             f"the default process group has {processes} ranks, and the replica "
-            f"{manager._loop.info.shard_count} shards; give each replica a torchrun of its own"
+            f"{replica.loop.info.shard_count} shards; give each replica a torchrun of its own"
         )
 
     reshard(module)
-    manager._gradients.add(module, int(bucket_cap_mb * 2**20), Shards(mesh))
+    replica.add_model(module, int(bucket_cap_mb * 2**20), Shards(mesh))
     theirs = not isinstance(mesh.get_group(), ProcessGroup)
-    if theirs and mesh.device_type == "cuda" and manager._pg._launches_nccl:
-        manager._gradients.launch_in_turn(torch.cuda.Stream())
-    manager._registry.modules.append(module)
-    manager._buffers.add(module)
-    manager._loop.participants.append(_Resharder(module))
+    if theirs and mesh.device_type == "cuda" and replica.uses_nccl:
+        replica.gradients.launch_in_turn(torch.cuda.Stream())
+    replica.loop.participants.append(_Resharder(module))
     # A step that opens here may heal, which has to come before FSDP gathers the parameters.
-    module.register_forward_pre_hook(lambda *_: manager._before_forward(module), prepend=True)
-    module.register_forward_hook(lambda _, __, output: manager._after_forward(output))
+    module.register_forward_pre_hook(lambda *_: replica.before_forward(module), prepend=True)
+    module.register_forward_hook(lambda _, __, output: replica.after_forward(output))
     return module
 
 

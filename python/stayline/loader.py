@@ -118,7 +118,7 @@ class Loader(Participant):
 
     def _serve(self) -> Iterator[Any]:
         self._restore_generators()
-        self._loop.among_samples = True
+        self._loop.set_among_samples(True)
         batches, loaded = self._batches()
         for i, batch in enumerate(batches, 1):
             if self._loop.may_stop_early:
@@ -130,7 +130,7 @@ class Loader(Participant):
                 self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
                 with self._seeded:
                     yield collated.batch
-        self._loop.among_samples = False
+        self._loop.set_among_samples(False)
         self._gradients.flush()
         self._served = True
 

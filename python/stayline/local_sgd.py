@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 
 from stayline._local_sgd._fragments import Fragment, OuterFragment
 from stayline._local_sgd._syncs import Syncs, share_out
+from stayline._replica import replica_of
 from stayline._state import _stateful
 from stayline._step._loop import Participant
 from stayline._tensors import _optimizers
 from stayline._tensors._optimizers import parameters_of
 from stayline.errors import BadArgumentError
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
+from stayline.manager import Manager
 
 __all__ = ["DiLoCo", "LocalSGD"]
 
@@ -34,12 +33,12 @@ class LocalSGD(Syncs):
     `optimizer`. Register the model and the optimizer with the Manager."""
 
     def __init__(
-        self, manager: "Manager", model: nn.Module, optimizer: Optimizer, sync_every: int
+        self, manager: Manager, model: nn.Module, optimizer: Optimizer, sync_every: int
     ) -> None:
         _require(sync_every >= 1, f"sync_every is {sync_every}; it must be positive")
         [parameters] = share_out([model], optimizer)
         fragment = Fragment(parameters, _BUCKET_MB << 20)
-        super().__init__(manager, [model], [fragment], optimizer, sync_every)
+        super().__init__(replica_of(manager), [model], [fragment], optimizer, sync_every)
 
 
 class DiLoCo(Syncs, Participant):
@@ -58,7 +57,7 @@ class DiLoCo(Syncs, Participant):
 
     def __init__(
         self,
-        manager: "Manager",
+        manager: Manager,
         model_fragments: nn.Module | Sequence[nn.Module],
         inner_optimizer: Optimizer,
         outer_optimizer: Optimizer | Sequence[Optimizer],
@@ -110,11 +109,18 @@ class DiLoCo(Syncs, Participant):
         settings = f", a delay of {delay} and a mixing factor of {float(alpha)}"
         settings += ", quantised" if should_quantize else ""
         super().__init__(
-            manager, modules, self._parts, inner_optimizer, period, delay, should_quantize, settings
+            replica_of(manager),
+            modules,
+            self._parts,
+            inner_optimizer,
+            period,
+            delay,
+            should_quantize,
+            settings,
         )
         self._loop.participants.insert(0, self)
         for optimizer in self._outer:
-            _optimizers.keep_dtypes(optimizer, when=lambda: manager._loop.healing)
+            _optimizers.keep_dtypes(optimizer, when=lambda: self._loop.healing)
 
     @contextlib.contextmanager
     def global_weights(self) -> Iterator[None]:

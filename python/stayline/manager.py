@@ -4,42 +4,20 @@ import logging
 import math
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import Dataset
 
 from stayline import _core, _evaluation, _runtime
-from stayline._checks._guards import Guards
-from stayline._checks._unregistered import Unregistered
-from stayline._gradients._buckets import gpu_of
-from stayline._gradients._finite import FiniteCheck
-from stayline._gradients._gradients import Gradients
-from stayline._local_sgd._syncs import Syncs
-from stayline._own_state import OwnState
+from stayline._replica import Replica, SelfRegistering
 from stayline._runtime import Duration
-from stayline._state import _settings, _stateful
-from stayline._state._attributes import storage_of
-from stayline._state._buffers import Buffers
-from stayline._state._inventory import Inventory
-from stayline._state._registry import OWN, Registry
-from stayline._state._rollback import Rollback
-from stayline._state._unlisted import Unlisted
 from stayline._step import _signals
-from stayline._step._loop import Loop
-from stayline._tensors import _cuda, _optimizers
-from stayline._tensors._heap import Heap
-from stayline._tensors._optimizers import parameters_of
-from stayline._tensors._tree import Flat
 from stayline._torchft import TorchftMethods, WorldSizeMode
-from stayline.ddp import DistributedDataParallel
 from stayline.errors import BadArgumentError, JobFinished, LeftJob, StaylineError
 from stayline.loader import Loader
-from stayline.optim import OptimizerWrapper
 from stayline.process_group import ManagedProcessGroup, ProcessGroupWrapper
 from stayline.step import Step
 
@@ -144,27 +122,13 @@ class Manager(TorchftMethods):
             seconds=min(_seconds(timeout, quorum_timeout) or _core.DEFAULT_TIMEOUT, 2**31)
         )
         self._pg = ProcessGroupWrapper() if pg is None else pg
-        core = _core.Manager.create(self._pg._group(lighthouse), options)
-        self._loop = loop = Loop(core, max_retries, self._before_first_step)
-        self._registry = Registry(loop)
-        self._gradients = Gradients(loop)
-        self._buffers = Buffers(loop, self._registry, self._has_samples)
-        self._guards = Guards(loop, self._registry, self._gradients)
-        self._loader: Loader | None = None
-        self._heap = Heap()
-        self._inventory: Inventory | None = None
-        # The number of the step at which a loop has run to its end.
-        self._complete_at: int | None = None
+        group = self._pg._group(lighthouse)
+        core = _core.Manager.create(group, options)
+        self._replica = Replica(core, group, self._pg._launches_nccl, max_retries)
+        self._loop = self._replica.loop
         self._last_step: Step | None = None
-        self._own = OwnState(loop, self._registry, self._gradients, self._buffers)
-        rollback = Rollback(loop, self._own.undoable_pieces)
-        loop.participants += [
-            self._gradients,
-            self._buffers,
-            self._guards,
-            self._registry,
-            rollback,
-        ]
+        self.group = ManagedProcessGroup(self)
+        """The members of the open step, for any function of torch.distributed."""
         if load_state_dict is not None and state_dict is not None:
             self.set_state_dict_fns(load_state_dict, state_dict)
         _signals.spare_workers()
@@ -179,19 +143,19 @@ class Manager(TorchftMethods):
         """
         for name, thing in state.items():
             if isinstance(thing, Loader):
-                self._add_loader(name, thing)
-            elif thing is not None:
-                self._add_state(name, thing)
+                self._replica.add_loader(name, thing)
+            elif thing is not None and not isinstance(thing, SelfRegistering):
+                self._replica.add_state(name, thing)
 
     def register_local(self, **state: object) -> None:
         """As `register`, for state that is each replica's own, such as a running loss or a
         generator. The audit does not compare it, a commit leaves a module's buffers as they are,
         and a joiner starts from one peer's."""
         for name, thing in state.items():
-            if isinstance(thing, Loader | Syncs):
+            if isinstance(thing, Loader | SelfRegistering):
                 raise BadArgumentError(f"{name!r} is the job's; give it to Manager.register")
             if thing is not None:
-                self._add_state(name, thing, local=True)
+                self._replica.add_state(name, thing, local=True)
 
     def register_settings(self, **values: object) -> None:
         """Adds to what makes this job this job, before the first step. A replica or a checkpoint
@@ -203,21 +167,18 @@ class Manager(TorchftMethods):
     def steps(self, until: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Training steps, until the job has committed `until` of them or the loader has done
         `epochs`, whichever is first. A step that does not commit comes again."""
-        if epochs is not None and self._loader is None:
+        if epochs is not None and self._replica.loader is None:
             raise BadArgumentError("counting epochs needs a loader; give one to Manager.register")
-        self._loop.driven_by_steps = True
-        self._guards.loop_begins()
+        self._replica.begin_loop()
         while True:
             self._last_step = None
-            step = Step(self, info := self._loop.start())
-            self._own.peers_stopped &= not info.resumed
+            step = Step(self._replica, self.group, self._loop.start())
             if (
-                self._own.peers_stopped
+                self._replica.peers_have_stopped()
                 or (until is not None and step.number >= until)
                 or (epochs is not None and step.epoch >= epochs)
             ):
-                self._complete_at = step.number
-                self._guards.loop_ended()
+                self._replica.end_loop()
                 return
             self._last_step = step
             yield step
@@ -227,7 +188,7 @@ class Manager(TorchftMethods):
     def read_only_step(self, label: str = "") -> Step:
         """A step that changes no state, to be repeated until it commits. Give those that follow
         each other different labels: after a failure, replicas may be at different ones."""
-        return Step(self, self._loop.start(label))
+        return Step(self._replica, self.group, self._loop.start(label))
 
     def evaluate(
         self,
@@ -246,7 +207,7 @@ class Manager(TorchftMethods):
         does all of the work alone.
         """
         part_of = _evaluation.Measurement(measure, dataset, batch_size, loader_options).part
-        evaluating = partial(_evaluation.evaluating, self._registry.modules)
+        evaluating = partial(_evaluation.evaluating, self._replica.registry.modules)
         if self._loop.finished:
             with evaluating():
                 return _evaluation.total([part_of(None)])
@@ -279,11 +240,6 @@ class Manager(TorchftMethods):
                     self._loop.stop_job(error)
             if step.committed:
                 return
-
-    @cached_property
-    def group(self) -> ManagedProcessGroup:
-        """The members of the open step, for any function of torch.distributed."""
-        return ManagedProcessGroup(self)
 
     @property
     def is_leader(self) -> bool:
@@ -320,7 +276,7 @@ class Manager(TorchftMethods):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._finish_at_exit() if error is None else self._give_up(error)
+            self._finish_at_exit() if error is None else self._replica.give_up(error)
         finally:
             self.shutdown(wait=False)
 
@@ -332,167 +288,26 @@ class Manager(TorchftMethods):
         """Returns the exit status that an attempt to finish has earned."""
         failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
         try:
-            if wait and self._complete_at == self._loop.number and not failing:
+            if wait and self._replica.is_complete and not failing:
                 self._finish_at_exit()
             elif wait:
-                self._give_up(failing)
+                self._replica.give_up(failing)
         except (JobFinished, LeftJob, Exception) as error:
             ours = isinstance(error, JobFinished | LeftJob | StaylineError)
             _log.warning("the job was not finished: %s", error, exc_info=not ours)
             return error._STATUS if isinstance(error, JobFinished | LeftJob) else 1
         finally:
-            self._loop.finished = True
             _runtime.forget_at_exit(self._at_exit)
-            self._loop.signals.release()
-            self._loop.core.close()
-            self._guards.close()
-            self._gradients.close()
-            if self._loader is not None:
-                self._loader.close()
+            self._replica.close()
             self._pg.shutdown()
         return 0
-
-    def _give_up(self, error: BaseException | None) -> None:
-        """The program is ending, for `error` if there is one, and the job has not finished."""
-        loop, driver = self._loop, self._loop.thread
-        busy = driver is not threading.current_thread() and driver.is_alive()
-        if loop.finished or not loop.started or busy:
-            return
-        try:
-            after_loop = self._complete_at == loop.number and not loop.local
-            loop.give_up(
-                error, (loop.whole or after_loop) and not self._guards.changed_since_loop()
-            )
-        except Exception as failure:
-            _log.warning("the state was not saved: %s", failure)
-
-    @torch._disable_dynamo
-    def _before_forward(self, module: torch.nn.Module) -> None:
-        loop = self._loop
-        opens = self._guards.wrappers and not loop.driven_by_steps and module.training
-        if (
-            (opens or loop.armed)
-            and torch.is_grad_enabled()
-            and not (loop.is_open or loop.finished or _cuda.is_capturing())
-        ):
-            loop.open()
-
-    @torch._disable_dynamo
-    def _after_forward(self, output: object) -> None:
-        if torch.is_grad_enabled():
-            self._gradients.watch(output)
 
     def _finish(self, audit: bool) -> None:
         if not self._loop.finished:
             broke_out = self._last_step is not None and self._last_step._committed is not None
-            self._own.stopping = broke_out or self._own.peers_stopped
-            self._loop.finish(audit)
-            if self._guards.unregistered is not None:
-                self._guards.unregistered.close()
+            self._replica.finish(audit, broke_out)
 
     def _finish_at_exit(self) -> None:
         """What follows the loop may be for one replica alone, as when it loads the best weights."""
         if not self._loop.finished:
-            self._finish(audit=not self._guards.changed_since_loop())
-
-    def _epoch(self) -> int:
-        return 0 if self._loader is None else self._loader.epoch
-
-    def _add_state(self, name: str, thing: object, local: bool = False) -> None:
-        if isinstance(thing, Syncs):
-            return
-        if isinstance(thing, DistributedDataParallel):
-            thing = thing.module
-        _stateful.check(name, thing)
-        piece = self._registry.add(
-            name,
-            partial(_stateful.state_of, thing),
-            partial(_stateful.restore, thing),
-            partial(_stateful.signature_of, thing),
-        )
-        self._guards.loose += _stateful.loose_tensors(thing)
-        parts = list(_stateful.parts_of(thing))
-        piece.local, piece.transparent = local, all(map(_stateful.is_transparent, parts))
-        self._registry.parts += parts
-        self._registry.local_parts += parts if local else []
-        for i, part in enumerate(parts):
-            if isinstance(part, Loader):
-                raise BadArgumentError(f"a loader needs a name of its own, and is inside {name!r}")
-            if isinstance(part, torch.nn.Module):
-                self._registry.modules.append(part)
-                self._registry.module_names.setdefault(
-                    part, name if part is thing else f"{name}[{i}]"
-                )
-            elif isinstance(part, torch.optim.Optimizer):
-                self._add_optimizer(part)
-            elif isinstance(part, torch.amp.GradScaler) and part.is_enabled():
-                # It makes its scale on first use, and a joiner's first step has no loss to scale.
-                part.scale(torch.zeros((), device=part._device))
-
-    def _add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self._registry.check_open("an optimizer")
-        optimizer = optimizer.optim if isinstance(optimizer, OptimizerWrapper) else optimizer
-        if optimizer not in self._guards.optimizers:
-            self._guards.optimizers.append(optimizer)
-            _optimizers.keep_dtypes(optimizer, when=lambda: self._loop.healing)
-            self._heap.search_ahead()
-
-    def _add_loader(self, name: str, loader: Loader) -> None:
-        self._registry.check_open("a loader")
-        if self._loader is not None:
-            raise BadArgumentError(f"{name!r} is a second loader, and a step has only one batch")
-        loader._attach(name, self._loop, self._registry, self._gradients)
-        self._loader, self._own.dataset = loader, loader._dataset_changes
-
-    def _has_samples(self) -> bool:
-        return self._gradients.weight > 0
-
-    def _before_first_step(self) -> None:
-        """Finds all that takes part in training, and refuses what would not heal. It runs again if
-        it has raised."""
-        objects = self._heap.objects()
-        # State that cannot travel is to show now, and not when the first replica fails.
-        flats = {piece: piece.flatten() for piece in self._registry if piece.name != OWN}
-        inventory = self._inventory = self._take_inventory(objects, flats.values())
-        self._guards.check_before_first_step(inventory, flats)
-        unlisted = self._own.unlisted = Unlisted(self._loop, inventory)
-        self._buffers.follow(unlisted.module_scopes)
-        self._registry.changes_in_a_step = self._buffers.changes_in_a_step
-        self._registry.prepare = unlisted.prepare
-        self._guards.unregistered = Unregistered(self._loop, self._registry, inventory)
-        self._loop.participants += [unlisted, self._guards.unregistered]
-        if not self._loop.local:
-            self._loop.participants.append(self._finite_check(inventory, flats.values()))
-        for name, value in self._settings().items():
-            self._loop.core.register_setting(name, value)
-        # So NCCL is set up along with each quorum, and not in the middle of a backward pass.
-        if (gpu := gpu_of(self._gradients.parameters or self._guards.synced)) is not None:
-            self._pg._group().use_gpu(gpu.index)
-
-    def _finite_check(self, inventory: Inventory, flats: Iterable[Flat]) -> FiniteCheck:
-        trained = [p for o in inventory.optimizers.values() for p in parameters_of(o)]
-        wrapped = set(self._gradients.parameters)
-        unwrapped = [p for p in trained or inventory.parameters if p not in wrapped]
-        # A scaler may be inside a state_dict of the program's.
-        keys = (key for flat in flats for key, _ in flat.items)
-        scaled = any(key.endswith("_growth_tracker") for key in keys)
-        return FiniteCheck(self._loop, self._gradients, unwrapped, scaled)
-
-    def _take_inventory(self, objects: list[Any], flats: Iterable[Flat]) -> Inventory:
-        leaves = [leaf for flat in flats for leaf in flat.leaves]
-        storages = {storage_of(leaf.tensor): leaf.spec.name for leaf in reversed(leaves)}
-        averaged = [*self._gradients.parameters, *self._guards.synced]
-        return Inventory(objects, self._registry, averaged, self._guards.optimizers, storages)
-
-    def _settings(self) -> dict[str, str]:
-        """What makes this job this job. For before the first step, which may replace the state."""
-        inventory = self._inventory or self._take_inventory(
-            self._heap.objects(), (p.flatten() for p in self._registry if p.name != OWN)
-        )
-        of_data = {} if self._loader is None else self._loader.settings()
-        return of_data | _settings.settings_of(
-            inventory.modules,
-            inventory.optimizers,
-            inventory.schedulers,
-            moved_on=self._loaded_own_checkpoint,
-        )
+            self._finish(audit=not self._replica.guards.changed_since_loop())

@@ -1,20 +1,19 @@
 """torchft's style of loop, in which the optimizer opens and closes the step."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stayline._replica import Wrapper, replica_of
 from stayline.errors import BadArgumentError
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
+from stayline.manager import Manager
 
 __all__ = ["OptimizerWrapper"]
 
 
-class OptimizerWrapper(torch.optim.Optimizer):
+class OptimizerWrapper(torch.optim.Optimizer, Wrapper):
     """`zero_grad` starts a step. `step` votes on it, and applies it if it commits.
 
     With a DistributedDataParallel model the step opens at the forward pass, or as soon as the
@@ -24,32 +23,41 @@ class OptimizerWrapper(torch.optim.Optimizer):
     # A GradScaler then calls `step` after an overflow too, so that the replica still votes.
     _step_supports_amp_scaling = True
 
-    def __init__(self, manager: "Manager", optim: torch.optim.Optimizer) -> None:
+    def __init__(self, manager: Manager, optim: torch.optim.Optimizer) -> None:
         self.optim = optim
         self.manager = manager
         self.committed = False
         """Whether the last call of `step` committed. Change other state only if so."""
         # The steps that it was last zeroed for and applied in, and the backward passes before that.
         self._zeroed_for = self._applied = self._zeroed_after = 0
-        manager._add_optimizer(optim)
-        manager._guards.wrappers.append(self)
+        self._replica = replica_of(manager)
+        self._replica.add_optimizer(optim)
+        self._replica.guards.wrappers.append(self)
+
+    def _unwrapped(self) -> torch.optim.Optimizer:
+        return self.optim
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        loop = self.manager._loop
-        self._zeroed_after = self.manager._gradients.passes
-        if loop.is_open and loop.touched and not loop.scoped and self._starts_over():
+        loop = self._replica.loop
+        self._zeroed_after = self._replica.gradients.passes
+        if (
+            loop.is_open
+            and loop.activity.touched
+            and not loop.activity.scoped
+            and self._starts_over()
+        ):
             loop.abandon("the program cleared its gradients without calling the optimizer's step")
         self.optim.zero_grad(set_to_none)
         if loop.is_open:
             self._zeroed_for = loop.serial
         elif not loop.driven_by_steps:
             self._zeroed_for = loop.serial + 1
-            loop.armed = True
-            if not self.manager._gradients.parameters:
+            loop.arm()
+            if not self._replica.gradients.parameters:
                 loop.open()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loop, guards = self.manager._loop, self.manager._guards
+        loop, guards = self._replica.loop, self._replica.guards
         with torch.enable_grad():
             loss = None if closure is None else closure()
         overflows: Tensor | None = vars(self).get("found_inf")
@@ -57,7 +65,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
         # Another optimizer, or `with step:`, may have called for the vote.
         if loop.is_open or self._applied == loop.serial:
             loop.require_open("the optimizer's step")
-            if loop.scoped:
+            if loop.activity.scoped:
                 raise BadArgumentError("the optimizer's step belongs after `with step:`")
             guards.voter = guards.wrappers.index(self)
             loop.vote()
@@ -72,12 +80,12 @@ class OptimizerWrapper(torch.optim.Optimizer):
     def _starts_over(self) -> bool:
         """Whether a `zero_grad` in the open step is meant for the next one. It is not if it only
         clears one model's gradients, one batch's, or some that no other replica has seen."""
-        loop, gradients = self.manager._loop, self.manager._gradients
+        loop, gradients = self._replica.loop, self._replica.gradients
         if self._zeroed_for != loop.serial:
             return False
         if loop.core.error() is not None:
             return True
-        wrappers = [w for w in self.manager._guards.wrappers if isinstance(w, OptimizerWrapper)]
+        wrappers = [w for w in self._replica.guards.wrappers if isinstance(w, OptimizerWrapper)]
         all_zeroed = all(wrapper._zeroed_after == gradients.passes for wrapper in wrappers)
         return all_zeroed and not gradients.accumulating
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,13 +14,11 @@ from stayline import _core, _runtime
 from stayline._communication import _rendezvous
 from stayline._communication._between_steps import BetweenSteps
 from stayline._communication._group import ProcessGroup
+from stayline._replica import HasReplica, replica_of
 from stayline._runtime import Duration
 from stayline._tensors._operands import Operands
 from stayline.errors import BadArgumentError, StaylineError
 from stayline.work import Work
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
 
 __all__ = [
     "ErrorSwallowingProcessGroupWrapper",
@@ -211,9 +209,9 @@ class ManagedProcessGroup(ProcessGroup):
 
     _IN_STEP = True
 
-    def __init__(self, manager: "Manager") -> None:
+    def __init__(self, manager: HasReplica) -> None:
         super().__init__()
-        self._loop = manager._loop
+        self._loop = replica_of(manager).loop
         self._between_steps: BetweenSteps | None = None
 
     def register(self, name: str) -> ProcessGroup:

@@ -2,16 +2,15 @@
 
 import operator
 from types import TracebackType
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import SupportsIndex
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from stayline import _core, metrics
+from stayline._replica import Replica
 from stayline._step._failure import is_lasting, summary_of
 from stayline.errors import BadArgumentError, StaylineError
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
 
 
 class Step:
@@ -22,14 +21,13 @@ class Step:
     loader's loop: then the job first finds out whether a sample or this replica is to blame.
     """
 
-    def __init__(self, manager: "Manager", info: _core.StepInfo) -> None:
-        self._manager = manager
-        self._loop = manager._loop
+    def __init__(self, replica: Replica, group: ProcessGroup, info: _core.StepInfo) -> None:
+        self._replica, self._group, self._loop = replica, group, replica.loop
         self._info = self._at_end = info
         self._committed: bool | None = None
         self.number = info.number
         """Training steps committed before this one. It jumps when the replica heals."""
-        self.epoch = manager._epoch()
+        self.epoch = replica.epoch
         """Whole epochs that the registered loader had done before this step."""
         self.contributes = info.contributes
         """False in a joiner's first step. It takes part, but what it brings is ignored."""
@@ -90,8 +88,8 @@ class Step:
         self._require_open("weigh")
         if (whole := operator.index(count)) < 0:
             raise BadArgumentError(f"weigh was given {whole}, which is no count")
-        shards = self._manager._gradients.shards
-        self._manager._gradients.weigh(whole if shards is None else shards.total(whole), whole)
+        shards = (gradients := self._replica.gradients).shards
+        gradients.weigh(whole if shards is None else shards.total(whole), whole)
 
     def veto(self, reason: str = "no reason given") -> None:
         """Keeps the step from committing anywhere. It comes again, with the same samples."""
@@ -106,11 +104,8 @@ class Step:
         """Combines a number from each replica that has samples. All members must call it, and the
         result means something only if the step commits."""
         self._require_open("all_reduce_item")
-        # One number does not pass for gradients that the program averages by itself.
-        communicated = self._loop.user_communicated
-        result = metrics.all_reduce_item(value, op, self._manager.group)
-        self._loop.user_communicated = communicated
-        return result
+        with self._loop.only_numbers():
+            return metrics.all_reduce_item(value, op, self._group)
 
     def __enter__(self) -> "Step":
         if (
@@ -119,33 +114,33 @@ class Step:
             or self._committed is not None
         ):
             raise BadArgumentError("a step can be entered once, and only before the next is taken")
-        self._loop.begin()
-        self._loop.scoped = True
+        self._loop.begin(scoped=True)
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         loop = self._loop
-        self._committed = loop.scoped = False
+        self._committed = False
+        loop.leave_scope()
         if error is not None and not isinstance(error, Exception):
-            self._manager._give_up(error)  # It is ending, and a vote might keep it waiting.
+            self._replica.give_up(error)  # It is ending, and a vote might keep it waiting.
             return False
         # After a peer's failure the block may have tripped over the undefined result of an
         # operation. If the exception has another cause, the retry will show it.
-        excused = error is not None and not loop.vetoed and loop.core.error() is not None
+        excused = error is not None and not loop.activity.vetoed and loop.core.error() is not None
         if error is None:
             self._committed = loop.vote()
         else:
             # A shard cannot leave its siblings in the middle of their collectives, and go on.
-            if not excused and loop.among_samples and loop.info.shard_count == 1:
+            if not excused and loop.activity.among_samples and loop.info.shard_count == 1:
                 excused = not isinstance(error, StaylineError)
                 if excused:
                     loop.failure.keep(error)
             loop.abandon(summary_of(error), is_lasting(error))
         self._at_end = loop.info
         self.reason = loop.reason
-        self.ends_epoch = self._manager._epoch() > self.epoch
+        self.ends_epoch = self._replica.epoch > self.epoch
         return excused
 
     @property
@@ -153,5 +148,5 @@ class Step:
         return self._loop.info if self._loop.assigned is self._info else self._at_end
 
     def _require_open(self, what: str) -> None:
-        if not self._loop.scoped or self._loop.assigned is not self._info:
+        if not self._loop.activity.scoped or self._loop.assigned is not self._info:
             raise BadArgumentError(f"step.{what} belongs inside `with step:`")

@@ -98,13 +98,13 @@ def check_no_going_back(events, births):
     """`births` has the times at which each replica was started."""
     reached = {}
     for event in events:
-        incarnation = (event["replica"], sum(t <= event["time"] for t in births[event["replica"]]))
+        process = (event["replica"], sum(t <= event["time"] for t in births[event["replica"]]))
         if event["event"] in ("commit", "heal"):
             require(
-                event["step"] >= reached.get(incarnation, 0),
-                f"G4: {incarnation[0]} went back from step {reached.get(incarnation)} to {event['step']}",
+                event["step"] >= reached.get(process, 0),
+                f"G4: {process[0]} went back from step {reached.get(process)} to {event['step']}",
             )
-            reached[incarnation] = event["step"] + (event["event"] == "commit")
+            reached[process] = event["step"] + (event["event"] == "commit")
 
 
 def check(events, trace, births, steps, keep_steps):

@@ -496,12 +496,12 @@ def test_one_pass_takes_one_bucket_and_one_small_collective(job, micro_batch, mo
         return submit(loop, operation, **options)
 
     def body(step, model, loader):
-        before = submitted.count(model._manager._loop)
+        before = submitted.count(model._replica.loop)
         for batch in loader:
             loss_of(model, batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        model._manager._gradients.before_vote()
-        assert step.number == 0 or submitted.count(model._manager._loop) == before + 2
+        model._replica.gradients.before_vote()
+        assert step.number == 0 or submitted.count(model._replica.loop) == before + 2
 
     monkeypatch.setattr(stayline._step._loop.Loop, "submit", record)
     one_step(job, body, steps=2, global_batch=7, micro_batch=micro_batch)

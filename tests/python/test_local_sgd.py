@@ -406,7 +406,7 @@ def test_a_replica_that_heals_while_it_runs_keeps_the_schedules(job, body, taken
         def start(*arguments):
             info = real(*arguments)
             if trainer.syncs.step >= when and not done:
-                done.append(act([p for p in trainer.manager._registry if p.name != OWN]))
+                done.append(act([p for p in trainer.manager._replica.registry if p.name != OWN]))
             return info
 
         loop, done = trainer.manager._loop, []

@@ -36,7 +36,7 @@ def settings(job):
         if resumed:
             optimizer.param_groups[0]["weight_decay"] = net[2].p = 0.5
             manager.load_state_dict({"step": resumed, "batches_committed": resumed})
-        found = manager._settings()
+        found = manager._replica.settings()
         manager.shutdown(wait=False)
         return found
 

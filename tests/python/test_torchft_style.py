@@ -282,7 +282,7 @@ def test_an_all_reduce_that_the_others_are_past_is_an_error(job, monkeypatch):
     def script(replica):
         group = registered_group(manager := replica.manager, monkeypatch)
         if replica.life:
-            manager._registry.before_start()
+            manager._replica.registry.before_start()
             with pytest.raises(stayline.AbortedError, match="without this one"):
                 total(group, 1)
         for step in replica.steps(4):

@@ -215,7 +215,7 @@ def test_buckets_are_sent_while_the_backward_pass_runs(job):
 
     def backward(step, model, index):
         def before_the_first_layer(_):
-            record = model._manager.group.flight_record
+            record = model._replica.loop.core.flight_record
             eventually(lambda: record().count("all_reduce") >= 2)
             overlapped.append(index)
 

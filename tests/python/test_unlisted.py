@@ -321,7 +321,7 @@ def test_a_long_history_of_tensors_is_not_sent_at_each_step(job):
 
 def test_a_model_with_no_buffers_has_no_collective_for_them(job):
     def script(replica):
-        kinds, buffers = [], replica.manager._buffers
+        kinds, buffers = [], replica.manager._replica._buffers
         exchange = buffers._exchange
         buffers._exchange = lambda *args: (kinds.append(1), exchange(*args))
         Program(Schedules).train(replica.manager, replica.steps(STEPS))
@@ -537,7 +537,7 @@ def test_what_an_update_depends_on_heals(job, build):
 def test_a_failed_step_leaves_a_compiled_module_as_it_was(manager):
     net = torch.compile(make_model(nn.BatchNorm1d(5), nn.Linear(5, 1)), backend="eager")
     manager.register(model=(model := stayline.DistributedDataParallel(manager, net)))
-    assert "model parameters" in manager._settings()
+    assert "model parameters" in manager._replica.settings()
     before = weights(net)
     with next(manager.steps()) as step:
         loss_of(model, DATA).backward()

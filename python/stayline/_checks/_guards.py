@@ -104,7 +104,9 @@ class Guards(Participant):
     def before_vote(self) -> None:
         if self._loop.local:
             return
-        if not self._loop.user_communicated and any(p.grad is not None for p in self._unwrapped):
+        if not self._loop.activity.communicated and any(
+            p.grad is not None for p in self._unwrapped
+        ):
             raise BadArgumentError(
                 "nothing averages the gradients of some parameters; wrap all that is trained in "
                 "stayline.DistributedDataParallel"

@@ -46,12 +46,10 @@ class BetweenSteps(Participant):
         if loop.number - self._step not in (0, 1):
             self._step, self._count = loop.number - 1, 0
         self._count += 1
-        # It is the training step's outcome that the program and its limits go by.
-        outcome = loop.reason, loop._failures_in_a_row, loop._disagreements
         label = f"all-reduce {self._count} after step {self._step}"
-        for tensor, result in zip(tensors, self._repeat(label, tensors, reduce), strict=True):
-            tensor.detach().copy_(result)
-        loop.reason, loop._failures_in_a_row, loop._disagreements = outcome
+        with loop.keeping_outcome():
+            for tensor, result in zip(tensors, self._repeat(label, tensors, reduce), strict=True):
+                tensor.detach().copy_(result)
         # What the program goes on to change after a failed step has to be undone as well.
         for participant in loop.participants if loop.reason is not None else ():
             if isinstance(participant, Rollback):

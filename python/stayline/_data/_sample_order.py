@@ -1,8 +1,8 @@
 """Tells apart data sets that have one length but another order, without loading a sample.
 
-Replicas share out indices, so an index has to mean the same sample to all. What usually decides that
-is a Subset's indices or a list of files. Only what cannot rightly differ between two machines or
-two runs is looked at: so not a file's folder, and not a list that may fill as samples are loaded.
+Replicas share out indices, so an index has to mean the same sample to all. What usually decides
+that is a Subset's indices or a list of files. Only what cannot rightly differ between two machines
+or two runs is looked at: so not a file's folder, nor a list that may fill as samples are loaded.
 """
 
 import hashlib

@@ -97,7 +97,7 @@ class FiniteCheck(Participant):
             for flat in averages:
                 size = flat.numel()
                 found.append(flat[size * rank // members : size * (rank + 1) // members])
-        if self._unwrapped and self._loop.user_communicated:
+        if self._unwrapped and self._loop.activity.communicated:
             self._loop.await_user_operations()
             found += (parameter.grad for parameter in self._unwrapped)
         return found

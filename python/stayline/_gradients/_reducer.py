@@ -162,7 +162,7 @@ class Reducer:
     def _submit(self, operation: _core.Operation) -> _core.Work | None:
         if not self._loop.info.keepable:
             return self._loop.submit(operation)
-        self._loop.touched = True
+        self._loop.touch()
         self._loop.core.contribute(operation)
         return None
 

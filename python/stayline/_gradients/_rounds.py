@@ -25,7 +25,7 @@ from stayline.errors import BadArgumentError
 _RETRY = "the program makes its gradients in a new way, which the retry will allow for"
 
 
-class Phase(enum.IntEnum):
+class LoaderPhase(enum.IntEnum):
     BEFORE_LOADER, IN_LOADER, AFTER_LOADER = range(3)
 
 
@@ -61,7 +61,7 @@ class Rounds:
 
     def reset(self, committed: bool) -> None:
         self._first_step &= not committed
-        self.phase = Phase.BEFORE_LOADER
+        self.phase = LoaderPhase.BEFORE_LOADER
         self.averaged = False
         """The round that needs no notice is over."""
         self.edits = Edits()
@@ -71,11 +71,15 @@ class Rounds:
         self._trained: list[bool] = []
 
     def enter_loader(self) -> None:
-        self.phase, self.averaged = Phase.IN_LOADER, False
+        self.phase, self.averaged = LoaderPhase.IN_LOADER, False
         self._trained = [parameter.requires_grad for parameter in self._parameters]
 
     def leave_loader(self) -> None:
-        self.phase, self._has_part, self._has_settled = Phase.AFTER_LOADER, self._counted, False
+        self.phase, self._has_part, self._has_settled = (
+            LoaderPhase.AFTER_LOADER,
+            self._counted,
+            False,
+        )
 
     def average(self, in_backward: bool) -> None:
         """The slots have all of this replica's gradients."""
@@ -94,7 +98,7 @@ class Rounds:
                 self.average(in_backward=False)
                 continue
             # Clearing within a batch is right only if all do it, which they have to find out.
-            confers = self._confers or (edits.cleared and self.phase is Phase.IN_LOADER)
+            confers = self._confers or (edits.cleared and self.phase is LoaderPhase.IN_LOADER)
             if confers and self._follow(self._confer(edits, has_new=False), edits):
                 continue
             if edits:
@@ -120,7 +124,7 @@ class Rounds:
 
     def _confer(self, edits: Edits, has_new: bool) -> list[_Report]:
         """Each replica's report, or none if the step has failed."""
-        self._several |= has_new or (bool(edits.cleared) and self.phase is Phase.IN_LOADER)
+        self._several |= has_new or (bool(edits.cleared) and self.phase is LoaderPhase.IN_LOADER)
         alone = len(self._loop.info.members) == 1
         if not (self._confers or alone) and self._loop.core.error() is None:
             self._loop.veto(_RETRY)
@@ -129,7 +133,7 @@ class Rounds:
         rows = self._reducer.gather([*own, *self._freezing()]) or []
         reports = [_Report(*row[: len(own)]) for row in rows]
         if self._conflict(reports):
-            if self.phase is not Phase.IN_LOADER or self.deferred:
+            if self.phase is not LoaderPhase.IN_LOADER or self.deferred:
                 raise BadArgumentError(
                     "only some replicas cleared or changed gradients that had been averaged; do it "
                     "on all, or put the backward passes before it inside no_sync()"
@@ -157,7 +161,7 @@ class Rounds:
 
     def _freezing(self) -> list[int]:
         """For each parameter, 1 if the loader's loop has unfrozen it and -1 if it has frozen it."""
-        if self.phase is not Phase.IN_LOADER:
+        if self.phase is not LoaderPhase.IN_LOADER:
             return [0] * len(self._parameters)
         pairs = zip(self._parameters, self._trained, strict=True)
         return [parameter.requires_grad - before for parameter, before in pairs]
@@ -171,7 +175,12 @@ class Rounds:
 
     def _reduce(self, weight: int, in_backward: bool) -> None:
         sums = self._sums
-        flags = [self._first_step, self._several, self.deferred, *(p is self.phase for p in Phase)]
+        flags = [
+            self._first_step,
+            self._several,
+            self.deferred,
+            *(p is self.phase for p in LoaderPhase),
+        ]
         result = self._reducer.average(weight, in_backward, bytes(flags), sums.gathered is not None)
         self._has_settled |= sums.settled > 0
         sums.settled, sums.open = 0, sums.weight
@@ -191,12 +200,12 @@ class Rounds:
         self.deferred |= deferred
         self._counted = result.counted
         self._has_part = result.counted and (
-            self._sums.open > 0 or self.phase is Phase.AFTER_LOADER
+            self._sums.open > 0 or self.phase is LoaderPhase.AFTER_LOADER
         )
         # One that has run no pass has not run the code that may follow a pass either.
         self._thorough |= result.with_samples < members or 0 < result.in_backward < members
         self._confers |= self._thorough or first_step or several
-        if deferred and result.in_backward and self.phase is Phase.IN_LOADER:
+        if deferred and result.in_backward and self.phase is LoaderPhase.IN_LOADER:
             loop.veto(_RETRY)
         elif not result.with_samples and members < len(loop.assigned.members):
             loop.veto("the replicas that had the step's samples are lost")

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from stayline._gradients import _buckets
 from stayline._tensors._dtensors import local_of
+from stayline._tensors._optimizers import parameters_of
 
 
 class Fragment:

@@ -141,12 +141,13 @@ class Replay(Participant):
     def _load(
         self, snapshots: Iterable[_Snapshot], how: Callable[[_Snapshot], None] = _Snapshot.load
     ) -> None:
-        healing, self._loop.healing, self._loading = self._loop.healing, True, True
+        self._loading = True
         try:
-            for snapshot in snapshots:
-                how(snapshot)
+            with self._loop.loading():
+                for snapshot in snapshots:
+                    how(snapshot)
         finally:
-            self._loop.healing, self._loading = healing, False
+            self._loading = False
 
     def _snapshots(self) -> dict[str, _Snapshot]:
         weights = self._weights()

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,15 +24,12 @@ from stayline._gradients._finite import InnerStepCheck, are_finite
 from stayline._gradients._shards import reshard
 from stayline._local_sgd._fragments import Fragment
 from stayline._local_sgd._replay import Place, Replay
+from stayline._replica import Replica, SelfRegistering, Wrapper
 from stayline._state import _stateful
 from stayline._state._registry import SYNCS
 from stayline._tensors._operands import all_reduce_of
 from stayline._tensors._optimizers import parameters_of
 from stayline.errors import BadArgumentError, DeadlineError, NonFiniteError
-from stayline.optim import OptimizerWrapper
-
-if TYPE_CHECKING:
-    from stayline.manager import Manager
 
 _Self = TypeVar("_Self", bound="Syncs")
 
@@ -42,7 +39,7 @@ _SLACK_IN_PERIODS = 2
 
 def share_out(modules: Sequence[nn.Module], optimizer: Optimizer) -> list[list[Tensor]]:
     """Each module's parameters that are trained. A tied one goes with the first that has it."""
-    if isinstance(optimizer, OptimizerWrapper):
+    if isinstance(optimizer, Wrapper):
         raise BadArgumentError("give a plain optimizer; a stayline.Optimizer syncs at every step")
     unplaced = set(parameters_of(optimizer))
     placed: set[Tensor] = set()
@@ -60,12 +57,12 @@ def share_out(modules: Sequence[nn.Module], optimizer: Optimizer) -> list[list[T
     return shares
 
 
-class Syncs:
+class Syncs(SelfRegistering):
     """The base of LocalSGD and DiLoCo. `settings` says what else must be equal on all replicas."""
 
     def __init__(
         self,
-        manager: "Manager",
+        replica: Replica,
         modules: Sequence[nn.Module],
         fragments: Sequence[Fragment],
         optimizer: Optimizer,
@@ -74,8 +71,7 @@ class Syncs:
         quantized: bool = False,
         settings: str = "",
     ) -> None:
-        self._manager = manager
-        self._loop = manager._loop
+        self._replica, self._loop = replica, replica.loop
         self._modules = list(modules)
         self._fragments = fragments
         self._optimizer = optimizer
@@ -84,7 +80,7 @@ class Syncs:
         self._hooks: list[RemovableHandle] = []
         self._steps = 0
         self._steps_in_period = 0
-        self._replay = Replay(self._loop, manager._registry)
+        self._replay = Replay(self._loop, replica.registry)
         self._inner_check = InnerStepCheck()
         self._period_began = 0.0
         self._longest_period = 0.0
@@ -99,11 +95,8 @@ class Syncs:
             f"{type(self).__name__} of {flats}, in {len(fragments)} fragments, with a sync every "
             f"{period} steps{settings}"
         )
-        manager._registry.add(SYNCS, self.state_dict, self.load_state_dict, partial(str, signature))
-        manager._registry.modules += self._modules
-        manager._guards.synced += [p for module in modules for p in module.parameters()]
-        manager._add_optimizer(optimizer)
-        self._loop.local = True
+        replica.registry.add(SYNCS, self.state_dict, self.load_state_dict, partial(str, signature))
+        replica.add_local_models(self._modules, optimizer)
         self._loop.participants.insert(0, self._replay)
 
     @property
@@ -138,7 +131,7 @@ class Syncs:
 
     def __enter__(self: _Self) -> _Self:
         """Waits for a place in the job, and heals."""
-        if self._manager._gradients.parameters or self._manager._loader is not None:
+        if self._replica.gradients.parameters or self._replica.loader is not None:
             raise BadArgumentError(
                 f"{type(self).__name__} cannot share a Manager with DistributedDataParallel, "
                 "hybrid_shard or a loader, which need all replicas at every step"

@@ -138,7 +138,9 @@ class Buffers(Participant):
             self.exchanging = self.needed = self.needed or self._needed_now
         else:
             # A step that is dropped unused may have been open while the program did anything.
-            self._restore(all_attributes=self._loop.touched or self._loop.reason is not None)
+            self._restore(
+                all_attributes=self._loop.activity.touched or self._loop.reason is not None
+            )
         if committed or self._loop.reason is not None:
             vetoed = "vetoed" in str(self._loop.reason)
             self._saw_veto = self._loop.info.members if vetoed else []

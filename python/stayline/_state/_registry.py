@@ -70,6 +70,7 @@ class Registry(Participant):
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
+        self._handed_over = False
         self._pieces: dict[str, Piece] = {}
         self._arrived: dict[str, Any] = {}
         # All that are known, whether or not they are a piece of their own.
@@ -105,7 +106,7 @@ class Registry(Participant):
         return Places(self.modules, self.parts)
 
     def check_open(self, what: str) -> None:
-        if self._loop.started:
+        if self._handed_over:
             raise BadArgumentError(f"{what} must be registered before the first step")
 
     def forget_arrival(self, name: str) -> None:
@@ -122,10 +123,10 @@ class Registry(Participant):
             self._pieces[key].load_state_dict(states.pop(key))
 
     def before_start(self) -> None:
-        if self._loop.started:
+        if self._handed_over:
             return
         for piece in self:
             piece.local |= self._loop.local and piece.name != SYNCS
         for piece in self:
             self._loop.core.register_state(piece.name, piece.signature(), piece)
-        self._loop.started = True
+        self._handed_over = True

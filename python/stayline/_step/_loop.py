@@ -1,13 +1,15 @@
 """The life of a step, which both styles of training loop and all that takes part in one share."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from stayline import _core
 from stayline._step import _signals
 from stayline._step._failure import Failure, is_lasting, summary_of
+from stayline._step._phase import Activity, Phase
 from stayline.errors import (
     AbortedError,
     BadArgumentError,
@@ -47,53 +49,47 @@ _loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
 
 def vote_is_coming() -> bool:
     """Some step is open, and will fail if an operation does that a stream now waits for."""
-    return any(loop.is_open and not (loop.healing or loop.finished) for loop in _loops)
+    return any(loop.phase is Phase.OPEN and not loop.healing for loop in _loops)
 
 
 class Loop:
+    """Others read its attributes, and change them only through its methods. One thread drives the
+    steps; any may submit and veto."""
+
     def __init__(
         self, core: _core.Manager, max_retries: int | None, before_first_step: Callable[[], None]
     ) -> None:
         self.core = core
         self.participants: list[Participant] = []
+        self.failure = Failure()
+        self.phase = Phase.BETWEEN_STEPS
+        self.activity = Activity()
         # The step as it is now, and as it began. They differ once it has been kept through a loss.
         self.info = self.assigned = core.step()
         self.number = 0
         self.batches = 0
         # Counts the steps that this process has begun, whatever came of them.
         self.serial = 0
+        # Why the last vote failed.
+        self.reason: StaylineError | None = None
+        # The state is as the start of a training step has found it, and so may be saved.
+        self.whole = False
+        # A step is to be opened as soon as one is needed.
+        self.armed = False
+        # The one that drives the steps.
+        self.thread = threading.current_thread()
+
+        # Each of these three, once true, stays so.
         self.started = False
-        self.finished = False
-        self.is_open = False
         # Manager.steps opens the steps, so an Optimizer need not.
         self.driven_by_steps = False
         # Replicas train by themselves, also while a step is open, and the steps are their syncs.
         self.local = False
-        # A `with` block is going to vote on the open step.
-        self.scoped = False
-        # A step is to be opened as soon as one is needed.
-        self.armed = False
-        # The library is in a call that may read or load the state.
-        self.healing = False
-        # That call opens a training step, and no read-only one or the finish.
-        self.starts_training = False
-        # The state is as the start of a training step has found it, and so may be saved.
-        self.whole = False
-        # The program is in a loader's loop, or has left it by an exception.
-        self.among_samples = False
-        self.failure = Failure()
-        self.signals = _signals.StopSignals()
-        # The one that drives the steps.
-        self.thread = threading.current_thread()
-        # Dropping the open step would lose something.
-        self.touched = False
-        self.vetoed = False
-        self.user_communicated = False
-        self._user_operations: list[_core.Work] = []
+
+        self._signals = _signals.StopSignals()
+        self._loading = 0
         # The step's number as the program was told it, before any had been opened.
-        self.number_told: int | None = None
-        # Why the last vote failed.
-        self.reason: StaylineError | None = None
+        self._number_told: int | None = None
         self._max_retries = max_retries
         self._before_first_step: Callable[[], None] | None = before_first_step
         self._failures_in_a_row = 0
@@ -101,8 +97,25 @@ class Loop:
         _loops.add(self)
 
     @property
+    def is_open(self) -> bool:
+        return self.phase.is_open
+
+    @property
     def training(self) -> bool:
-        return self.is_open and not self.info.read_only
+        return self.phase.is_open and not self.info.read_only
+
+    @property
+    def healing(self) -> bool:
+        """It is Stayline that reads or loads the state now, and not the program."""
+        return self.phase.uses_state or self._loading > 0
+
+    @property
+    def starts_training(self) -> bool:
+        return self.phase is Phase.STARTING_TRAINING
+
+    @property
+    def finished(self) -> bool:
+        return self.phase is Phase.FINISHED
 
     @property
     def may_stop_early(self) -> bool:
@@ -110,65 +123,129 @@ class Loop:
         with the collectives among themselves."""
         return self.info.shard_count == 1 and self.core.error() is not None
 
+    # How the program takes its steps.
+
+    def drive_by_steps(self) -> None:
+        self.driven_by_steps = True
+
+    def train_locally(self) -> None:
+        self.local = True
+
+    def arm(self) -> None:
+        self.armed = True
+
+    def tell_number(self) -> int:
+        """For a program that asks for the step's number outside `with step:`."""
+        self.open_if_armed()
+        if not (self.started or self.healing):
+            self._number_told = self.number
+        return self.number
+
+    def set_counters(self, batches: int, initial_step: int | None = None) -> None:
+        if initial_step is not None:
+            self.core.set_initial_step(initial_step)
+            self.number = initial_step
+        self.batches = batches
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """In here the package itself loads state, in whatever phase."""
+        self._loading += 1
+        try:
+            yield
+        finally:
+            self._loading -= 1
+
+    @contextlib.contextmanager
+    def keeping_outcome(self) -> Iterator[None]:
+        """For read-only steps that the program does not know of. It and its limits go on by the
+        outcome of the step before them."""
+        outcome = self.reason, self._failures_in_a_row, self._disagreements
+        yield
+        self.reason, self._failures_in_a_row, self._disagreements = outcome
+
+    # Opening a step.
+
     def start(self, read_only_label: str | None = None) -> _core.StepInfo:
         """Gets a quorum, and heals. Without `begin`, the step is dropped by the next call."""
         if self.finished:
             raise BadArgumentError("there are no more steps: the Manager has finished or shut down")
         if read_only_label is None:
-            self.info = self._between_steps(self.core.start_step, training=True)
+            self.info = self._between_steps(Phase.STARTING_TRAINING, self.core.start_step)
         else:
-            self.info = self._between_steps(lambda: self.core.start_read_only_step(read_only_label))
+            self.info = self._between_steps(
+                Phase.STARTING_OTHER, lambda: self.core.start_read_only_step(read_only_label)
+            )
         self.assigned = self.info
         self.number = self.info.number
         self.whole = read_only_label is None and not self.local
-        self.signals.follow()
+        self._signals.follow()
         return self.info
 
-    def begin(self) -> None:
+    def begin(self, scoped: bool = False) -> None:
+        self._enter(Phase.OPEN)
         self.serial += 1
-        self.is_open = True
-        self.touched = self.vetoed = self.user_communicated = self.among_samples = False
+        self.activity = activity = Activity()
         self.reason = None
         if not self.info.read_only:
             self.armed = False
             for participant in self.participants:
                 participant.begin()
             # Its loop may already be over, or it may have chosen its batch by that number.
-            if self.info.resumed and self.number_told not in (None, self.number):
+            if self.info.resumed and self._number_told not in (None, self.number):
                 self.veto("the program had read the step's number before it resumed")
-            self.number_told = None
+            self._number_told = None
         else:
             for participant in self.participants:
                 participant.begin_read_only()
+        activity.scoped = scoped
 
     def open(self) -> None:
         self.start()
         self.begin()
 
     def open_if_armed(self) -> None:
-        if self.armed and not self.is_open and not self.healing:
+        if self.armed and self.phase is Phase.BETWEEN_STEPS and not self._loading:
             self.open()
 
     def require_open(self, what: str) -> None:
         self.open_if_armed()
-        if not self.is_open:
+        if not self.phase.is_open:
             raise BadArgumentError(
                 f"{what} needs an open step: do it inside `with step:`, or between an Optimizer's "
                 "zero_grad and step"
             )
 
+    # In the open step.
+
+    def touch(self) -> None:
+        self.activity.touched = True
+
+    def set_among_samples(self, among: bool) -> None:
+        self.activity.among_samples = among
+
+    def leave_scope(self) -> None:
+        self.activity.scoped = False
+
     def submit(self, operation: _core.Operation, by_user: bool = False) -> _core.Work:
         if by_user:
             self.require_open("a collective")
-            self.user_communicated = True
-        self.touched = True
+            self.activity.communicated = True
+        self.activity.touched = True
         work = self.core.submit(operation)
         if by_user:
-            self._user_operations.append(work)
+            self.activity.operations.append(work)
         return work
 
+    @contextlib.contextmanager
+    def only_numbers(self) -> Iterator[None]:
+        """The collectives in here do not pass for gradients that the program averages by itself."""
+        communicated = self.activity.communicated
+        yield
+        self.activity.communicated = communicated
+
     def await_user_operations(self) -> None:
-        for work in self._user_operations:
+        for work in self.activity.operations:
             work.wait()
 
     def await_contributions(self) -> bool:
@@ -179,8 +256,10 @@ class Loop:
 
     def veto(self, reason: str, lasting: bool = False) -> None:
         self.require_open("a veto")
-        self.touched = self.vetoed = True
+        self.activity.touched = self.activity.vetoed = True
         self.core.veto(reason.encode(errors="replace").decode(), lasting)
+
+    # Closing it.
 
     def vote(self) -> bool:
         self.require_open("a vote")
@@ -211,15 +290,18 @@ class Loop:
         self.veto(reason, lasting)
         self._commit()
 
+    # Ending.
+
     def give_up(self, error: BaseException | None, whole: bool) -> None:
         """Leaves the job at once, having saved a state that is `whole` if nobody else has it."""
         reason = "its program ended" if error is None else summary_of(error)
         lasting = error is not None and is_lasting(error)
-        self.healing, restored = True, False
+        was_open, restored = self.is_open, False
+        self._enter(Phase.GIVING_UP)
         try:
-            if self.is_open:
+            if was_open:
                 self.core.veto(reason, lasting)
-                self._end(committed=False)
+                self._tell_of_end(committed=False)
             for participant in self.participants if whole else ():
                 participant.before_start()
             restored = True
@@ -228,7 +310,7 @@ class Loop:
             try:
                 self.core.abandon(reason, lasting, whole and restored)
             finally:
-                self.healing = False
+                self._enter(Phase.BETWEEN_STEPS)
 
     def stop_job(self, error: Exception) -> None:
         """The next training step, or the finish, saves the state and raises `error`."""
@@ -236,20 +318,36 @@ class Loop:
         self.core.stop_job(f"the job stops at step {self.number}: {summary_of(error)}")
 
     def finish(self, audit: bool) -> None:
-        self._between_steps(lambda: self.core.finish(audit))
-        self.armed, self.finished = False, True
-        self.signals.release()
+        self._between_steps(Phase.STARTING_OTHER, lambda: self.core.finish(audit))
+        self._stop()
         self.info = self.assigned = self.core.step()
         self.number = self.info.number
 
-    def _between_steps(self, call: Callable[[], _T], training: bool = False) -> _T:
-        if self.scoped:
+    def close(self) -> None:
+        self._stop()
+        self.core.close()
+
+    def _stop(self) -> None:
+        self._enter(Phase.FINISHED)
+        self.armed = False
+        self._signals.release()
+
+    def _enter(self, phase: Phase) -> None:
+        """Another thread, or a signal's handler, may shut the Manager down in any phase."""
+        self.phase.check_next(phase)
+        if self.phase is not Phase.FINISHED:
+            self.phase = phase
+
+    def _between_steps(self, phase: Phase, call: Callable[[], _T]) -> _T:
+        if self.activity.scoped:
             raise BadArgumentError("steps do not nest: leave the `with step:` block first")
-        if self.is_open and self.touched:
+        if self.phase is Phase.OPEN and self.activity.touched:
             self.abandon("the program began another step before it had voted on this one")
-        elif self.is_open:
-            self._end(committed=False)
-        self.healing, self.starts_training, self.whole = True, training, False
+        elif self.phase is Phase.OPEN:
+            self._enter(Phase.BETWEEN_STEPS)
+            self._tell_of_end(committed=False)
+        self._enter(phase)
+        self.whole = False
         self.thread = threading.current_thread()
         try:
             if self._before_first_step is not None:
@@ -265,28 +363,30 @@ class Loop:
             self.failure.explain(error)
             raise
         finally:
-            self.healing = self.starts_training = False
+            self._enter(Phase.BETWEEN_STEPS)
 
     def _commit(self) -> bool:
-        committed, self.healing = False, True
+        self._enter(Phase.VOTING)
+        committed = False
         try:
             self.reason, contributors = self.core.commit()
             committed = self.reason is None
             if self.info.trial is None:
                 self._failures_in_a_row = 0 if committed else self._failures_in_a_row + 1
-            if committed and self.training:
+            if committed and not self.info.read_only:
                 self.whole = False
                 self.failure.end_of_step(self.number)
                 self.number += 1
                 self.batches += contributors
         finally:
-            self.healing = False
-            self._end(committed)
+            if self.phase is Phase.VOTING:
+                self._enter(Phase.BETWEEN_STEPS)
+                self._tell_of_end(committed)
         return committed
 
-    def _end(self, committed: bool) -> None:
-        was_open, self.is_open, self._user_operations = self.is_open, False, []
-        for participant in self.participants if was_open else ():
+    def _tell_of_end(self, committed: bool) -> None:
+        self.activity.operations.clear()
+        for participant in self.participants:
             if self.info.read_only:
                 participant.end_read_only()
             else:

@@ -12,8 +12,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def keep_dtypes(optimizer: Optimizer, when: Callable[[], bool]) -> None:
-    """Optimizer.load_state_dict casts state to its parameter's dtype. An optimizer that keeps float32
-    moments for bfloat16 weights would heal with other bits than its peers have."""
+    """Optimizer.load_state_dict casts state to its parameter's dtype. An optimizer that keeps
+    float32 moments for bfloat16 weights would heal with other bits than its peers have."""
     # One around another, such as a Lookahead, may never have called Optimizer.__init__.
     if "_optimizer_load_state_dict_pre_hooks" not in vars(optimizer):
         return
