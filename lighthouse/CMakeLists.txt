@@ -15,13 +15,12 @@ stayline_layer(report
 
 stayline_layer(server
   SOURCES server/calls.cc server/server.cc server/session_call.cc server/sessions.cc
-  USES stayline_quorum stayline_net stayline_grpc
-  PRIVATE stayline_codec stayline_health_proto stayline_grpc_reflection)
+  USES stayline_codec stayline_quorum stayline_net stayline_grpc
+  PRIVATE stayline_health_proto stayline_grpc_reflection)
 
 stayline_layer(torchft
   SOURCES torchft/adapter.cc torchft/participants.cc
-  USES stayline_server
-  PRIVATE stayline_torchft_proto)
+  USES stayline_server stayline_torchft_proto)
 
 stayline_layer(dashboard
   SOURCES dashboard/dashboard.cc dashboard/http.cc

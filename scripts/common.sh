@@ -18,6 +18,13 @@ benchmark_packages=(libgloo-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 torchft_packages=(torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*')
 
+# check COMMAND...: runs it, and says how long that took.
+check() {
+  local start=$SECONDS
+  "$@"
+  echo "Passed in $((SECONDS - start)) s: $*"
+}
+
 # alone COMMAND...: lets scripts that run side by side take turns to install.
 alone() { flock scripts/common.sh "$@"; }
 

@@ -100,7 +100,7 @@ stayline_layer(heal
   SOURCES heal/pull.cc heal/registry.cc heal/restoration.cc heal/snapshot.cc heal/source.cc
           heal/staging.cc
   USES stayline_device stayline_net stayline_protocol
-  PRIVATE stayline_state_proto)
+  PRIVATE stayline_codec stayline_state_proto)
 
 stayline_layer(checkpoint
   SOURCES checkpoint/file.cc checkpoint/folder.cc checkpoint/run_folder.cc

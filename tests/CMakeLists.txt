@@ -26,9 +26,9 @@ endfunction()
 stayline_suite(unit
   SOURCES admission_test.cc bad_samples_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc
           handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc launch_order_test.cc
-          launcher_test.cc manager_test.cc member_rules_test.cc mesh_test.cc net_test.cc
-          reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc selection_test.cc
-          shards_test.cc stories_test.cc
+          launcher_test.cc machine_test.cc manager_test.cc member_rules_test.cc mesh_test.cc
+          net_test.cc reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc
+          selection_test.cc shards_test.cc stories_test.cc
   USES hwy::hwy)
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")

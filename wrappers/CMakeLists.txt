@@ -17,8 +17,7 @@ stayline_layer(wrappers
           baby/packer.cc baby/process_group_baby.cc error_swallowing_process_group.cc
           fault_injecting_process_group.cc linger.cc metrics.cc process_group_dummy.cc
           process_group_wrapper.cc rebuilder.cc
-  USES stayline_group
-  PRIVATE stayline_baby_channel stayline_backends)
+  USES stayline_baby_channel stayline_backends)
 add_dependencies(stayline_wrappers stayline-baby)
 file(RELATIVE_PATH installed_baby ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR}/stayline-baby)
 set_property(SOURCE baby/process_group_baby.cc PROPERTY COMPILE_DEFINITIONS

@@ -190,20 +190,26 @@ TEST_P(Lifecycle, LopsidedTrafficKeepsFlowing) {
   });
 }
 
+// In turn, the aborts begin while a rank is missing, at some time, and after some operations.
 TEST_P(Lifecycle, AbortIsSafeAtAnyMoment) {
   for (int round = 0; round < 60; ++round) {
     const ConfigureOptions options = groups_.FreshOptions();
-    std::atomic<int> running = 3;
+    const bool in_configure = round % 3 == 0;
+    const int operations_first = round % 3 == 2 ? round : 0;
+    std::atomic<int> running = in_configure ? 2 : 3;
+    std::atomic<int> operations = 0;
     const std::jthread saboteur([&] {
       absl::SleepFor(absl::Microseconds(round * round));
       for (int victim = round; running > 0; ++victim) {
-        groups_[victim % 3].Abort("sabotage");
+        if (operations >= operations_first) groups_[victim % 3].Abort("sabotage");
         absl::SleepFor(absl::Microseconds(200));
       }
     });
-    groups_.Run([&](ProcessGroup& group, int /*rank*/) {
+    groups_.Run([&](ProcessGroup& group, int rank) {
+      if (in_configure && rank == 2) return;
       absl::Status status = group.Configure(options);
-      for (size_t count = 1; status.ok(); count = (count * 37) % 300'007) {
+      EXPECT_FALSE(in_configure && status.ok());
+      for (size_t count = 1; status.ok(); count = (count * 37) % 300'007, ++operations) {
         std::vector<int> values(count, 1);
         status = count % 2 == 0 ? group.AllReduce(Buffer::Of(values))
                                 : group.Submit(Operation::AllReduce(Buffer::Of(values))).Wait();
@@ -212,6 +218,7 @@ TEST_P(Lifecycle, AbortIsSafeAtAnyMoment) {
       EXPECT_THAT(status.code(), AnyOf(kAborted, kPeerLost)) << status;
       --running;
     });
+    EXPECT_GE(operations, operations_first);
   }
   groups_.Configure();
   ExpectWorking();

@@ -26,7 +26,7 @@ class Runner {
  public:
   // On a Baby group, some ranks stage a scenario and the others do not.
   Runner(RankContext& context, size_t bytes)
-      : seat_(context), blocks_{context.Allocate(bytes, false), context.Allocate(bytes, true)} {}
+      : context_(context), blocks_{context.Allocate(bytes, false), context.Allocate(bytes, true)} {}
 
   // All are in flight at once; or one after another, if `blocking`.
   void ExpectRight(const std::vector<Setting>& settings, bool blocking) {
@@ -34,12 +34,12 @@ class Runner {
     std::list<Run> runs;
     for (Setting setting : settings) {
       setting.coarse = true;
-      Load(runs.emplace_back(Run{Scenario(setting).Prepare(seat_.rank())}));
+      Load(runs.emplace_back(Run{Scenario(setting).Prepare(context_.rank())}));
     }
     for (Run& run : runs) {
       for (Operation& operation : run.attempt.operations) {
         operation.blocking = blocking;
-        run.works.push_back(seat_.group().Submit(operation));
+        run.works.push_back(context_.group().Submit(operation));
       }
       if (blocking) run.works.push_back(All(run.works));
     }
@@ -65,14 +65,14 @@ class Runner {
   }
 
   void Load(Run& run) {
-    std::byte* const block = blocks_.at((loaded_++ % 4) > seat_.rank() ? 1 : 0).get();
+    std::byte* const block = blocks_.at((loaded_++ % 4) > context_.rank() ? 1 : 0).get();
     run.attempt.Relocate([&](MutableBytes region) {
       std::byte* place = block + std::exchange(used_, (used_ + region.size() + 15) / 16 * 16);
       return run.mirrors.emplace_back(Buffer::Of(region), place).twin();
     });
   }
 
-  RankContext& seat_;
+  RankContext& context_;
   const std::array<Gpu::Memory, 2> blocks_;
   size_t used_ = 0;
   int loaded_ = 0;

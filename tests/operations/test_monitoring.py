@@ -118,9 +118,16 @@ def test_the_launcher_serves_a_dashboard(machine):
     flags = "--replicas=1", "--http_bind=localhost:0"
     run = machine.start(PROGRAMS / "stayline", "run", *flags, "--", PROGRAMS / "recovery_worker")
     url = run.says(r"dashboard is at (\S+)\n")[1]
-    eventually(lambda: b'"training"' in urllib.request.urlopen(url + "status").read())
+
+    def jobs_that_have_trained():
+        jobs = json.load(urllib.request.urlopen(url + "status"))["jobs"]
+        return [job for job in jobs if job["step"] > 0]
+
+    eventually(jobs_that_have_trained)
+    [job] = jobs_that_have_trained()
+    assert [replica["state"] for replica in job["replicas"]] == ["training"]
     run.terminate()
-    run.result()
+    assert "stopping the replicas, for SIGTERM" in run.result()[1]
 
 
 def test_the_alerts_fire_when_they_should(lighthouse):

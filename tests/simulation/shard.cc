@@ -179,6 +179,15 @@ void Shard::Take(const action::Restore& action) {
 
 void Shard::Take(const action::Capture& action) {
   captured_ = {action.version, model_};
+  // Members that have just committed together can audit each other before one of them saves.
+  for (Replica* other : world_.replicas) {
+    const QuorumId quorum = action.version.committed_by;
+    if (replica_.rules().IsIn(quorum) && other->rules().IsIn(quorum) &&
+        other->rules().version() == action.version &&
+        other->shard(index_).damage_to_find_ != damage_to_find_) {
+      throw Violation("G10: a state that the members differ in is saved");
+    }
+  }
   After(0, [] { return result::Done(); });
 }
 

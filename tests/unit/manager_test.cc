@@ -3,7 +3,9 @@
 #include <array>
 #include <cmath>
 #include <future>
+#include <latch>
 #include <span>
+#include <thread>
 
 #include "stayline/stayline.h"
 #include "tests/support/event_file.h"
@@ -220,16 +222,29 @@ TEST(Manager, CallsOutOfTurnAreErrorsAndHarmNothing) {
 }
 
 TEST(Manager, AnOperationThatACallbackSubmitsBelongsToTheStep) {
-  Job(2).Run([](Manager& manager, int i) {
+  std::latch committing(1);
+  std::thread::id program;
+  std::thread::id callback;
+  Job(2).Run([&](Manager& manager, int i) {
     ASSERT_OK(manager.StartStep());
     int value = i + 1;
-    manager.Submit(Operation::Barrier()).OnDone([&](const absl::Status&) {
-      absl::SleepFor(absl::Milliseconds(5));  // Gives Commit the chance to overtake.
+    if (i == 0) {
+      program = std::this_thread::get_id();
+      manager.Submit(Operation::Barrier()).OnDone([&](const absl::Status&) {
+        callback = std::this_thread::get_id();
+        manager.AllReduce(Buffer::Of(&value, 1), Average::kNone);
+      });
+      committing.count_down();
+    } else {
+      committing.wait();  // So the barrier is pending when the other's program goes on to Commit.
+      manager.Submit(Operation::Barrier());
       manager.AllReduce(Buffer::Of(&value, 1), Average::kNone);
-    });
+    }
     EXPECT_TRUE(Must(manager.Commit()).committed);
     EXPECT_EQ(value, 3);
   });
+  EXPECT_NE(callback, std::thread::id());
+  EXPECT_NE(callback, program);
 }
 
 TEST(Manager, HealsAgainAfterAHookHasThrown) {

@@ -1,0 +1,109 @@
+// The order of a ReplicaMachine's actions, where it matters. The simulator has all the rest.
+
+#include <deque>
+
+#include "protocol/replica_machine.h"
+#include "tests/support/matchers.h"
+
+namespace stayline::protocol {
+namespace {
+
+using test::Fails;
+
+class Machine : public testing::Test {
+ protected:
+  void Tell(Report report) { Add(machine_.OnReport(std::move(report), now_)); }
+
+  void Hear(const Downward& message) {
+    machine_.OnMessage(message, now_.steady);
+    Add(machine_.OnWake(now_));
+  }
+
+  // Passes over the actions before the next of this kind.
+  template <typename Kind>
+  std::optional<Kind> Next() {
+    for (std::optional<Kind> found; !actions_.empty();) {
+      const auto take = [&]<typename Other>(const Other& action) {
+        if constexpr (std::is_same_v<Kind, Other>) found = action;
+      };
+      std::visit([&](const auto& some) { std::visit(take, some); }, actions_.front());
+      actions_.pop_front();
+      if (found.has_value()) return found;
+    }
+    return std::nullopt;
+  }
+
+  // Returns the request for a quorum.
+  Ready Ask(call::Introduce introduction = {}) {
+    machine_.OnConnected();
+    Hear(Welcome{absl::Seconds(1)});
+    introduction.shards = {Handles()};
+    Tell(introduction);
+    Tell(call::Start{});
+    actions_.clear();
+    return std::get<Ready>(machine_.TakeEffects().messages.back());
+  }
+
+  void CommitOneStepAlone() {
+    const Ready ready = Ask({.folders = {Folder::kJob, Folder::kRun}});
+    const Quorum quorum = {
+        .id = {1, 1}, .version = *ready.version, .members = {{{"a"}, {Handles()}, true, true}}};
+    Hear(Offer{ready.sequence, std::make_shared<Quorum>(quorum)});
+    Tell(result::Checkpoints{});
+    Tell(result::Done{});
+    ASSERT_TRUE(Next<action::Return>()->step.has_value());
+    Tell(call::Commit{});
+    Tell(result::Ballots{.ballots = {Next<action::ExchangeBallots>()->ballot}});
+    ASSERT_TRUE(Next<action::Return>()->outcome.committed);
+  }
+
+  const Now now_;
+  ReplicaMachine machine_{
+      {.identity = {.replica = {"a"}, .standing = {.version = Version()}, .auto_saves = true},
+       .timeout = absl::Seconds(10)},
+      [] { return 7; }};
+
+ private:
+  void Add(const std::vector<Action>& more) {
+    actions_.insert(actions_.end(), more.begin(), more.end());
+  }
+
+  std::deque<Action> actions_;
+};
+
+TEST_F(Machine, StillAwaitsReplicaZeroAfterAProgramHasFoundNoFileOfItsOwn) {
+  Tell(call::SetInitialStep{Step(0)});
+  EXPECT_TRUE(Ask({.awaits_first_replica = true}).awaits_first);
+}
+
+TEST_F(Machine, DoesNotAwaitReplicaZeroWithStepsOfItsOwn) {
+  Tell(call::SetInitialStep{Step(5)});
+  EXPECT_FALSE(Ask({.awaits_first_replica = true}).awaits_first);
+}
+
+TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
+  CommitOneStepAlone();
+  Tell(call::Abandon{absl::InternalError("a bug"), call::Abandon::Whole::kYes});
+  Hear(Save{});
+  ASSERT_TRUE(Next<action::Capture>().has_value());
+  Tell(result::Done{});
+  EXPECT_EQ(Next<action::WriteDraft>()->folder, Folder::kJob);
+  Tell(result::Done{absl::ResourceExhaustedError("the disk is full")});
+  EXPECT_EQ(Next<action::WriteDraft>()->folder, Folder::kRun);
+  Tell(result::Done{});
+  ASSERT_TRUE(Next<action::PublishDraft>().has_value());
+  EXPECT_OK(machine_.rules().dismissal());
+  Tell(result::Done{});
+  EXPECT_THAT(machine_.rules().dismissal(), Fails(absl::StatusCode::kInternal, "a bug"));
+}
+
+TEST_F(Machine, SavesNothingInTheMiddleOfAnUpdate) {
+  CommitOneStepAlone();
+  Tell(call::Abandon{absl::InternalError("a bug")});
+  Hear(Save{});
+  EXPECT_FALSE(Next<action::Capture>().has_value());
+  EXPECT_FALSE(machine_.rules().dismissal().ok());
+}
+
+}  // namespace
+}  // namespace stayline::protocol
