@@ -74,6 +74,8 @@ Return ShardDriver::Call(Report call, absl::FunctionRef<void()> on_begun) {
 }
 
 absl::StatusOr<Return> ShardDriver::Lead(Report call, absl::FunctionRef<void()> on_begun) {
+  // A single shard completes a call that has begun, so a cancel does not undo a save.
+  RETURN_IF_ERROR(shards_.loss());
   ASSIGN_OR_RETURN(std::optional<Report> report, shards_.Gather(std::move(call)));
   on_begun();
   for (;;) {

@@ -230,6 +230,7 @@ void ReplicaMachine::VoteToFinish(const absl::Status& joined) {
   const AuditScope scope = ending_.whole() ? AuditScope::kWindow : AuditScope::kDeclined;
   voting_.Vote(intent_, {.evidence = {.scope = scope}}, false, [this](const Verdict& verdict) {
     const auto end = [this](const absl::Status& status) { Return({status, step_}); };
+    if (IsMisuse(verdict.outcome.reason)) return end(verdict.outcome.reason);
     if (verdict.somebody_trains) return ending_.LeaveToOthers(end);
     if (!verdict.quorum_ends) return ending_.FinishJob(step_, end);
     joining_.JoinAgain([this](const absl::Status& again) { VoteToFinish(again); });

@@ -54,7 +54,10 @@ class Sequence {
   absl::Time wall_clock() const { return now_.wall; }
 
   // For an action with no result.
-  void Do(Action action) { actions_.push_back(std::move(action)); }
+  void Do(Action action) {
+    actions_.reserve(4);  // As many as a step's calls give out at once.
+    actions_.push_back(std::move(action));
+  }
 
   // Calls `then` with the result of `action`, combined over the shards.
   template <HasResult Kind, typename Continuation>

@@ -57,10 +57,7 @@ absl::Status ShardGroup::End(const absl::Status& cause) {
 }
 
 absl::StatusOr<protocol::Report> ShardGroup::Gather(protocol::Report own) {
-  if (alone()) {
-    RETURN_IF_ERROR(loss());
-    return own;
-  }
+  if (alone()) return own;
   const absl::Time begun = SteadyNow();
   std::vector<protocol::Report> reports;
   reports.push_back(std::move(own));
@@ -130,10 +127,8 @@ void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
   std::stop_source interrupt(std::nostopstate);
   {
     const MutexLock lock(mutex_);
-    Turn(quorum);
-    if (!interruption_.ok()) return;
-    interruption_ = reason;
-    interrupt = interrupt_;
+    if (!interruptions_.try_emplace(quorum, reason).second) return;
+    if (quorum == watched_) interrupt = interrupt_;
     // Under the lock, so that it goes out before any report or action that follows from it.
     if (tell && !alone()) {
       Message message;
@@ -148,19 +143,17 @@ void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
 
 std::stop_token ShardGroup::Watch(QuorumId quorum) {
   const MutexLock lock(mutex_);
-  Turn(quorum);
-  return interrupt_.get_token();
-}
-
-void ShardGroup::Turn(QuorumId quorum) {
-  if (!loss_.ok() || std::exchange(quorum_, quorum) == quorum) return;
+  watched_ = quorum;
+  std::erase_if(interruptions_, [quorum](const auto& entry) { return entry.first != quorum; });
   interrupt_ = {};
-  interruption_ = absl::OkStatus();
+  if (!loss_.ok() || !interruptions_.empty()) interrupt_.request_stop();  // It has no callback yet.
+  return interrupt_.get_token();
 }
 
 absl::Status ShardGroup::interruption(QuorumId quorum) const {
   const MutexLock lock(mutex_);
-  return loss_.ok() && quorum == quorum_ ? interruption_ : loss_;
+  const auto found = interruptions_.find(quorum);
+  return loss_.ok() && found != interruptions_.end() ? found->second : loss_;
 }
 
 void ShardGroup::NoteProgress() {

@@ -7,6 +7,7 @@
 #define STAYLINE_SHARDS_SHARD_GROUP_H_
 
 #include <deque>
+#include <map>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -71,6 +72,7 @@ class ShardGroup final : ShardTransport::Observer {
 
   // Stops the token of `quorum` on all shards, also if they have yet to ask for it. So does a loss.
   void Interrupt(QuorumId quorum, const absl::Status& reason) { Halt(quorum, reason, true); }
+  // Once for each quorum, when this shard enters it.
   std::stop_token Watch(QuorumId quorum);
   absl::Status interruption(QuorumId quorum) const;
 
@@ -91,7 +93,6 @@ class ShardGroup final : ShardTransport::Observer {
   absl::Status End(const absl::Status& cause);
   void NoteEnd(const protocol::SharedAction& action) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Halt(QuorumId quorum, const absl::Status& reason, bool tell);
-  void Turn(QuorumId quorum) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool is_first() const { return shard_ == 0; }
   int ShardAt(size_t peer) const { return is_first() ? static_cast<int>(peer) + 1 : 0; }
 
@@ -112,9 +113,10 @@ class ShardGroup final : ShardTransport::Observer {
   bool progress_to_tell_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time last_progress_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time last_excuse_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  QuorumId quorum_ ABSL_GUARDED_BY(mutex_);
+  QuorumId watched_ ABSL_GUARDED_BY(mutex_);
   std::stop_source interrupt_ ABSL_GUARDED_BY(mutex_);
-  absl::Status interruption_ ABSL_GUARDED_BY(mutex_);
+  // Also of the quorum before and the one after, in which other shards may be.
+  std::map<QuorumId, absl::Status> interruptions_ ABSL_GUARDED_BY(mutex_);
 
   ShardTransport transport_;
 };

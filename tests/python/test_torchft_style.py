@@ -283,6 +283,7 @@ def test_an_all_reduce_that_the_others_are_past_is_an_error(job, monkeypatch):
         group = registered_group(manager := replica.manager, monkeypatch)
         if replica.life:
             manager._replica.registry.before_start()
+            manager._loop.started = True
             with pytest.raises(stayline.AbortedError, match="without this one"):
                 total(group, 1)
         for step in replica.steps(4):

@@ -64,6 +64,24 @@ class LastHolder : public testing::Test {
       checkpoint::RunFolder(checkpoint::StateHome(), "default", options_.run_id);
 };
 
+TEST_F(LastHolder, ACancelDoesNotUndoASaveThatHasBegun) {
+  std::stop_source cancel;
+  options_.cancel = cancel.get_token();
+  Job job(1, options_);
+  bool ending = false;
+  const auto save = [&] {
+    if (ending) cancel.request_stop();
+    return State{};
+  };
+  const auto load = [](const std::string&) { return absl::OkStatus(); };
+  ASSERT_OK(job[0].RegisterState("cancels", {.save = save, .load = load}));
+  Advance(job, 0, 3);
+  ending = true;
+  EXPECT_OK(job[0].Abandon(absl::InternalError("a bug"), true));
+  EXPECT_TRUE(cancel.stop_requested());
+  EXPECT_THAT(StepsIn(run_folder_), ElementsAre(3));
+}
+
 TEST_F(LastHolder, SavesWithNoFolderGivenAndOnlyItsOwnRunResumes) {
   {
     Job job(3, options_);

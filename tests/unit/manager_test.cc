@@ -247,6 +247,22 @@ TEST(Manager, AnOperationThatACallbackSubmitsBelongsToTheStep) {
   EXPECT_NE(callback, program);
 }
 
+TEST(Manager, AHookThatThrowsInTheLastAuditLeavesTheJobUnfinished) {
+  Job(2).Run([](Manager& manager, int i) {
+    int throws_left = 0;
+    const auto save = [&] { return throws_left-- > 0 ? throw std::bad_alloc() : State{}; };
+    const auto load = [](const std::string&) { return absl::OkStatus(); };
+    ASSERT_OK(manager.RegisterState("fragile", {.save = save, .load = load}));
+    Pass(manager);
+    if (i == 1) {
+      throws_left = 2;
+      EXPECT_THROW(manager.Finish().IgnoreError(), std::bad_alloc);
+      EXPECT_EQ(std::exchange(throws_left, 0), 1);
+    }
+    EXPECT_OK(manager.Finish());
+  });
+}
+
 TEST(Manager, HealsAgainAfterAHookHasThrown) {
   Job job(1, {.initial_step = Step(5)});
   job.Add();

@@ -3,6 +3,7 @@
 #include <array>
 #include <filesystem>
 
+#include "shards/shard_group.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
 
@@ -189,6 +190,28 @@ TEST_F(Shards, ThoseThatTakeDifferentBranchesAreTold) {
     EXPECT_THAT(shard == 1 ? manager.StartReadOnlyStep("test") : manager.StartStep(),
                 Fails(kRanksDisagree, "about to train, and shard 1 to take the read-only step"));
   });
+}
+
+class Unobserved final : public shards::ShardGroup::Observer {
+  void OnRequest(const protocol::Request& /*request*/) override {}
+  void OnShardProgress() override {}
+  void OnInterruption(QuorumId /*quorum*/, const absl::Status& /*reason*/) override {}
+  void OnLoss(const absl::Status& /*loss*/) override {}
+  void OnKill() override {}
+};
+
+TEST(ShardGroup, AnInterruptionMayComeLateOrEarly) {
+  Unobserved observer;
+  shards::ShardGroup group({"a"}, 0, {}, kPatience);
+  group.Start(observer);
+  const std::stop_token second = group.Watch({2});
+  group.Interrupt({1}, absl::AbortedError("late"));
+  group.Interrupt({3}, absl::AbortedError("early"));
+  EXPECT_FALSE(second.stop_requested());
+  group.Interrupt({2}, absl::AbortedError("in time"));
+  EXPECT_TRUE(second.stop_requested());
+  EXPECT_TRUE(group.Watch({3}).stop_requested());
+  EXPECT_THAT(group.interruption({3}), Fails(kAborted, "early"));
 }
 
 TEST_F(Shards, MustReportTheSameSamples) {
