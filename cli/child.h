@@ -1,3 +1,5 @@
+// How the launcher starts and ends one process of a replica. For the supervisor's thread.
+
 #ifndef STAYLINE_CLI_CHILD_H_
 #define STAYLINE_CLI_CHILD_H_
 

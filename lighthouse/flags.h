@@ -1,3 +1,5 @@
+// The lighthouse's flags, which `stayline-lighthouse` and `stayline run` share.
+
 #ifndef STAYLINE_LIGHTHOUSE_FLAGS_H_
 #define STAYLINE_LIGHTHOUSE_FLAGS_H_
 

@@ -1,3 +1,5 @@
+// What `stayline-lighthouse` runs, and what `stayline run` starts when no lighthouse is named.
+
 #ifndef STAYLINE_LIGHTHOUSE_LIGHTHOUSE_H_
 #define STAYLINE_LIGHTHOUSE_LIGHTHOUSE_H_
 

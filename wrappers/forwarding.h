@@ -1,3 +1,5 @@
+// The base of the wrappers, so that none of them can miss a method of ProcessGroup.
+
 #ifndef STAYLINE_WRAPPERS_FORWARDING_H_
 #define STAYLINE_WRAPPERS_FORWARDING_H_
 

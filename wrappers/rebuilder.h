@@ -1,3 +1,5 @@
+// The ProcessGroup inside ProcessGroupWrapper and ProcessGroupBaby. Thread-safe.
+
 #ifndef STAYLINE_WRAPPERS_REBUILDER_H_
 #define STAYLINE_WRAPPERS_REBUILDER_H_
 

@@ -1,3 +1,6 @@
+// The lighthouse's HTTP side: the page, the status, the metrics and the operator's commands, all
+// over a Monitor.
+
 #ifndef STAYLINE_LIGHTHOUSE_DASHBOARD_DASHBOARD_H_
 #define STAYLINE_LIGHTHOUSE_DASHBOARD_DASHBOARD_H_
 

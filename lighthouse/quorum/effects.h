@@ -1,3 +1,5 @@
+// What the lighthouse's rules give back. The server, or the simulator, carries it out.
+
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_EFFECTS_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_EFFECTS_H_
 

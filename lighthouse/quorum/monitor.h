@@ -1,3 +1,5 @@
+// The dashboard's view of a lighthouse, which the server implements.
+
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_MONITOR_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_MONITOR_H_
 

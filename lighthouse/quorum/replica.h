@@ -1,3 +1,5 @@
+// One entry of a job's ReplicaTable. The job's parts write it, and formation.h reads it.
+
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_REPLICA_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_REPLICA_H_
 

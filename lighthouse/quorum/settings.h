@@ -1,3 +1,5 @@
+// What is the same for all jobs of a lighthouse. flags.h fills it in.
+
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_SETTINGS_H_
 

@@ -1,3 +1,5 @@
+// The dashboard's route /metrics. docs/monitoring.md lists what it gives.
+
 #ifndef STAYLINE_LIGHTHOUSE_REPORT_PROMETHEUS_H_
 #define STAYLINE_LIGHTHOUSE_REPORT_PROMETHEUS_H_
 

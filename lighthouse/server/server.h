@@ -1,3 +1,5 @@
+// The lighthouse's gRPC port, which gives its rules their events, their clock and their lock.
+
 #ifndef STAYLINE_LIGHTHOUSE_SERVER_SERVER_H_
 #define STAYLINE_LIGHTHOUSE_SERVER_SERVER_H_
 

@@ -1,3 +1,5 @@
+// How the server takes in more than one kind of client: Stayline's replicas, and torchft's.
+
 #ifndef STAYLINE_LIGHTHOUSE_SERVER_SERVICE_H_
 #define STAYLINE_LIGHTHOUSE_SERVER_SERVICE_H_
 

@@ -1,3 +1,5 @@
+// The server's end of one replica's stream. Sessions owns these, under the server's lock.
+
 #ifndef STAYLINE_LIGHTHOUSE_SERVER_SESSION_CALL_H_
 #define STAYLINE_LIGHTHOUSE_SERVER_SESSION_CALL_H_
 

@@ -1,3 +1,5 @@
+// Joins the replicas' streams to the lighthouse's rules. It is called under the server's lock.
+
 #ifndef STAYLINE_LIGHTHOUSE_SERVER_SESSIONS_H_
 #define STAYLINE_LIGHTHOUSE_SERVER_SESSIONS_H_
 

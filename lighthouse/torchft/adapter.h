@@ -1,3 +1,5 @@
+// Lets torchft's replicas use this lighthouse, as a second Service of its server.
+
 #ifndef STAYLINE_LIGHTHOUSE_TORCHFT_ADAPTER_H_
 #define STAYLINE_LIGHTHOUSE_TORCHFT_ADAPTER_H_
 

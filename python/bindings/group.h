@@ -1,3 +1,5 @@
+// stayline/process_group.h and its variants, as _core.Group.
+
 #ifndef STAYLINE_PYTHON_BINDINGS_GROUP_H_
 #define STAYLINE_PYTHON_BINDINGS_GROUP_H_
 

@@ -1,3 +1,5 @@
+// stayline/manager.h and stayline/sampler.h, as _core.Manager and _core.Sampler.
+
 #ifndef STAYLINE_PYTHON_BINDINGS_MANAGER_H_
 #define STAYLINE_PYTHON_BINDINGS_MANAGER_H_
 

@@ -1,3 +1,5 @@
+// Tensors, operations and Works as Python sees them. Call all of this with the GIL.
+
 #ifndef STAYLINE_PYTHON_BINDINGS_OPERATION_H_
 #define STAYLINE_PYTHON_BINDINGS_OPERATION_H_
 

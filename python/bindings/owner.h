@@ -1,3 +1,5 @@
+// The lifetime of the objects that Python can close while another of its threads uses them.
+
 #ifndef STAYLINE_PYTHON_BINDINGS_OWNER_H_
 #define STAYLINE_PYTHON_BINDINGS_OWNER_H_
 

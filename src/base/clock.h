@@ -1,3 +1,5 @@
+// The library's one source of time for deadlines.
+
 #ifndef STAYLINE_BASE_CLOCK_H_
 #define STAYLINE_BASE_CLOCK_H_
 

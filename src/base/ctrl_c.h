@@ -1,3 +1,5 @@
+// Shared by the launcher and the Manager, so that both take the same Ctrl-C for a second one.
+
 #ifndef STAYLINE_BASE_CTRL_C_H_
 #define STAYLINE_BASE_CTRL_C_H_
 

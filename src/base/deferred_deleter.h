@@ -1,3 +1,5 @@
+// For a Baby group, whose thread keeps deadlines and so cannot wait for memory to be freed.
+
 #ifndef STAYLINE_BASE_DEFERRED_DELETER_H_
 #define STAYLINE_BASE_DEFERRED_DELETER_H_
 

@@ -1,3 +1,5 @@
+// What the launcher and a Baby group say of a child that has ended.
+
 #ifndef STAYLINE_BASE_EXIT_STATUS_H_
 #define STAYLINE_BASE_EXIT_STATUS_H_
 

@@ -1,3 +1,5 @@
+// Every descriptor that the library keeps is in one of these.
+
 #ifndef STAYLINE_BASE_FD_H_
 #define STAYLINE_BASE_FD_H_
 

@@ -1,3 +1,5 @@
+// The hash behind ids, signatures and the checksums of healing and of checkpoints.
+
 #ifndef STAYLINE_BASE_HASH_H_
 #define STAYLINE_BASE_HASH_H_
 

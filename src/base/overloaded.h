@@ -1,3 +1,5 @@
+// A helper for the protocol's messages, reports and actions, which are variants.
+
 #ifndef STAYLINE_BASE_OVERLOADED_H_
 #define STAYLINE_BASE_OVERLOADED_H_
 

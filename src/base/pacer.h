@@ -1,3 +1,5 @@
+// For the threads that wait for a GPU. Each wait has its own.
+
 #ifndef STAYLINE_BASE_PACER_H_
 #define STAYLINE_BASE_PACER_H_
 

@@ -1,3 +1,5 @@
+// Under the host backend's channels, a Baby group's buffers and the launcher's status page.
+
 #ifndef STAYLINE_BASE_SHARED_MEMORY_H_
 #define STAYLINE_BASE_SHARED_MEMORY_H_
 

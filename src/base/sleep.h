@@ -1,3 +1,5 @@
+// For the threads that watch something, and must end as soon as their owner does.
+
 #ifndef STAYLINE_BASE_SLEEP_H_
 #define STAYLINE_BASE_SLEEP_H_
 

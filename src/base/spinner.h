@@ -1,3 +1,5 @@
+// For the threads that wait for a peer through shared memory. Each wait has its own.
+
 #ifndef STAYLINE_BASE_SPINNER_H_
 #define STAYLINE_BASE_SPINNER_H_
 

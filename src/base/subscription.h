@@ -1,3 +1,5 @@
+// How a lower layer tells a higher one of something, without knowing it. Thread-safe.
+
 #ifndef STAYLINE_BASE_SUBSCRIPTION_H_
 #define STAYLINE_BASE_SUBSCRIPTION_H_
 

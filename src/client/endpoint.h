@@ -1,3 +1,5 @@
+// The address, the token and the certificates that every call to a lighthouse needs.
+
 #ifndef STAYLINE_CLIENT_ENDPOINT_H_
 #define STAYLINE_CLIENT_ENDPOINT_H_
 

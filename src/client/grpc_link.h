@@ -1,3 +1,5 @@
+// The Link of production. The tests have one that stays in the process.
+
 #ifndef STAYLINE_CLIENT_GRPC_LINK_H_
 #define STAYLINE_CLIENT_GRPC_LINK_H_
 

@@ -1,3 +1,6 @@
+// Versions and quorum ids in Protobuf, for the lighthouse's messages, the shards' and the state's
+// manifests.
+
 #ifndef STAYLINE_CODEC_VERSION_H_
 #define STAYLINE_CODEC_VERSION_H_
 

@@ -1,3 +1,5 @@
+// The copy that the host backend makes into and out of shared memory.
+
 #ifndef STAYLINE_DEVICE_COPY_H_
 #define STAYLINE_DEVICE_COPY_H_
 

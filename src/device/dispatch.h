@@ -1,3 +1,5 @@
+// From a DType at run time to a template's instance, for the arithmetic on the host.
+
 #ifndef STAYLINE_DEVICE_DISPATCH_H_
 #define STAYLINE_DEVICE_DISPATCH_H_
 

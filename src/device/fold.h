@@ -1,3 +1,5 @@
+// The vector code under reduce.h.
+
 #ifndef STAYLINE_DEVICE_FOLD_H_
 #define STAYLINE_DEVICE_FOLD_H_
 

@@ -1,3 +1,5 @@
+// How the backends tell the Manager's GpuWatch that a GPU may hang.
+
 #ifndef STAYLINE_DEVICE_HANG_H_
 #define STAYLINE_DEVICE_HANG_H_
 

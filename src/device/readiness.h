@@ -1,3 +1,5 @@
+// Orders an operation after the work that its caller has queued on a GPU.
+
 #ifndef STAYLINE_DEVICE_READINESS_H_
 #define STAYLINE_DEVICE_READINESS_H_
 

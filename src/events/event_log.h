@@ -1,3 +1,5 @@
+// Where a Manager's events go. docs/running.md has the format.
+
 #ifndef STAYLINE_EVENTS_EVENT_LOG_H_
 #define STAYLINE_EVENTS_EVENT_LOG_H_
 

@@ -1,3 +1,5 @@
+// The part of a Communicator that its threads and its backend's parts have in common.
+
 #ifndef STAYLINE_GROUP_COMMUNICATOR_STATE_H_
 #define STAYLINE_GROUP_COMMUNICATOR_STATE_H_
 

@@ -1,3 +1,5 @@
+// How both backends find out that ranks disagree about an operation.
+
 #ifndef STAYLINE_GROUP_DESCRIPTOR_H_
 #define STAYLINE_GROUP_DESCRIPTOR_H_
 

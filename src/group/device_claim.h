@@ -1,3 +1,5 @@
+// Outlasts a group's communicators, so that all of them use the same GPU.
+
 #ifndef STAYLINE_GROUP_DEVICE_CLAIM_H_
 #define STAYLINE_GROUP_DEVICE_CLAIM_H_
 

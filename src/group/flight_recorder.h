@@ -1,3 +1,5 @@
+// What CommunicatorState logs at a failure, and ProcessGroup::FlightRecord gives.
+
 #ifndef STAYLINE_GROUP_FLIGHT_RECORDER_H_
 #define STAYLINE_GROUP_FLIGHT_RECORDER_H_
 

@@ -1,3 +1,5 @@
+// The backends' side of stayline/work.h. Thread-safe.
+
 #ifndef STAYLINE_GROUP_PROMISE_H_
 #define STAYLINE_GROUP_PROMISE_H_
 

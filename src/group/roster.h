@@ -1,3 +1,6 @@
+// The members of a communicator, as its parts see them. It never changes, so any thread may read
+// it.
+
 #ifndef STAYLINE_GROUP_ROSTER_H_
 #define STAYLINE_GROUP_ROSTER_H_
 

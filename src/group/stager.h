@@ -1,3 +1,5 @@
+// The interface behind which a backend's buffers may be out of its reach. slices.h uses it.
+
 #ifndef STAYLINE_GROUP_STAGER_H_
 #define STAYLINE_GROUP_STAGER_H_
 

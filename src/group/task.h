@@ -1,3 +1,5 @@
+// From an Operation, as a user gives it, to what a Communicator starts.
+
 #ifndef STAYLINE_GROUP_TASK_H_
 #define STAYLINE_GROUP_TASK_H_
 

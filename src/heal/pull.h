@@ -1,3 +1,6 @@
+// The joiner's side of a heal, under Restoration. For the training thread; it starts one of its own
+// for each source.
+
 #ifndef STAYLINE_HEAL_PULL_H_
 #define STAYLINE_HEAL_PULL_H_
 

@@ -1,3 +1,5 @@
+// The holder's side of a heal, which a QuorumSession owns from the start of a step to its vote.
+
 #ifndef STAYLINE_HEAL_SOURCE_H_
 #define STAYLINE_HEAL_SOURCE_H_
 

@@ -1,3 +1,5 @@
+// From options to a connected Manager.
+
 #ifndef STAYLINE_MANAGER_CREATE_H_
 #define STAYLINE_MANAGER_CREATE_H_
 

@@ -1,3 +1,5 @@
+// Joins heal/transfer.h, which knows of no group, to the Manager's.
+
 #ifndef STAYLINE_MANAGER_GPU_LINK_H_
 #define STAYLINE_MANAGER_GPU_LINK_H_
 

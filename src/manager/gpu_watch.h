@@ -1,3 +1,5 @@
+// One of a ShardDriver's sources of events. Thread-safe.
+
 #ifndef STAYLINE_MANAGER_GPU_WATCH_H_
 #define STAYLINE_MANAGER_GPU_WATCH_H_
 

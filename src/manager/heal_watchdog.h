@@ -1,3 +1,5 @@
+// One of a QuorumSession's watches, on a thread of its own.
+
 #ifndef STAYLINE_MANAGER_HEAL_WATCHDOG_H_
 #define STAYLINE_MANAGER_HEAL_WATCHDOG_H_
 

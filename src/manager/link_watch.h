@@ -1,3 +1,5 @@
+// One of a QuorumSession's watches. Its owner starts and stops it from one thread at a time.
+
 #ifndef STAYLINE_MANAGER_LINK_WATCH_H_
 #define STAYLINE_MANAGER_LINK_WATCH_H_
 

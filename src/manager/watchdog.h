@@ -1,3 +1,5 @@
+// A ShardDriver's last resort, for when a call of the program's may never return.
+
 #ifndef STAYLINE_MANAGER_WATCHDOG_H_
 #define STAYLINE_MANAGER_WATCHDOG_H_
 

@@ -1,3 +1,5 @@
+// The caller's half of the handshake in handshake.h. For one thread.
+
 #ifndef STAYLINE_NET_CALL_H_
 #define STAYLINE_NET_CALL_H_
 

@@ -1,3 +1,5 @@
+// The parsed form of a handle, for Call and Listener.
+
 #ifndef STAYLINE_NET_CONTACT_H_
 #define STAYLINE_NET_CONTACT_H_
 

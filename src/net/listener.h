@@ -1,3 +1,5 @@
+// The answering half of the handshake in handshake.h. For one thread at a time.
+
 #ifndef STAYLINE_NET_LISTENER_H_
 #define STAYLINE_NET_LISTENER_H_
 

@@ -1,3 +1,5 @@
+// The library's only use of the socket calls, which it translates into Status.
+
 #ifndef STAYLINE_NET_SOCKET_H_
 #define STAYLINE_NET_SOCKET_H_
 

@@ -1,3 +1,5 @@
+// How each wait of this layer gets its deadline, and can be interrupted from another thread.
+
 #ifndef STAYLINE_NET_WAITER_H_
 #define STAYLINE_NET_WAITER_H_
 

@@ -1,3 +1,5 @@
+// The order of an epoch's samples, for SampleAssigner.
+
 #ifndef STAYLINE_SAMPLER_PERMUTATION_H_
 #define STAYLINE_SAMPLER_PERMUTATION_H_
 

@@ -1,3 +1,5 @@
+// The rules under Sampler. They need no Manager, so the simulator runs them too. For one thread.
+
 #ifndef STAYLINE_SAMPLER_SAMPLE_ASSIGNER_H_
 #define STAYLINE_SAMPLER_SAMPLE_ASSIGNER_H_
 

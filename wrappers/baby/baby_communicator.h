@@ -1,3 +1,5 @@
+// The Communicator of a ProcessGroupBaby. Thread-safe.
+
 #ifndef STAYLINE_WRAPPERS_BABY_BABY_COMMUNICATOR_H_
 #define STAYLINE_WRAPPERS_BABY_BABY_COMMUNICATOR_H_
 

@@ -1,3 +1,5 @@
+// A Baby group's hold on one child, from a ChildSpawner to a BabyCommunicator.
+
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_PROCESS_H_
 #define STAYLINE_WRAPPERS_BABY_CHILD_PROCESS_H_
 

@@ -1,3 +1,5 @@
+// Keeps a child ready, so that a Baby group's Configure need not wait for one to start.
+
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_SPAWNER_H_
 #define STAYLINE_WRAPPERS_BABY_CHILD_SPAWNER_H_
 

@@ -1,3 +1,5 @@
+// Keeps a BabyCommunicator from freeing memory that its child still maps.
+
 #ifndef STAYLINE_WRAPPERS_BABY_REGION_LEASES_H_
 #define STAYLINE_WRAPPERS_BABY_REGION_LEASES_H_
 

@@ -1,3 +1,6 @@
+// The host backend's transport interface, under Mesh and P2pEngine. Shared memory and sockets
+// implement it.
+
 #ifndef STAYLINE_BACKENDS_HOST_CHANNEL_H_
 #define STAYLINE_BACKENDS_HOST_CHANNEL_H_
 

@@ -1,3 +1,6 @@
+// The first half of each Configure, for both backends and for the Manager's votes: from handles to
+// connections.
+
 #ifndef STAYLINE_BACKENDS_HOST_CONNECTOR_H_
 #define STAYLINE_BACKENDS_HOST_CONNECTOR_H_
 

@@ -1,3 +1,6 @@
+// The host backend's Communicator, which the NCCL backend also uses to compare descriptors. Thread-
+// safe.
+
 #ifndef STAYLINE_BACKENDS_HOST_HOST_COMMUNICATOR_H_
 #define STAYLINE_BACKENDS_HOST_HOST_COMMUNICATOR_H_
 

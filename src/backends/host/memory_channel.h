@@ -1,3 +1,5 @@
+// The Channel between two ranks on one host.
+
 #ifndef STAYLINE_BACKENDS_HOST_MEMORY_CHANNEL_H_
 #define STAYLINE_BACKENDS_HOST_MEMORY_CHANNEL_H_
 

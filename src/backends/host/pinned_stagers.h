@@ -1,3 +1,5 @@
+// How the host backend gets at buffers that are on a GPU.
+
 #ifndef STAYLINE_BACKENDS_HOST_PINNED_STAGERS_H_
 #define STAYLINE_BACKENDS_HOST_PINNED_STAGERS_H_
 

@@ -1,3 +1,5 @@
+// The Channel between two ranks that share no memory.
+
 #ifndef STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
 #define STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
 

@@ -1,3 +1,5 @@
+// The GPU side of the NCCL backend's communicator, which gives it the operations. Thread-safe.
+
 #ifndef STAYLINE_BACKENDS_NCCL_ENGINE_H_
 #define STAYLINE_BACKENDS_NCCL_ENGINE_H_
 

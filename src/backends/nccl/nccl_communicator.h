@@ -1,3 +1,5 @@
+// The NCCL backend, as the wrappers open it. docs/architecture.md lists its parts.
+
 #ifndef STAYLINE_BACKENDS_NCCL_NCCL_COMMUNICATOR_H_
 #define STAYLINE_BACKENDS_NCCL_NCCL_COMMUNICATOR_H_
 

@@ -1,3 +1,5 @@
+// A wrapper around any ProcessGroup, under torchft's name. Thread-safe, as they all are.
+
 #ifndef STAYLINE_ERROR_SWALLOWING_PROCESS_GROUP_H_
 #define STAYLINE_ERROR_SWALLOWING_PROCESS_GROUP_H_
 

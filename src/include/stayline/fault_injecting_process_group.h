@@ -1,3 +1,5 @@
+// A wrapper around any ProcessGroup, for tests. Thread-safe, as they all are.
+
 #ifndef STAYLINE_FAULT_INJECTING_PROCESS_GROUP_H_
 #define STAYLINE_FAULT_INJECTING_PROCESS_GROUP_H_
 

@@ -1,3 +1,5 @@
+// The bridge from ProcessGroup to Manager. Any thread may call it while a step is open.
+
 #ifndef STAYLINE_MANAGED_PROCESS_GROUP_H_
 #define STAYLINE_MANAGED_PROCESS_GROUP_H_
 

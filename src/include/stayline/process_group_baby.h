@@ -1,3 +1,5 @@
+// The ProcessGroup to give a Manager where a backend cannot be trusted to abort. Thread-safe.
+
 #ifndef STAYLINE_INCLUDE_STAYLINE_PROCESS_GROUP_BABY_H_
 #define STAYLINE_INCLUDE_STAYLINE_PROCESS_GROUP_BABY_H_
 

@@ -1,3 +1,5 @@
+// The ProcessGroup for a single process, and for tests. Thread-safe.
+
 #ifndef STAYLINE_PROCESS_GROUP_DUMMY_H_
 #define STAYLINE_PROCESS_GROUP_DUMMY_H_
 

@@ -1,3 +1,5 @@
+// The ProcessGroup that most programs use, with a Manager or without. Thread-safe.
+
 #ifndef STAYLINE_PROCESS_GROUP_WRAPPER_H_
 #define STAYLINE_PROCESS_GROUP_WRAPPER_H_
 

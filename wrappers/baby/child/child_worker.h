@@ -1,3 +1,5 @@
+// The body of stayline-baby: the far end of a BabyCommunicator.
+
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_CHILD_WORKER_H_
 #define STAYLINE_WRAPPERS_BABY_CHILD_CHILD_WORKER_H_
 

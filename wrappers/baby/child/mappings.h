@@ -1,3 +1,5 @@
+// How a ChildWorker gets at the buffers that its parent shares.
+
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_MAPPINGS_H_
 #define STAYLINE_WRAPPERS_BABY_CHILD_MAPPINGS_H_
 
