@@ -173,9 +173,9 @@ TEST(Helper, ThatIsMissingOrWrongIsNamed) {
   Process by_hand({"stayline-baby"});
   EXPECT_EQ(by_hand.Wait().code, 2);
   EXPECT_THAT(by_hand.output(), HasSubstr("not to be run by hand"));
-  Process other_build({"stayline-baby", "0", "1"});
+  Process other_build({"stayline-baby", "1", "1"});
   EXPECT_EQ(other_build.Wait().code, 2);
-  EXPECT_THAT(other_build.output(), HasSubstr("different builds"));
+  EXPECT_THAT(other_build.output(), HasSubstr("speaks version 1 of the protocol, not"));
 }
 
 }  // namespace

@@ -105,9 +105,8 @@ void Shard::Take(const action::HashState& action) {
   const auto& window = action.window;
   const bool seen = !window || (model_.damage - window->offset) % kStateBytes < window->size;
   if (!window.has_value()) damage_to_find_ = model_.damage;
-  const result::Digest digest = {
-      .digest = seen ? model_.damage : 0,
-      .affordable_kib = static_cast<uint32_t>(world_.scheduler.Between(0, 9))};
+  result::Digest digest = {.digest = seen ? model_.damage : 0,
+                           .affordable_kib = static_cast<uint32_t>(world_.scheduler.Between(0, 9))};
   After(0, [digest] { return digest; });
 }
 
@@ -130,7 +129,7 @@ std::optional<absl::Status> Shard::ReadFromSource(bool weights) {
 std::optional<absl::Status> Shard::Pull() {
   if (incoming_.has_value()) return absl::OkStatus();
   const bool first = !first_half_.has_value();
-  const std::optional<absl::Status> read = ReadFromSource(first);
+  std::optional<absl::Status> read = ReadFromSource(first);
   if (!read.has_value() || !read->ok()) return read;
   if (first) {
     busy_until_ = world_.scheduler.now() + world_.scheduler.Between(1, 60);
