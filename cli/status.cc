@@ -63,7 +63,7 @@ absl::StatusOr<std::string> Status(const StatusFlags& flags) {
   auto& jobs = *status.mutable_jobs();
   if (!flags.job.empty()) {
     const auto other = [&](const JobStatus& job) { return job.name() != flags.job; };
-    jobs.erase(std::remove_if(jobs.begin(), jobs.end(), other), jobs.end());
+    jobs.erase(std::ranges::remove_if(jobs, other).begin(), jobs.end());
     if (jobs.empty()) {
       return Error(kBadArgument, "the lighthouse at ", address, " has no job '",
                    Printable(flags.job, kMaxNameBytes), "'");
