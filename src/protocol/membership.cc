@@ -134,8 +134,14 @@ void Membership::Withdraw(const absl::Status& reason) {
   Send(rules_.StopAsking());
 }
 
+void Membership::CountAttempt(bool succeeded) {
+  failures_in_a_row_ = succeeded ? 0 : failures_in_a_row_ + 1;
+  backed_off_ = false;
+}
+
+// Once for each failure. Replicas that slept again after each timeout might never all ask at once.
 void Membership::BackOff(const Then<>& then) {
-  if (failures_in_a_row_ <= kFreeFailures) return then();
+  if (failures_in_a_row_ <= kFreeFailures || std::exchange(backed_off_, true)) return then();
   const int doublings = std::min(failures_in_a_row_ - kFreeFailures, 9);
   sequence_.SleepUntil(sequence_.now() + absl::Milliseconds(1 << doublings), then);
 }

@@ -50,7 +50,7 @@ class Membership {
   bool TakeLostPeer() { return std::exchange(lost_peer_, false); }
 
   // Slows down a replica whose quorums keep failing, so that it does not flood the others.
-  void CountAttempt(bool succeeded) { failures_in_a_row_ = succeeded ? 0 : failures_in_a_row_ + 1; }
+  void CountAttempt(bool succeeded);
   void BackOff(const Then<>& then);
 
   void AwaitWelcome(absl::Duration timeout, const Then<absl::Status>& then);
@@ -86,6 +86,7 @@ class Membership {
   absl::Status interruption_;  // Of the present quorum.
   bool lost_peer_ = false;
   int failures_in_a_row_ = 0;
+  bool backed_off_ = false;  // Since the last of them.
   bool departed_ = false;
 };
 

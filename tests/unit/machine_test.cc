@@ -44,11 +44,19 @@ class Machine : public testing::Test {
     return std::get<Ready>(machine_.TakeEffects().messages.back());
   }
 
-  void CommitOneStepAlone() {
-    const Ready ready = Ask({.folders = {Folder::kJob, Folder::kRun}});
+  void Pass(absl::Duration time) {
+    now_.steady += time;
+    Add(machine_.OnWake(now_));
+  }
+
+  static Offer OfferAlone(const Ready& ready) {
     const Quorum quorum = {
         .id = {1, 1}, .version = *ready.version, .members = {{{"a"}, {Handles()}, true, true}}};
-    Hear(Offer{ready.sequence, std::make_shared<Quorum>(quorum)});
+    return {ready.sequence, std::make_shared<Quorum>(quorum)};
+  }
+
+  void CommitOneStepAlone() {
+    Hear(OfferAlone(Ask({.folders = {Folder::kJob, Folder::kRun}})));
     Tell(result::Checkpoints{});
     Tell(result::Done{});
     ASSERT_TRUE(Next<action::Return>()->step.has_value());
@@ -57,7 +65,7 @@ class Machine : public testing::Test {
     ASSERT_TRUE(Next<action::Return>()->outcome.committed);
   }
 
-  const Now now_;
+  Now now_;
   ReplicaMachine machine_{
       {.identity = {.replica = {"a"}, .standing = {.version = Version()}, .auto_saves = true},
        .timeout = absl::Seconds(10)},
@@ -79,6 +87,28 @@ TEST_F(Machine, StillAwaitsReplicaZeroAfterAProgramHasFoundNoFileOfItsOwn) {
 TEST_F(Machine, DoesNotAwaitReplicaZeroWithStepsOfItsOwn) {
   Tell(call::SetInitialStep{Step(5)});
   EXPECT_FALSE(Ask({.awaits_first_replica = true}).awaits_first);
+}
+
+TEST_F(Machine, BacksOffOnceForAFailureAndNotAgainAfterATimeout) {
+  Ready ready = Ask();
+  const auto asks = [&] {
+    const std::vector<Upward> sent = machine_.TakeEffects().messages;
+    const Ready* last = sent.empty() ? nullptr : std::get_if<Ready>(&sent.back());
+    if (last != nullptr) ready = *last;
+    return last != nullptr;
+  };
+  for (int failures = 1; failures <= 4; ++failures) {
+    Hear(OfferAlone(ready));
+    Tell(result::Checkpoints{});
+    Tell(result::Done{absl::UnavailableError("a peer is lost")});
+    ASSERT_EQ(asks(), failures < 4);
+  }
+  Pass(absl::Milliseconds(2));
+  ASSERT_TRUE(asks());
+  Pass(absl::Seconds(10));
+  EXPECT_THAT(Next<action::Return>()->status, Fails(kDeadline, "no quorum formed in time"));
+  Tell(call::Start{});
+  EXPECT_TRUE(asks());
 }
 
 TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
