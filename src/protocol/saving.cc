@@ -31,12 +31,24 @@ void Saving::SaveIfDue(const StepInfo& step, const Then<absl::Status>& then) {
   const std::optional<Step> needed = schedule_.OnStep(step, sequence_.wall_clock());
   if (!step.is_leader) return then(absl::OkStatus());
   if (!needed.has_value()) return SaveIfSound(sole_holder, then);
-  sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
-    const auto has_it = [&](Folder folder) {
-      return !found.In(folder).empty() && found.In(folder).front().step >= *needed;
-    };
-    if (std::ranges::none_of(folders_, has_it)) schedule_.Request();
+  FindWhole(*needed, [=, this](bool found) {
+    if (!found) schedule_.Request();
     SaveIfSound(sole_holder, then);
+  });
+}
+
+// A file of shard 0's does not show that its siblings lived to publish theirs.
+void Saving::FindWhole(Step from, const Then<bool>& then) {
+  sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
+    const auto folder = std::ranges::find_if(folders_, [&](Folder one) {
+      return !found.In(one).empty() && found.In(one).front().step >= from;
+    });
+    if (folder == folders_.end()) return then(false);
+    sequence_.Run(action::OpenCheckpoint{*folder, found.In(*folder).front()},
+                  [this, then](const result::Done& read) {
+                    sequence_.Do(action::Release{});
+                    then(read.status.ok());
+                  });
   });
 }
 

@@ -50,6 +50,8 @@ class Saving {
   void Invalidate() { saved_.clear(); }
 
  private:
+  // Whether a folder's newest checkpoint is of step `from` or later, and whole on all shards.
+  void FindWhole(Step from, const Then<bool>& then);
   void SaveIfSound(bool sole_holder, const Then<absl::Status>& then);
   void TryFolder(size_t index);
   void WriteTo(size_t index);

@@ -127,6 +127,23 @@ TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
   EXPECT_THAT(machine_.rules().dismissal(), Fails(absl::StatusCode::kInternal, "a bug"));
 }
 
+TEST_F(Machine, ASoleSurvivorSavesThoughSomeShardHasALaterFile) {
+  CommitOneStepAlone();
+  Quorum next = *machine_.rules().slot()->quorum;
+  next.id = {2, 2};
+  next.version = *machine_.rules().version();
+  next.save_step = next.version.step;
+  Hear(Revoked{{1, 1}, "a member is lost"});
+  Tell(call::Start{});
+  const Ready ready = std::get<Ready>(machine_.TakeEffects().messages.back());
+  Hear(Offer{ready.sequence, std::make_shared<Quorum>(next)});
+  Tell(result::Done{});
+  Tell(result::Checkpoints{.in_job_folder = {{Step(4)}}});
+  ASSERT_TRUE(Next<action::OpenCheckpoint>().has_value());
+  Tell(result::Done{absl::AbortedError("shard 1: it is missing")});
+  EXPECT_TRUE(Next<action::Capture>().has_value());
+}
+
 TEST_F(Machine, SavesNothingInTheMiddleOfAnUpdate) {
   CommitOneStepAlone();
   Tell(call::Abandon{absl::InternalError("a bug")});
