@@ -20,7 +20,7 @@
 namespace stayline {
 namespace {
 
-constexpr std::array kSignals = {SIGHUP, SIGINT, SIGTERM};
+constexpr std::array kSignals = {SIGHUP, SIGINT, SIGPIPE, SIGTERM};
 
 // What the handler uses, which may outlast the last watch.
 std::atomic<uint32_t> changes = 0;  // A futex.
@@ -28,6 +28,7 @@ std::atomic<pid_t> owner = 0;
 std::atomic<pid_t> owner_of_helper = 0;
 std::atomic<int> received = 0;
 std::atomic<bool> insisted = false;
+std::atomic<bool> output_lost = false;
 CtrlC ctrl_c;
 std::array<struct sigaction, SIGTERM + 1> previous;  // Written only while another is installed.
 std::array<std::atomic<bool>, SIGTERM + 1> passing_on;
@@ -55,6 +56,7 @@ void DiscardUnreadOutput() {
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
     pollfd output = {stream, POLLOUT};
     if (poll(&output, 1, 0) != 1 || (output.revents & (POLLERR | POLLHUP)) == 0) continue;
+    output_lost = true;
     const int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
     dup2(null, stream);
     close(null);
@@ -80,10 +82,13 @@ void PassOn(int signal, siginfo_t* info, void* context, bool may_end) {
 
 void OnSignal(int signal, siginfo_t* info, void* context) {
   const int saved = errno;
-  const bool ours = getpid() == owner;
+  bool ours = getpid() == owner;
+  if (ours) DiscardUnreadOutput();
+  // A launcher that dies closes the output at some time before or after its SIGTERM. Any other
+  // broken pipe is the program's own business.
+  ours &= signal != SIGPIPE || output_lost;
   const bool second = ours && signal == SIGINT && ctrl_c.OnSigint();
   if (ours) {
-    DiscardUnreadOutput();
     received = signal;
     if (second) insisted = true;
     Wake();

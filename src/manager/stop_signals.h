@@ -1,4 +1,5 @@
-// SIGTERM, SIGHUP and SIGINT, which ask a replica to drain.
+// SIGTERM, SIGHUP and SIGINT, which ask a replica to drain. So does a SIGPIPE for output that
+// nobody reads any more.
 
 #ifndef STAYLINE_MANAGER_STOP_SIGNALS_H_
 #define STAYLINE_MANAGER_STOP_SIGNALS_H_
@@ -40,7 +41,7 @@ bool RenewStopSignalWatch();
 bool IsDrainingForSignal();
 
 // For a process that helps a replica, such as a loader's worker, and has to last through its drain:
-// from now on it ends at SIGTERM only if that is from `replica`, and ignores the other two.
+// from now on it ends at SIGTERM only if that is from `replica`, and ignores the others.
 void LeaveStopSignalsTo(pid_t replica);
 
 }  // namespace stayline

@@ -162,6 +162,19 @@ TEST_F(Endings, ALauncherThatIsKilledStillHasItsTrainersSaveBeforeTheNextRunBegi
   run_->Wait();
 }
 
+TEST_F(Endings, ATrainerWhoseOutputIsClosedDrainsAndSaves) {
+  LaunchScript(R"({ "$WORKER" 10 -1 2>&1 & echo "pid $!" >&2; wait $!; } |
+                  { until [ -e "$GATE" ]; do sleep 0.01; done; exec <&-; echo "closed now"; })",
+               {"--replicas", "1", "--checkpoint_dir", saved_});
+  AwaitTraining(1);
+  std::ofstream(folder_ / "gate").close();
+  run_->AwaitOutput("[replica-0] closed ");
+  const pid_t trainer = std::stoi(run_->AwaitOutput("[replica-0] pid "));
+  kill(trainer, SIGPIPE);  // As its next line of output would bring.
+  Eventually("the trainer to end", [&] { return HasEnded(trainer); });
+  EXPECT_THAT(Must(checkpoint::Folder(saved_, {}).List()), testing::Not(IsEmpty()));
+}
+
 TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
   LaunchScript(R"("$WORKER" 10 -1 & echo "pids $! $PPID"; wait)", {"--checkpoint_dir", saved_});
   AwaitAll();
