@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
+#include <set>
 #include <utility>
 
 #include "cli/pipe.h"
@@ -18,7 +20,13 @@ namespace {
 // Above the descriptors that shell scripts use for themselves.
 constexpr int kLifelineFd = 100;
 
-std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& variables) {
+// The processes that a Child stands for.
+std::set<pid_t>& Unreaped() {
+  static auto* const pids = new std::set<pid_t>();
+  return *pids;
+}
+
+std::vector<std::string> EnvironmentWith(const Variables& variables) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
@@ -37,7 +45,8 @@ std::vector<char*> PointersTo(std::vector<std::string>& strings) {
 }
 
 // Runs between fork and exec, where the parent's other threads may hold any lock: no allocation.
-// posix_spawn would do all of this, except for tying the child's life to its parent's.
+// posix_spawn would do all of this, except for tying the child's life to its parent's. For a warm
+// start, warm/process_identity.py does the same.
 [[noreturn]] void BecomeChild(pid_t parent, char** argv, char** envp, int out, int err,
                               int lifeline, int report) {
   setsid();
@@ -62,30 +71,40 @@ std::vector<char*> PointersTo(std::vector<std::string>& strings) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
-    const std::vector<std::string>& command, const std::map<std::string, std::string>& variables) {
-  std::vector<std::string> arguments = command;
-  std::vector<std::string> environment = EnvironmentWith(variables);
-  std::vector<char*> argv = PointersTo(arguments);
-  std::vector<char*> envp = PointersTo(environment);
+absl::StatusOr<std::unique_ptr<Child>> Child::Create(Start start) {
   ASSIGN_OR_RETURN(Pipe out, Pipe::Open());
   ASSIGN_OR_RETURN(Pipe err, Pipe::Open());
   ASSIGN_OR_RETURN(Pipe lifeline, Pipe::Open());
-  ASSIGN_OR_RETURN(Pipe report, Pipe::Open());
-
-  const pid_t parent = getpid();
-  const pid_t pid = fork();
-  if (pid < 0) return ErrnoError("cannot start a process", errno);
-  if (pid == 0) {
-    BecomeChild(parent, argv.data(), envp.data(), out.writer.get(), err.writer.get(),
-                lifeline.reader.get(), report.writer.get());
-  }
+  ASSIGN_OR_RETURN(const pid_t pid,
+                   start({out.writer.get(), err.writer.get(), lifeline.reader.get()}));
   std::unique_ptr<Child> child(new Child());
   ASSIGN_OR_RETURN(child->handle_, AdoptChild(pid));
   child->pid_ = pid;
   child->out_ = std::move(out.reader);
   child->err_ = std::move(err.reader);
   child->lifeline_ = std::move(lifeline.writer);
+  Unreaped().insert(pid);
+  return child;
+}
+
+absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(const std::vector<std::string>& command,
+                                                    const Variables& variables) {
+  std::vector<std::string> arguments = command;
+  std::vector<std::string> environment = EnvironmentWith(variables);
+  std::vector<char*> argv = PointersTo(arguments);
+  std::vector<char*> envp = PointersTo(environment);
+  ASSIGN_OR_RETURN(Pipe report, Pipe::Open());
+  const auto start = [&](const Ends& ends) -> absl::StatusOr<pid_t> {
+    const pid_t parent = getpid();
+    const pid_t pid = fork();
+    if (pid < 0) return ErrnoError("cannot start a process", errno);
+    if (pid == 0) {
+      BecomeChild(parent, argv.data(), envp.data(), ends.out, ends.err, ends.lifeline,
+                  report.writer.get());
+    }
+    return pid;
+  };
+  ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Create(start));
 
   // A successful exec closes the pipe with nothing in it.
   report.writer = Fd();
@@ -95,6 +114,23 @@ absl::StatusOr<std::unique_ptr<Child>> Child::Spawn(
     return ErrnoError(absl::StrCat("cannot run '", command[0], "'"), error);
   }
   return child;
+}
+
+// Only for so long, or what the replicas leave behind would be the launcher's and not init's.
+absl::StatusOr<std::unique_ptr<Child>> Child::Adopt(Start start) {
+  if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) return ErrnoError("cannot adopt a process", errno);
+  absl::StatusOr<std::unique_ptr<Child>> child = Create(start);
+  prctl(PR_SET_CHILD_SUBREAPER, 0);
+  return child;
+}
+
+void Child::ReapStrays() {
+  for (;;) {
+    siginfo_t ended = {};
+    waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT);
+    if (ended.si_pid == 0 || Unreaped().contains(ended.si_pid)) return;
+    waitpid(ended.si_pid, nullptr, 0);
+  }
 }
 
 Child::~Child() { Reap(); }
@@ -109,7 +145,7 @@ ExitStatus Child::Reap() {
   handle_.Kill();
   Signal(SIGKILL);
   status_ = handle_.Reap().value_or(ExitStatus());
-  pid_ = 0;
+  Unreaped().erase(std::exchange(pid_, 0));
   return status_;
 }
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 #include "base/exit_status.h"
@@ -18,13 +19,28 @@
 
 namespace stayline::cli {
 
+using Variables = std::map<std::string, std::string>;
+
 // A process in a session of its own, with its output in pipes. Nothing of its process group
 // outlives this object. If this process is killed, the group gets SIGTERM.
 class Child {
  public:
   // Looks the program up in PATH. `variables` are added to this process's environment.
-  static absl::StatusOr<std::unique_ptr<Child>> Spawn(
-      const std::vector<std::string>& command, const std::map<std::string, std::string>& variables);
+  static absl::StatusOr<std::unique_ptr<Child>> Spawn(const std::vector<std::string>& command,
+                                                      const Variables& variables);
+
+  // The new process's ends of the pipes, as descriptors of this process.
+  struct Ends {
+    int out;
+    int err;
+    int lifeline;
+  };
+  using Start = absl::FunctionRef<absl::StatusOr<pid_t>(const Ends&)>;
+  // For a process that a descendant forks. `start` returns it once it is an orphan, and has set
+  // itself up as Spawn would have.
+  static absl::StatusOr<std::unique_ptr<Child>> Adopt(Start start);
+  // Reaps other orphans that happened to come to this process during an Adopt, if they have ended.
+  static void ReapStrays();
 
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
@@ -45,6 +61,7 @@ class Child {
 
  private:
   Child() = default;
+  static absl::StatusOr<std::unique_ptr<Child>> Create(Start start);
 
   pid_t pid_ = 0;  // 0 once reaped.
   ExitStatus status_;

@@ -1,14 +1,16 @@
-// stayline: runs jobs, looks at them, and drains or kills their replicas.
+// stayline: runs jobs, looks at them, drains or kills their replicas, and exports checkpoints.
 
 #include <cstdlib>
 #include <iostream>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "cli/dismiss.h"
+#include "cli/export.h"
 #include "cli/run.h"
 #include "cli/status.h"
 
@@ -79,6 +81,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       ->check(CLI::Range(1, protocol::kMaxShards).description(""));
   run->add_flag("--share_gpus,--share-gpus", flags.share_gpus,
                 "Every replica sees all GPUs; by default they are divided among the replicas");
+  run->add_flag("--cold_restarts,--cold-restarts", flags.cold_restarts,
+                "Keep no process ready that has imported PyTorch; each restart imports it again");
   run->add_option("--max_replicas,--max-replicas", flags.max_replicas,
                   "Train with at most this many, and keep the rest as spares")
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));
@@ -106,7 +110,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   lighthouse::AddHttpFlag(*run, flags.http_bind);
   run->get_option("--min_replicas")->envname(kMinReplicasVariable);
   // These belong to a lighthouse, so they cannot apply to one that is already running.
-  lighthouse->excludes("--join_timeout_ms", "--heartbeat_timeout_ms", "--http_bind");
+  lighthouse->excludes("--join_timeout_ms", "--heartbeat_timeout_ms", "--least_patience_ms",
+                       "--http_bind");
   run->add_option("command", flags.command, "The program and its arguments, after --")->required();
   run->positionals_at_end();
   return run;
@@ -148,6 +153,9 @@ int Main(int argc, char** argv) {
   AddDismiss(app, "drain", "Have replicas leave at a step boundary", dismiss_flags)
       ->add_flag("--force", dismiss_flags.force, "Even if the job's state is lost with them");
   const CLI::App* kill = AddDismiss(app, "kill", "End replicas at once", dismiss_flags);
+  const CLI::App* exports = app.add_subcommand("export", "List a checkpoint, or write out a part");
+  if (argc > 1 && exports->check_name(argv[1]))
+    return Fail(Export(std::span(argv, argc).subspan(2)));
   CLI11_PARSE(app, argc, argv);
 
   if (app.get_subcommands().empty()) {

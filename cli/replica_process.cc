@@ -16,8 +16,6 @@
 namespace stayline::cli {
 namespace {
 
-using Variables = std::map<std::string, std::string>;
-
 constexpr absl::Duration kTimeToTidyUp = absl::Seconds(5);
 constexpr absl::Duration kLookEvery = absl::Milliseconds(100);
 
@@ -75,7 +73,12 @@ absl::StatusOr<std::unique_ptr<ReplicaProcess>> ReplicaProcess::Begin(
       variables["RANK"] = variables["LOCAL_RANK"] = variables["ROLE_RANK"] = absl::StrCat(shard);
     }
     const std::string label = shards == 1 ? name.text : absl::StrCat(name.text, "/", shard);
-    ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Spawn(options.command, variables));
+    std::unique_ptr<Child> child =
+        context.fork_server == nullptr ? nullptr : context.fork_server->Fork(variables);
+    running->warm_ |= child != nullptr;
+    if (child == nullptr) {
+      ASSIGN_OR_RETURN(child, Child::Spawn(options.command, variables));
+    }
     running->processes_.push_back({label, std::move(child), TracebackFilter(context.shown)});
     running->Relay(running->processes_.back());
   }

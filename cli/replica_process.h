@@ -11,7 +11,6 @@
 
 #include <csignal>
 #include <list>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -22,6 +21,7 @@
 #include "absl/time/time.h"
 #include "cli/child.h"
 #include "cli/console.h"
+#include "cli/fork_server.h"
 #include "cli/pipe.h"
 #include "cli/tracebacks.h"
 
@@ -32,7 +32,7 @@ namespace stayline::cli {
 
 struct ReplicaProcessOptions {
   std::vector<std::string> command;
-  std::map<std::string, std::string> variables;
+  Variables variables;
   // If set, each process gets torchrun's variables.
   std::optional<int> shards;
   // From SIGTERM to SIGKILL, for trainers and for all else.
@@ -47,6 +47,7 @@ class ReplicaProcess {
     const StatusPage& page;
     Console& console;
     ShownTracebacks& shown;
+    ForkServer* fork_server;  // Null for a cold start.
   };
 
   // `restarts` incarnations came before this one.
@@ -59,6 +60,10 @@ class ReplicaProcess {
   ~ReplicaProcess() { SignalAll(SIGKILL); }
 
   absl::Time begun_at() const { return begun_at_; }
+  // Whether the fork server has started any of its processes.
+  bool warm() const { return warm_; }
+  // One of its processes, unless it is over.
+  pid_t pid() const { return processes_.front().child->pid(); }
 
   // Appends what to poll, and says until when; and deals with what poll has said of that, taking it
   // off `polled`.
@@ -106,6 +111,7 @@ class ReplicaProcess {
   const absl::Duration grace_period_;
   const absl::Duration short_grace_period_;
   const absl::Time begun_at_;
+  bool warm_ = false;
   std::list<Process> processes_;  // Those that still run.
 
   // While it is being stopped.

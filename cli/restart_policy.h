@@ -34,7 +34,7 @@ class RestartPolicy {
 
   Decision OnDeath(const Death& death);
 
-  int fruitless_lives() const { return fruitless_; }
+  int fruitless_starts() const { return fruitless_; }
   // How far the job was when the first of those ended.
   int64_t failing_since() const { return failing_since_; }
 

@@ -103,19 +103,20 @@ absl::StatusOr<lighthouse::Lighthouse> StartLighthouse(const RunFlags& flags) {
 
 // All that can be checked before anything is started.
 absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthouse) {
-  SupervisorOptions options = {.running = {.command = flags.command, .shards = flags.shards},
+  SupervisorOptions options = {.each = {.command = flags.command, .shards = flags.shards},
                                .max_kills = flags.max_kills};
   options.join_timeout = flags.settings.join_timeout;
+  options.warm_restarts = !flags.cold_restarts;
   // Asked for in so many words, a drain may also be that of a trainer which the launcher cannot
   // see.
   ASSIGN_OR_RETURN(const std::optional<bool> drains,
                    Switch(flags.drain_on_sigterm, kDrainVariable));
-  ReplicaProcessOptions& running = options.running;
-  running.grace_period = drains != false ? kGracePeriod : kShortGracePeriod;
-  running.short_grace_period = drains == true ? kGracePeriod : kShortGracePeriod;
+  ReplicaProcessOptions& each = options.each;
+  each.grace_period = drains != false ? kGracePeriod : kShortGracePeriod;
+  each.short_grace_period = drains == true ? kGracePeriod : kShortGracePeriod;
   if (!flags.grace_period.empty()) {
-    ASSIGN_OR_RETURN(running.grace_period, ParseDuration("--grace_period", flags.grace_period));
-    running.short_grace_period = running.grace_period;
+    ASSIGN_OR_RETURN(each.grace_period, ParseDuration("--grace_period", flags.grace_period));
+    each.short_grace_period = each.grace_period;
   }
   if (own_lighthouse) {
     // Under a shared lighthouse, other machines may bring more replicas.
@@ -137,22 +138,22 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
   }
   const std::string job = Setting(flags.job, kJobVariable, "default");
   RETURN_IF_ERROR(CheckName("job's name", job));
-  options.running.variables = {{kJobVariable, job},
-                               {kRunIdVariable, Setting("", kRunIdVariable, RandomHex(8))},
-                               {kMinReplicasVariable, absl::StrCat(flags.settings.min_replicas)},
-                               {"PYTHONUNBUFFERED", "1"}};
-  RETURN_IF_ERROR(PassOn(flags, options.running.variables));
+  options.each.variables = {{kJobVariable, job},
+                            {kRunIdVariable, Setting("", kRunIdVariable, RandomHex(8))},
+                            {kMinReplicasVariable, absl::StrCat(flags.settings.min_replicas)},
+                            {"PYTHONUNBUFFERED", "1"}};
+  RETURN_IF_ERROR(PassOn(flags, options.each.variables));
   if (!flags.share_gpus) {
     ASSIGN_OR_RETURN(GpuPlan gpus, DivideGpus(flags.replicas, flags.shards.value_or(1)));
     options.gpus = std::move(gpus.parts);
-    if (!gpus.shortage.empty()) running.variables[kGpuShortageVariable] = gpus.shortage;
+    if (!gpus.shortage.empty()) each.variables[kGpuShortageVariable] = gpus.shortage;
   }
   return options;
 }
 
 // The launchers of a job on several machines may have one run id and one home.
 std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
-  const std::string& id = options.running.variables.at(kRunIdVariable);
+  const std::string& id = options.each.variables.at(kRunIdVariable);
   return shares_job ? absl::StrCat(id, "-", options.replicas[0].text) : id;
 }
 
@@ -167,7 +168,7 @@ absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::stri
 // Starts or finds the lighthouse, and runs the replicas.
 absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
                                SupervisorOptions options, Console& console) {
-  const std::string job = options.running.variables[kJobVariable];
+  const std::string job = options.each.variables[kJobVariable];
   std::optional<lighthouse::Lighthouse> own;
   wire::JobStatus before;
   if (address.empty()) {
@@ -175,12 +176,12 @@ absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
     address = own->address().ToString();
     // Those are for some other lighthouse: this one is on loopback, and has no certificate.
     for (const char* variable : {kTlsCaVariable, kTlsCertVariable, kTlsKeyVariable}) {
-      options.running.variables[variable] = "";
+      options.each.variables[variable] = "";
     }
   } else {
     ASSIGN_OR_RETURN(before, AskAbout(job, address, kLighthousePatience));
   }
-  options.running.variables[kLighthouseVariable] = address;
+  options.each.variables[kLighthouseVariable] = address;
   options.ask_lighthouse = [&]() -> absl::StatusOr<bool> {
     const absl::StatusOr<wire::JobStatus> now = AskAbout(job, address, absl::Seconds(1));
     if (!now.ok()) return own.has_value() ? absl::StatusOr<bool>(false) : now.status();
@@ -198,7 +199,7 @@ absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
 absl::StatusOr<int> Run(const RunFlags& flags) {
   const std::string address = Setting(flags.lighthouse, kLighthouseVariable);
   ASSIGN_OR_RETURN(SupervisorOptions options, Plan(flags, address.empty()));
-  std::map<std::string, std::string>& variables = options.running.variables;
+  std::map<std::string, std::string>& variables = options.each.variables;
   RunFacts run = {.arguments = flags.arguments,
                   .resumed = !flags.resume.empty(),
                   .shares_job = !address.empty()};

@@ -20,6 +20,7 @@ struct RunFlags {
   int replicas = 1;
   std::optional<int> shards;
   bool share_gpus = false;
+  bool cold_restarts = false;
   int max_replicas = 0;
   std::string lighthouse;
   std::string http_bind;

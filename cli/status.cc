@@ -42,6 +42,11 @@ std::string AsText(const JobStatus& job) {
         absl::StrCat(replica.silent_ms(), " ms ago"));
   }
   for (const ReplicaStatus& replica : job.replicas()) {
+    if (replica.has_slowdown()) {
+      absl::StrAppendFormat(&text,
+                            "  %s is a straggler: it takes %.1f times as long as the others\n",
+                            replica.name(), replica.slowdown());
+    }
     if (replica.reason().empty()) continue;
     absl::StrAppend(&text, "  ", replica.name(), " is on standby: ", replica.reason(), "\n");
   }

@@ -15,6 +15,7 @@
 
 #include "absl/time/clock.h"
 #include "cli/detach.h"
+#include "cli/fork_server.h"
 #include "cli/gpus.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
@@ -44,19 +45,20 @@ constexpr absl::Duration kTimeToHearOfFinish = absl::Seconds(5);
 struct Slot {
   ReplicaName name;
   StatusPage page;
-  std::unique_ptr<ReplicaProcess> running = {};
-  int lives = 0;
+  std::unique_ptr<ReplicaProcess> process = {};
+  int starts = 0;
   int64_t commits_before = 0;  // Those of earlier incarnations.
   std::optional<absl::Time> killed_at =
       {};  // If --kill_every has ended that, on the events' clock.
   absl::Time start_at = absl::InfiniteFuture();  // Of the next incarnation, if one is due.
+  bool start_cold = false;  // For the next incarnation. One that runs has been killed for that.
   RestartPolicy policy = {};
   absl::Time failing_since = {};  // When the first of its fruitless incarnations began.
   std::pair<std::string, int64_t> bug =
       {};  // The exception that ended its last incarnation, and the step.
   int deaths_by_bug = 0;
 
-  bool active() const { return running != nullptr || start_at != absl::InfiniteFuture(); }
+  bool active() const { return process != nullptr || start_at != absl::InfiniteFuture(); }
   bool past_finish() const { return page->stage >= Stage::kFinished; }
 };
 
@@ -76,6 +78,7 @@ class Supervisor {
       ASSIGN_OR_RETURN(StatusPage page, StatusPage::Create());
       slots_.push_back({name, std::move(page)});
     }
+    ASSIGN_OR_RETURN(fork_server_, ForkServer::Create(options_.each.command, CommonVariables()));
     kill_at_ = SteadyNow() + options_.kill_every;
     for (Slot& slot : slots_) RETURN_IF_ERROR(Start(slot));
     while (std::ranges::any_of(slots_, &Slot::active)) {
@@ -83,17 +86,28 @@ class Supervisor {
       if (SteadyNow() >= tick_at_) OnTick();
       InjectFault();
       for (Slot& slot : slots_) Restart(slot);
+      RedoMismatched();
     }
     if (!run_.finished && run_.signal == 0) AskLighthouse();
     return Conclude();
   }
 
  private:
-  absl::Status Start(Slot& slot) {
-    ReplicaProcessOptions options = options_.running;
+  Variables CommonVariables() const {
+    Variables variables = options_.each.variables;
     // A path, unlike an inherited descriptor, survives a wrapper script that closes those.
-    options.variables[kLauncherPipeVariable] =
+    variables[kLauncherPipeVariable] =
         absl::StrCat("/proc/", getpid(), "/fd/", event_pipe_.writer.get());
+    // OpenMP's threads spin, and each process would start one for every core.
+    if (slots_.size() * options_.each.shards.value_or(1) > 1) {
+      variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
+    }
+    return variables;
+  }
+
+  absl::Status Start(Slot& slot) {
+    ReplicaProcessOptions options = options_.each;
+    options.variables = CommonVariables();
     // The names by which scripts that were written for torchft split their data.
     options.variables["REPLICA_GROUP_ID"] =
         Setting("", "REPLICA_GROUP_ID", absl::StrCat(&slot - slots_.data()));
@@ -102,14 +116,26 @@ class Supervisor {
     if (!options_.gpus.empty()) {
       options.variables[kVisibleGpusVariable] = options_.gpus[&slot - slots_.data()];
     }
-    // OpenMP's threads spin, and each process would start one for every core.
-    if (slots_.size() * options.shards.value_or(1) > 1) {
-      options.variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
-    }
     slot.commits_before = slot.page->commits;
-    ASSIGN_OR_RETURN(slot.running, ReplicaProcess::Begin(slot.name, options, slot.lives++,
-                                                         {slot.page, console_, shown_}));
+    ForkServer* const server = std::exchange(slot.start_cold, false) ? nullptr : fork_server_.get();
+    ASSIGN_OR_RETURN(slot.process, ReplicaProcess::Begin(slot.name, options, slot.starts++,
+                                                         {slot.page, console_, shown_, server}));
     return absl::OkStatus();
+  }
+
+  // A fork whose imports would have gone otherwise is killed, and that is not counted as a death.
+  // But one that has trained may be the last to hold the state.
+  void RedoMismatched() {
+    for (const ReplicaName& name : fork_server_->TakeMismatched()) {
+      const auto slot = std::ranges::find(slots_, name, &Slot::name);
+      if (slot == slots_.end() || slot->process == nullptr || !slot->process->warm()) continue;
+      if (stopping_ || slot->page->commits > slot->commits_before || slot->past_finish()) {
+        LogWarning(name.text, " goes on with the modules that the fork server has imported");
+        continue;
+      }
+      slot->start_cold = true;
+      slot->process->SignalAll(SIGKILL);
+    }
   }
 
   // A restart that fails, as when memory is short, is one more death; the others go on.
@@ -125,23 +151,25 @@ class Supervisor {
   // Sleeps until something happens or is due, and deals with what has happened.
   void AwaitNews() {
     std::vector<pollfd> fds = {{signals_.get(), POLLIN}, {events_.fd(), POLLIN}};
+    fork_server_->Watch(fds);
     // A kill that is overdue waits for an event that makes it safe.
     absl::Time wake_at = std::min(tick_at_, kill_at_ > SteadyNow() ? kill_at_ : tick_at_);
     for (const Slot& slot : slots_) {
       wake_at =
-          std::min(wake_at, slot.running != nullptr ? slot.running->Watch(fds) : slot.start_at);
+          std::min(wake_at, slot.process != nullptr ? slot.process->Watch(fds) : slot.start_at);
     }
     net::PollUntil(fds, wake_at);
 
     if (fds[0].revents != 0) OnSignal();
     if (fds[1].revents != 0) ReadEvents();
     std::span<const pollfd> polled = std::span(fds).subspan(2);
+    fork_server_->OnPolled(polled);
     for (const Slot& slot : slots_) {
-      if (slot.running != nullptr) slot.running->OnPolled(polled);
+      if (slot.process != nullptr) slot.process->OnPolled(polled);
     }
     ReadPages();
     for (Slot& slot : slots_) {
-      if (slot.running != nullptr && slot.running->over()) OnExit(slot);
+      if (slot.process != nullptr && slot.process->over()) OnExit(slot);
     }
   }
 
@@ -167,7 +195,7 @@ class Supervisor {
     stopping_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
-      if (slot.running != nullptr && !record_.KnowsOfStop(slot.name)) slot.running->Stop();
+      if (slot.process != nullptr && !record_.KnowsOfStop(slot.name)) slot.process->Stop();
     }
   }
 
@@ -178,7 +206,7 @@ class Supervisor {
     if (signal == SIGINT && ctrl_c_.OnSigint()) {
       LogWarning("killing the replicas");
       for (const Slot& slot : slots_) {
-        if (slot.running != nullptr) slot.running->SignalAll(SIGKILL);
+        if (slot.process != nullptr) slot.process->SignalAll(SIGKILL);
       }
     }
     if (run_.signal != 0) return;
@@ -192,7 +220,7 @@ class Supervisor {
     stopping_ = true;
     for (Slot& slot : slots_) {
       slot.start_at = absl::InfiniteFuture();
-      if (slot.running != nullptr) slot.running->Stop();
+      if (slot.process != nullptr) slot.process->Stop();
     }
   }
 
@@ -211,16 +239,24 @@ class Supervisor {
       GiveUpJob("it was to start from the state of " + slots_[0].name.text);
     }
     ReadPages();
-    if (!run_.finished) return;
+    Child::ReapStrays();
+    if (!run_.finished) return PrepareForRestarts();
     for (const Slot& slot : slots_) {
-      if (slot.running == nullptr) continue;
-      slot.running->SignalAll(SIGCONT);
+      if (slot.process == nullptr) continue;
+      slot.process->SignalAll(SIGCONT);
       // One that is past the finish may be writing the result. Of one in a container nothing is
       // known.
       if (slot.past_finish() || !seen_manager() || now < finished_at_ + kTimeToHearOfFinish)
         continue;
       LogWarning("killing ", slot.name.text, ", as the job has finished without it");
-      slot.running->SignalAll(SIGKILL);
+      slot.process->SignalAll(SIGKILL);
+    }
+  }
+
+  void PrepareForRestarts() {
+    if (!options_.warm_restarts || stopping_) return;
+    for (const Slot& slot : slots_) {
+      if (slot.process != nullptr) fork_server_->StartIfUsefulFor(slot.process->pid());
     }
   }
 
@@ -237,16 +273,25 @@ class Supervisor {
   }
 
   void OnExit(Slot& slot) {
-    const std::unique_ptr<ReplicaProcess> running = std::move(slot.running);
+    const std::unique_ptr<ReplicaProcess> process = std::move(slot.process);
     const std::optional<absl::Time> killed_at = std::exchange(slot.killed_at, std::nullopt);
-    const ExitStatus status = running->ending();
+    const ExitStatus status = process->ending();
     ReadEvents();
+    if (slot.start_cold && !killed_at.has_value()) {
+      record_.OnCleanExit(slot.name);
+      --slot.starts;
+      if (!stopping_) slot.start_at = SteadyNow();
+      return;
+    }
+    // In case that is the fork's fault.
+    slot.start_cold |= process->warm() && status.signal != SIGKILL && seen_manager() &&
+                       slot.page->stage == Stage::kNoManager;
     const std::string& detail =
-        running->exception().empty() ? running->last_words() : running->exception();
-    const std::string death = absl::StrCat(running->DescribeExit(), detail.empty() ? "" : ": ",
+        process->exception().empty() ? process->last_words() : process->exception();
+    const std::string death = absl::StrCat(process->DescribeExit(), detail.empty() ? "" : ": ",
                                            Printable(detail, kMaxReasonBytes));
     if (IsFailure(status) && slot.page->stage == Stage::kFinished) {
-      LogWarning(running->DescribeExit(), " after the job had finished");
+      LogWarning(process->DescribeExit(), " after the job had finished");
       if (run_.failure_after_finish.empty()) run_.failure_after_finish = death;
     }
     run_.drained |= IsDrained(status);
@@ -259,25 +304,25 @@ class Supervisor {
     if (killed_at.has_value()) {
       slot.start_at = SteadyNow();
     } else if (slot.page->trial.exchange(false) && slot.page->open) {
-      LogWarning(running->DescribeExit(), " in a trial of some samples; restarting it");
+      LogWarning(process->DescribeExit(), " in a trial of some samples; restarting it");
       for (Slot& any : slots_) any.deaths_by_bug = 0;
       slot.start_at = SteadyNow();
     } else if (status.signal != SIGKILL && !AskLighthouse()) {
-      LogWarning(running->DescribeExit(), " while the lighthouse is away; restarting it in 1s");
+      LogWarning(process->DescribeExit(), " while the lighthouse is away; restarting it in 1s");
       slot.start_at = SteadyNow() + kTick;
     } else {
-      PlanRestart(slot, death, Diagnose(slot, *running), running->begun_at());
+      PlanRestart(slot, death, Diagnose(slot, *process), process->begun_at());
     }
   }
 
-  Death Diagnose(Slot& slot, const ReplicaProcess& running) const {
-    const std::string& exception = running.exception();
+  Death Diagnose(Slot& slot, const ReplicaProcess& process) const {
+    const std::string& exception = process.exception();
     const bool is_bug = !exception.empty() && !MayPass(exception);
     // A single shard's exceptions from among the samples do not end it.
-    const bool typo = IsTypo(exception) && options_.running.shards.value_or(1) == 1;
+    const bool typo = IsTypo(exception) && options_.each.shards.value_or(1) == 1;
     const auto bug = std::pair(is_bug ? exception : "", slot.page->held.load());
     slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
-    const ExitStatus& status = running.ending();
+    const ExitStatus& status = process.ending();
     return {.cause = status.signal == SIGKILL ? "" : status.ToString() + exception,
             .is_bug = is_bug,
             .among_samples = slot.page->open && slot.page->searchable && !typo,
@@ -304,7 +349,7 @@ class Supervisor {
   void PlanRestart(Slot& slot, const std::string& obituary, Death death, absl::Time begun_at) {
     death.job_step = furthest();
     const RestartPolicy::Decision decision = slot.policy.OnDeath(death);
-    if (slot.policy.fruitless_lives() <= 1) slot.failing_since = begun_at;
+    if (slot.policy.fruitless_starts() <= 1) slot.failing_since = begun_at;
     if (death.is_bug && EndsEveryReplica(slot)) {
       return GiveUpJob("every replica has failed with " + slot.bug.first);
     }
@@ -319,7 +364,7 @@ class Supervisor {
     LogWarning(obituary, "; giving up on it, as it keeps failing without getting any further");
     if (run_.failure.empty()) run_.failure = obituary;
     if (&slot == slots_.data()) {
-      const auto fails = [](const Slot& any) { return any.policy.fruitless_lives() > 1; };
+      const auto fails = [](const Slot& any) { return any.policy.fruitless_starts() > 1; };
       must_begin_by_ = SteadyNow();
       if (!std::ranges::all_of(slots_, fails)) must_begin_by_ += options_.join_timeout;
     }
@@ -327,7 +372,7 @@ class Supervisor {
     if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
     // Those that have been told to wait long were so on the word of replicas that may be gone.
     for (Slot& other : slots_) {
-      if (other.running == nullptr && other.active()) other.start_at = SteadyNow();
+      if (other.process == nullptr && other.active()) other.start_at = SteadyNow();
     }
   }
 
@@ -344,15 +389,15 @@ class Supervisor {
   // Whether the fault lies with this replica, or its machine, and not with the program.
   bool OthersGoOnWithout(const Slot& slot) const {
     return std::ranges::any_of(slots_, [&](const Slot& other) {
-      return other.running != nullptr && other.page->commits > other.commits_before &&
+      return other.process != nullptr && other.page->commits > other.commits_before &&
              other.page->held > slot.policy.failing_since() &&
-             other.running->begun_at() <= slot.failing_since + kTick;
+             other.process->begun_at() <= slot.failing_since + kTick;
     });
   }
 
   void InjectFault() {
     const auto is_ending = [](const Slot& slot) {
-      return slot.running != nullptr && slot.page->stage == Stage::kFinishing;
+      return slot.process != nullptr && slot.page->stage == Stage::kFinishing;
     };
     if (SteadyNow() < kill_at_ || stopping_ || run_.finished || kills_ == options_.max_kills ||
         std::ranges::any_of(slots_, is_ending)) {
@@ -360,7 +405,7 @@ class Supervisor {
     }
     std::vector<Slot*> victims;
     for (Slot& slot : slots_) {
-      if (slot.running == nullptr) continue;
+      if (slot.process == nullptr) continue;
       // One at a time: the record counts a replica as a holder until it has been seen to die.
       if (slot.killed_at.has_value()) return;
       if (record_.CanSpare(slot.name)) victims.push_back(&slot);
@@ -368,7 +413,7 @@ class Supervisor {
     if (victims.empty()) return;
     Slot& victim = *victims[RandomNonce() % victims.size()];
     victim.killed_at = absl::Now();
-    victim.running->KillShard(RandomNonce());
+    victim.process->KillShard(RandomNonce());
     LogInfo("killing ", victim.name.text);
     record_.OnKill(victim.name, *victim.killed_at);
     ++kills_;
@@ -392,7 +437,7 @@ class Supervisor {
     run_.figures = record_.Figures();
     run_.had_manager = seen_manager();
     // The shards of a single replica may be an ordinary distributed program, as under torchrun.
-    run_.finished |= slots_.size() == 1 && options_.running.shards > 1 && !seen_manager() &&
+    run_.finished |= slots_.size() == 1 && options_.each.shards > 1 && !seen_manager() &&
                      !stopping_ && run_.failure.empty() && !run_.drained;
     return run_;
   }
@@ -404,6 +449,7 @@ class Supervisor {
   RunRecord record_;
   LineReader events_;
   ShownTracebacks shown_;
+  std::unique_ptr<ForkServer> fork_server_;
   std::vector<Slot> slots_;
 
   absl::Time tick_at_ = SteadyNow() + kTick;

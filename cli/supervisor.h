@@ -19,10 +19,11 @@
 namespace stayline::cli {
 
 struct SupervisorOptions {
-  ReplicaProcessOptions running;
+  ReplicaProcessOptions each;
   std::vector<ReplicaName> replicas;
   std::vector<std::string> gpus;  // For each of them, or empty.
   int min_replicas = 1;
+  bool warm_restarts = true;
   absl::Duration kill_every = absl::InfiniteDuration();
   std::optional<int> max_kills;
   absl::Duration join_timeout;

@@ -1,8 +1,8 @@
 stayline_layer(quorum
   SOURCES quorum/admission.cc quorum/fault_search.cc quorum/fault_tracker.cc quorum/finished_runs.cc
           quorum/formation.cc quorum/handover.cc quorum/job.cc quorum/job_history.cc
-          quorum/job_log.cc quorum/job_status.cc quorum/quorum_tracker.cc quorum/replica_table.cc
-          quorum/rules.cc quorum/selection.cc quorum/shard_rendezvous.cc
+          quorum/job_log.cc quorum/job_status.cc quorum/lateness.cc quorum/quorum_tracker.cc
+          quorum/replica_table.cc quorum/rules.cc quorum/selection.cc quorum/shard_rendezvous.cc
   USES stayline_protocol)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(quorum/handover.cc quorum/job.cc quorum/quorum_tracker.cc

@@ -32,6 +32,8 @@ inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
               "How long ready replicas wait for a live one that is not");
   add_timeout("--heartbeat_timeout_ms,--heartbeat-timeout-ms", settings.heartbeat_timeout, 50,
               "A replica that is silent for this long is dead");
+  add_timeout("--least_patience_ms,--least-patience-ms", settings.least_patience, 50,
+              "The shortest wait after which members go on without a late one");
 }
 
 inline void AddHttpFlag(CLI::App& app, std::string& http_bind) {

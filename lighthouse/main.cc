@@ -56,6 +56,9 @@ int Main(int argc, char** argv) {
       ->capture_default_str();
   AddHttpFlag(app, options.http_bind);
   AddSettingsFlags(app, options.settings);
+  app.add_option("--all_replicas,--all-replicas", options.settings.all_replicas,
+                 "Stop waiting for an earlier lighthouse's replicas once a job has this many")
+      ->check(CLI::PositiveNumber);
   app.add_flag("--insecure", options.insecure,
                "Allow an address other than loopback, with no token");
   app.add_option("--tls_cert,--tls-cert", options.tls_cert, "Use TLS, with this PEM certificate");

@@ -6,11 +6,12 @@ find_package(nanobind CONFIG REQUIRED)
 # python_module(TARGET FOLDER [NANOBIND_OPTION...])
 function(python_module target folder)
   nanobind_add_module(${target} NB_SUPPRESS_WARNINGS ${ARGN}
-    bindings/calls.cc bindings/group.cc bindings/inbox.cc bindings/interrupt.cc bindings/manager.cc
-    bindings/module.cc bindings/operation.cc bindings/process.cc bindings/sampler.cc)
+    bindings/calls.cc bindings/checkpoint.cc bindings/group.cc bindings/inbox.cc
+    bindings/interrupt.cc bindings/manager.cc bindings/module.cc bindings/operation.cc
+    bindings/process.cc bindings/sampler.cc)
   target_compile_definitions(${target}
     PRIVATE STAYLINE_VERSION="${PROJECT_VERSION}" STAYLINE_HAS_NCCL=$<BOOL:${NCCL_FOUND}>)
-  target_link_libraries(${target} PRIVATE stayline::stayline stayline_heal)
+  target_link_libraries(${target} PRIVATE stayline::stayline stayline_checkpoint)
   # Two copies of gRPC in one process crash unless neither can see the other, and grpcio has one.
   set_target_properties(${target} PROPERTIES
     STAYLINE_STATIC_GRPC ON OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${folder})
@@ -18,7 +19,7 @@ function(python_module target folder)
     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
 endfunction()
 
-python_module(_core stayline)
+python_module(_core stayline NOSTRIP)  # The stacks of a hung replica need the symbols.
 target_compile_options(nanobind-static PRIVATE -w)
 # For the GPU checks, which run under whichever Python the other machine has.
 python_module(_core_abi3 abi3 BACKEND_MODULE nanobind_backend)

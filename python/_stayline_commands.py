@@ -16,6 +16,8 @@ def _run(name: str) -> None:
 
 
 def stayline() -> None:
+    if sys.argv[1:2] == ["export"]:
+        os.environ["STAYLINE_PYTHON"] = sys.executable
     _run("stayline")
 
 

@@ -9,9 +9,9 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 stayline_layer(base
   SOURCES base/deferred_deleter.cc base/exit_status.cc base/hash.cc base/ids.cc base/library.cc
           base/log.cc base/process_handle.cc base/random.cc base/shared_memory.cc base/status.cc
-          base/suspects.cc base/text.cc
+          base/stacks.cc base/suspects.cc base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
+  PRIVATE absl::symbolize nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
 
 stayline_layer(net
   SOURCES net/address.cc net/call.cc net/contact.cc net/credentials.cc net/forks.cc net/handshake.cc
@@ -47,7 +47,7 @@ stayline_layer(group
   USES stayline_device)
 
 stayline_layer(host
-  SOURCES backends/host/algorithms.cc backends/host/connect.cc backends/host/connector.cc
+  SOURCES backends/host/algorithms.cc backends/host/connector.cc
           backends/host/copies.cc backends/host/exchanges.cc backends/host/host_communicator.cc
           backends/host/lane.cc backends/host/memory_channel.cc backends/host/mesh.cc
           backends/host/p2p_engine.cc backends/host/peer_messages.cc backends/host/pinned_stagers.cc
@@ -76,8 +76,8 @@ stayline_layer(protocol
   SOURCES protocol/audit.cc protocol/bad_samples.cc protocol/checks.cc protocol/ending.cc
           protocol/joining.cc protocol/member_rules.cc protocol/membership.cc
           protocol/replica_machine.cc protocol/reports.cc protocol/restoring.cc
-          protocol/save_schedule.cc protocol/saving.cc protocol/vote.cc protocol/voting.cc
-          protocol/work_assignment.cc
+          protocol/save_schedule.cc protocol/saving.cc protocol/speed.cc protocol/timing.cc
+          protocol/vote.cc protocol/voting.cc protocol/work_assignment.cc
   USES stayline_events)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(protocol/ending.cc protocol/member_rules.cc protocol/reports.cc
@@ -97,27 +97,31 @@ stayline_layer(shards
   PRIVATE stayline_codec)
 
 stayline_layer(heal
-  SOURCES heal/pull.cc heal/registry.cc heal/restoration.cc heal/snapshot.cc heal/source.cc
-          heal/staging.cc
+  SOURCES heal/capture.cc heal/progress.cc heal/pull.cc heal/registry.cc heal/restoration.cc
+          heal/snapshot.cc heal/source.cc heal/staging.cc
   USES stayline_device stayline_net stayline_protocol
   PRIVATE stayline_codec stayline_state_proto)
 
 stayline_layer(checkpoint
   SOURCES checkpoint/file.cc checkpoint/folder.cc checkpoint/run_folder.cc
+          checkpoint/shard_files.cc
   USES stayline_heal
   PRIVATE stayline_state_proto)
 
 stayline_layer(manager
-  SOURCES manager/auditor.cc manager/checkpoint_store.cc manager/create.cc manager/executor.cc
+  SOURCES manager/auditor.cc manager/checkpoint_store.cc manager/compute_timer.cc
+          manager/contributions.cc manager/create.cc manager/executor.cc
           manager/gpu_link.cc manager/gpu_watch.cc manager/gradient_check.cc
           manager/heal_watchdog.cc manager/link_watch.cc manager/liveness.cc
           manager/machine_driver.cc manager/managed_process_group.cc manager/manager_impl.cc
           manager/open_step.cc manager/program_state.cc manager/quorum_session.cc
-          manager/reporter.cc manager/run_once.cc manager/settings.cc manager/shard_driver.cc
-          manager/step_keeper.cc manager/stop_signals.cc manager/watchdog.cc
+          manager/regrouping.cc manager/reporter.cc manager/run_once.cc manager/settings.cc
+          manager/shard_driver.cc manager/step_keeper.cc manager/stop_signals.cc manager/watchdog.cc
   USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host)
 
 stayline_layer(sampler
-  SOURCES sampler/permutation.cc sampler/position.cc sampler/sample_assigner.cc sampler/sampler.cc
+  SOURCES sampler/division.cc sampler/permutation.cc sampler/position.cc sampler/sample_assigner.cc
+          sampler/sampler.cc sampler/step_plan.cc
   USES stayline_base
   PRIVATE stayline_state_proto)
+set_source_files_properties(sampler/step_plan.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -25,10 +25,11 @@ endfunction()
 
 stayline_suite(unit
   SOURCES admission_test.cc bad_samples_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc
-          handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc launch_order_test.cc
-          launcher_test.cc machine_test.cc manager_test.cc member_rules_test.cc mesh_test.cc
+          handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc lateness_test.cc
+          launch_order_test.cc launcher_test.cc machine_test.cc making_up_test.cc
+          manager_test.cc member_rules_test.cc mesh_test.cc
           net_test.cc reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc
-          selection_test.cc shards_test.cc stories_test.cc
+          selection_test.cc shards_test.cc stacks_test.cc speed_test.cc stories_test.cc
   USES hwy::hwy)
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
@@ -79,8 +80,8 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${NCCL_INCLUDE_DIR}/../l
 find_library(CUDA_DRIVER_STUB cuda PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEFAULT_PATH REQUIRED)
 
 stayline_suite(nccl
-  SOURCES devices_test.cc faults_test.cc launching_test.cc loading_test.cc
-          ../double/rules_test.cc
+  SOURCES balance_test.cc devices_test.cc faults_test.cc heal_test.cc launching_test.cc
+          loading_test.cc ../double/rules_test.cc
   USES nccl_double
   LIBRARY_PATH ${double_folder})
 set_source_files_properties(nccl/loading_test.cc

@@ -7,7 +7,7 @@ stayline_layer(baby_channel
   SOURCES baby/child_channel.cc baby/mailbox.cc
   USES stayline_group stayline_net stayline_baby_proto)
 
-add_executable(stayline-baby baby/child/main.cc baby/child/mappings.cc baby/child/child_worker.cc)
+add_executable(stayline-baby baby/child/main.cc baby/child/child_worker.cc)
 target_link_libraries(stayline-baby PRIVATE stayline_baby_channel stayline_backends)
 # It is started for each Configure, and loading libraries is most of what that costs.
 target_link_options(stayline-baby PRIVATE LINKER:--as-needed)

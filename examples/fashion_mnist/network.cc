@@ -87,15 +87,15 @@ Score Network<Real>::Evaluate(const Images& images, std::span<const int64_t> ind
 }
 
 template <typename Real>
-Score Network<Real>::SumGradients(const Images& images, std::span<const int64_t> indices,
+Score Network<Real>::AddGradients(const Images& images, std::span<const int64_t> indices,
                                   std::span<Real> gradient) const {
   const Layers<const Real> layers(weights_.data());
   const Pass<Real> pass(layers, images, indices);
   Matrix<Real> hidden_slope = layers.second.leftCols(kHidden).transpose() * pass.slope;
   hidden_slope = (pass.hidden.topRows(kHidden).array() > 0).select(hidden_slope, Real(0));
   Layers<Real> sums(gradient.data());
-  sums.second.noalias() = pass.slope * pass.hidden.transpose();
-  sums.first.noalias() = hidden_slope * pass.input.transpose();
+  sums.second.noalias() += pass.slope * pass.hidden.transpose();
+  sums.first.noalias() += hidden_slope * pass.input.transpose();
   return pass.score;
 }
 

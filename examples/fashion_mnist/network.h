@@ -30,8 +30,8 @@ class Network {
 
   Score Evaluate(const Images& images, std::span<const int64_t> indices) const;
 
-  // Also sets `gradient`, which is as long as weights(), to the sum of the samples' gradients.
-  Score SumGradients(const Images& images, std::span<const int64_t> indices,
+  // Also adds the samples' gradients to `gradient`, which is as long as weights().
+  Score AddGradients(const Images& images, std::span<const int64_t> indices,
                      std::span<Real> gradient) const;
 
   void Update(std::span<const Real> mean_gradient, double learning_rate);

@@ -81,14 +81,21 @@ class Trainer {
 
   absl::Status TakeStep(const StepInfo& step) {
     const absl::Time earliest_end = absl::Now() + options_.min_step;
-    const stayline::SampleShare share = sampler_->Share(step);
-    double loss = network_.SumGradients(data_.train, share.indices, gradient_).loss;
-    faults_.MaybeSpoilGradient(step, gradient_);
-    PadUntil(earliest_end);
-
-    // Both are sums over this replica's share, and come back as means over the whole batch.
-    manager_.AllReduce(Buffer::Of(gradient_));
-    manager_.AllReduce(Buffer::Of(&loss, 1));
+    std::ranges::fill(sums_, Real(0));
+    double loss_sum = 0;
+    double loss = 0;
+    const auto compute = [&](std::span<const int64_t> indices) {
+      loss_sum += network_.AddGradients(data_.train, indices, sums_).loss;
+      faults_.MaybeSpoilGradient(step, sums_);
+      PadUntil(earliest_end);
+    };
+    // Both are sums over this replica's samples, and come back as means over the whole batch.
+    const auto contribute = [&] {
+      manager_.Contribute(Buffer::Of(sums_), Buffer::Of(gradient_));
+      manager_.Contribute(Buffer::Of(&loss_sum, 1), Buffer::Of(&loss, 1));
+    };
+    // If a replica dies, this goes on with a part of its samples. Commit tells of any failure.
+    sampler_->ForEachBatch(step, compute, contribute).IgnoreError();
     const absl::StatusOr<StepOutcome> outcome = manager_.Commit();
     if (!outcome.ok() || !outcome->committed) return outcome.status();
     network_.Update(gradient_, LearningRate(step.number));
@@ -146,6 +153,7 @@ class Trainer {
   Faults faults_;
   Network<Real> network_;
   std::vector<Real> gradient_;
+  std::vector<Real> sums_ = gradient_;
   std::unique_ptr<stayline::Sampler> sampler_;
 };
 

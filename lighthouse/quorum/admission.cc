@@ -16,7 +16,7 @@ bool LosesState(const std::vector<Replica*>& named, Step step, const std::set<Re
     if (!replica->member && (step == 0 || replica->step() < step)) continue;
     const bool goes = going.contains(replica->hello.replica);
     const bool saves = replica->hello.keeps_checkpoints || replica->hello.auto_saves;
-    if (saves || (!goes && !replica->leaving)) return false;
+    if (saves || (!goes && replica->CarriesOn(step))) return false;
     at_stake |= goes;
   }
   return at_stake;
@@ -53,10 +53,9 @@ std::vector<Refusal> Misfits(const ReplicaTable& replicas) {
         protocol::CheckLayout(*replica.layout, *reference->layout, reference->hello.replica));
     if (fit.ok()) continue;
     refusals.push_back(
-        {replica.session,
-         Reword(fit, absl::StrCat(fit.message(), "; give another experiment its own --job or ",
-                                  "STAYLINE_JOB; to change this one on purpose, drain it and ",
-                                  "resume it from a checkpoint with --resume_anyway"))});
+        {replica.session, WithSuffix(fit, "; give another experiment its own --job or ",
+                                     "STAYLINE_JOB; to change this one on purpose, drain it and ",
+                                     "resume it from a checkpoint with --resume_anyway")});
   }
   return refusals;
 }
@@ -69,7 +68,7 @@ std::vector<Refusal> Stateless(const ReplicaTable& replicas) {
     return refusals;
   }
   for (const Replica& replica : replicas.all()) {
-    if (!replica.ready.has_value() || holds(replica)) continue;
+    if (!replica.ready.has_value() || holds(replica) || replica.ready->may_resume) continue;
     refusals.push_back(
         {replica.session,
          Error(kAborted, "its state is half overwritten, and no replica is left to heal from")});

@@ -68,7 +68,14 @@ void FaultSearch::OnProgress(Step step) {
 }
 
 bool FaultSearch::MayKeep(Step step) const {
-  return deadly_steps_ < kMostDeadlyStepsKept || step > last_death_ + 1;
+  const bool suspect = search_.suspicion + kSuspicionOfADeath >= kSuspicionToSearch &&
+                       (search_.retried || !makes_up_);
+  const bool searches = suspect || search_.phase != Phase::kIdle;
+  return !(step == search_.step && searches) && !PassesDeathsOn(step);
+}
+
+bool FaultSearch::PassesDeathsOn(Step step) const {
+  return deadly_steps_ >= kMostDeadlyStepsKept && step <= last_death_ + 1;
 }
 
 // Errors come first: a member may have died of another's.
@@ -87,26 +94,28 @@ std::vector<FaultSearch::Failure> FaultSearch::FailuresBefore(const Quorum& next
 }
 
 std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next,
-                                                          bool assigns_samples) {
+                                                          const Program& program) {
   // Whoever starts the job again may have fixed what stopped it.
   if (stopped_ && next.version.committed_by.counter == 0) *this = {};
   if (next.lost_step > next.version.step && !save_step_.has_value()) {
     save_step_ = Step(next.lost_step - 1);
   }
+  makes_up_ = program.makes_up;
   if (latest_ == nullptr) return std::nullopt;
   const std::vector<Failure> failures = FailuresBefore(next);
   const Step step = failures.empty() ? std::max(next.version.step, search_.step) : failures[0].step;
   if (step != search_.step) search_ = {.step = step};
   std::optional<Finding> finding = latest_->trial.has_value() && search_.phase != Phase::kIdle
                                        ? OnTrial(failures)
-                                       : OnTry(failures, assigns_samples);
+                                       : OnTry(failures, program);
   OnQuorum(nullptr);
+  search_.retried |= search_.suspicion > 0 && !next.intent.assigned_by.has_value();
   if (next.version.step > search_.step) search_ = {.step = next.version.step};
   return finding;
 }
 
 std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure>& failures,
-                                                       bool assigns_samples) {
+                                                       const Program& program) {
   const auto spoilt = [](const auto& entry) { return entry.second.outcome == Outcome::kSpoilt; };
   if (failures.empty()) {
     if (std::ranges::any_of(attempts_, spoilt)) search_.suspicion += kSuspicionOfAnError;
@@ -114,8 +123,9 @@ std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure
   }
   const Failure& failure = failures[0];
   search_.suspicion += failure.died ? kSuspicionOfADeath : kSuspicionOfAnError;
-  if (failure.died) {
-    if (!MayKeep(failure.step)) search_.suspicion = kSuspicionToSearch;
+  // A step that commits with the dead member's samples has shown that they are harmless.
+  if (failure.died && !program.makes_up) {
+    if (PassesDeathsOn(failure.step)) search_.suspicion = kSuspicionToSearch;
     const int64_t gap = failure.step - std::exchange(last_death_, failure.step);
     // The job may have gone back to where the deaths began.
     deadly_steps_ = gap <= 1 && -gap <= deadly_steps_ ? deadly_steps_ + 1 : 1;
@@ -124,7 +134,7 @@ std::optional<FaultSearch::Finding> FaultSearch::OnTry(const std::vector<Failure
   const bool again = search_.suspect.has_value() && search_.suspect->member == failure.member;
   search_.failures_of_suspect = again ? search_.failures_of_suspect + 1 : 1;
   search_.suspect = failure;
-  if (!assigns_samples) {
+  if (!program.assigns_samples) {
     // Nothing can be tried elsewhere. But a gradient that is not finite would stop the job, while a
     // replica that keeps vetoing stops only itself.
     const bool alone = failures.size() == 1 && std::ranges::any_of(attempts_, spoilt);
@@ -292,7 +302,9 @@ void FaultSearch::Plan(Quorum& next) {
   // The members that are left after a single death hold the state well enough.
   if (save_step_ > next.version.step) next.save_step = save_step_;
   if (next.version.step != search_.step) return;
-  if (deadly && search_.suspicion > kSuspicionOfADeath) next.save_step = search_.step;
+  // The members of a step that is kept save only once one of them is left.
+  const bool kept = next.intent.assigned_by.has_value();
+  if (deadly && !kept && search_.suspicion > kSuspicionOfADeath) next.save_step = search_.step;
   next.bad_samples = search_.bad_samples;
   next.stop = search_.stop;
   if (!searching || next.intent.kind == protocol::StepKind::kFinish) return;

@@ -36,6 +36,12 @@ class FaultSearch {
     std::optional<ReplicaName> bench = {};
   };
 
+  // As in `ready`, of all members.
+  struct Program {
+    bool assigns_samples = false;
+    bool makes_up = false;
+  };
+
   // What becomes of the members of the latest quorum.
   void OnQuorum(std::shared_ptr<const protocol::Quorum> quorum);
   void OnAttempt(const ReplicaName& member, const protocol::Attempt& attempt);
@@ -47,10 +53,11 @@ class FaultSearch {
 
   // Call these in turn when `next` is about to form: all that can report have done so by then.
   // Only the first Conclude after a quorum has an effect.
-  std::optional<Finding> Conclude(const protocol::Quorum& next, bool assigns_samples);
+  std::optional<Finding> Conclude(const protocol::Quorum& next, const Program& program);
   void Plan(protocol::Quorum& next);
 
-  // A step that is kept hands the dead member's samples on, so a bad one would kill for ever.
+  // False if a further death in that step calls for a search, which needs a retry. The first try of
+  // a step that is made up is kept through any number: its members limit the rounds themselves.
   bool MayKeep(Step step) const;
 
  private:
@@ -69,6 +76,7 @@ class FaultSearch {
   struct Search {
     Step step;
     int suspicion = 0;
+    bool retried = false;  // It has begun anew since it came under suspicion.
     std::optional<Failure> suspect;
     int failures_of_suspect = 0;
 
@@ -84,8 +92,10 @@ class FaultSearch {
     std::string stop;
   };
 
+  // A step that hands a dead member's samples back passes a bad one on, to kill for ever.
+  bool PassesDeathsOn(Step step) const;
   std::vector<Failure> FailuresBefore(const protocol::Quorum& next) const;
-  std::optional<Finding> OnTry(const std::vector<Failure>& failures, bool assigns_samples);
+  std::optional<Finding> OnTry(const std::vector<Failure>& failures, const Program& program);
   std::optional<Finding> OnTrial(const std::vector<Failure>& failures);
   std::optional<Finding> OnPass(int64_t share_size);
   std::optional<Finding> OnFailure(const Failure& failure);
@@ -103,6 +113,7 @@ class FaultSearch {
   std::map<ReplicaName, std::optional<protocol::LastStep>> deaths_;
 
   Search search_;
+  bool makes_up_ = false;
   std::optional<Step> save_step_;
   Step last_death_;
   int deadly_steps_ = 0;  // In a row, up to that one.

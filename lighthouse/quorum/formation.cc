@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 
 #include "base/text.h"
+#include "lighthouse/quorum/lateness.h"
 
 namespace stayline::lighthouse {
 namespace {
@@ -17,6 +18,8 @@ namespace {
 using protocol::Intent;
 using protocol::StepKind;
 using Replicas = std::vector<const Replica*>;
+
+constexpr absl::Duration kLeastGain = absl::Milliseconds(10);
 
 template <typename Predicate>
 Replicas Select(const Replicas& replicas, Predicate predicate) {
@@ -63,7 +66,8 @@ class Formation {
     if (ready_.empty() || !decision.declined.empty()) return decision;
     for (const auto rule :
          {&Formation::AwaitReconnection, &Formation::AwaitMembers, &Formation::AwaitEnough,
-          &Formation::AwaitStarters, &Formation::AwaitLongestHistory}) {
+          &Formation::AwaitState, &Formation::AwaitStarters, &Formation::AwaitLongestHistory,
+          &Formation::AwaitLeader}) {
       if (std::string reason = (this->*rule)(); !reason.empty()) return {.waiting = reason};
     }
     return {.quorum = Form(), .chosen = ready_};
@@ -80,12 +84,17 @@ class Formation {
       if (!replica->member) reason = "this replica is no longer in the quorum";
       if (!reason.empty()) decision.declined.emplace_back(replica, std::move(reason));
     }
+    if (!AwaitState().empty() && AwaitReconnection().empty() && AwaitMembers().empty()) {
+      for (const Replica* replica : Select(askers_, [](auto* r) { return r->ready->may_resume; })) {
+        decision.declined.emplace_back(replica, "nobody is there to heal from");
+      }
+    }
     return decision;
   }
 
   // A step is kept by all of the quorum's holders that are left, or by none.
   std::string WhyNoneKeeps() const {
-    if (!situation_.may_keep(best_->step)) return "a member has died in each of the last steps";
+    if (!situation_.may_keep(best_->step)) return "members keep dying, perhaps of a sample";
     const Replicas others = Select(holders_, [this](auto* r) { return r->member && !Keeps(r); });
     if (!others.empty()) return absl::StrCat("the step is over on ", Names(others));
     auto left = std::ranges::count_if(holders_, [this](auto* r) { return Keeps(r); });
@@ -128,6 +137,10 @@ class Formation {
       return absl::StrCat("only ", Names(ready_), ready_.size() == 1 ? " is" : " are",
                           " ready, and min_replicas is ", situation_.policy.min_replicas);
     }
+    return "";
+  }
+
+  std::string AwaitState() const {
     if (!best_.has_value()) return "no replica that is ready holds a whole state";
     if (holders_.front()->awaits_first()) {
       return "waiting for replica 0, from whose state the job starts";
@@ -140,7 +153,7 @@ class Formation {
   std::string AwaitStarters() const {
     const bool starting = std::ranges::none_of(askers_, &Replica::member);
     const Replicas awaited = Select(busy_, [&](auto* r) {
-      return !r->leaving && !r->handover && (starting || (Finishing() && r->sequence == 0));
+      return r->stays() && (starting || (Finishing() && r->sequence == 0));
     });
     if (awaited.empty() || HaveWaited(holders_, settings_.join_timeout)) return "";
     return absl::StrCat("waiting for ", Names(awaited), " to get ready");
@@ -161,6 +174,26 @@ class Formation {
     return "";
   }
 
+  // What follows a validation, or the job's end, is mostly the leader's to do. One that is late
+  // between steps is probably at such work now, so it has no successor yet.
+  std::string AwaitLeader() const {
+    const Replica* leader = situation_.absent_leader;
+    if (leader == nullptr || !leader->pace.between_steps || NextStep().kind == StepKind::kTrain) {
+      return "";
+    }
+    return absl::StrCat("waiting for the leader, ", leader->name(), ", which is late");
+  }
+
+  // Whether the share that a joiner takes off the others saves them more time than its heal costs.
+  bool JoinersAreWorthTheWait() const {
+    const absl::Duration heal_time = HealTime(situation_.replicas);
+    const auto gains = [&](const Replica* r) {
+      return r->ready->assigns_samples &&
+             r->pace.compute_time / std::ssize(ready_) > heal_time + kLeastGain;
+    };
+    return heal_time > absl::ZeroDuration() && std::ranges::any_of(holders_, gains);
+  }
+
   protocol::Quorum Form() const {
     protocol::Quorum quorum = {.version = *best_,
                                .intent = NextStep(),
@@ -176,10 +209,13 @@ class Formation {
       return !quorum.intent.read_only() || r->ready->intent.GoesWith(quorum.intent);
     });
     quorum.one_step = chosen.size() < ready_.size();
+    quorum.leader_away =
+        situation_.absent_leader != nullptr && quorum.intent.kind == StepKind::kTrain;
     // Joiners normally heal while the others compute. At the start, or when the others are too few,
     // it is better to wait for their work.
-    const bool all_contribute =
-        best_->step == 0 || quorum.intent.read_only() || std::ssize(holders_) < quorum.min_replicas;
+    const bool all_contribute = best_->step == 0 || quorum.intent.read_only() ||
+                                std::ssize(holders_) < quorum.min_replicas ||
+                                (holders_.size() < ready_.size() && JoinersAreWorthTheWait());
     for (const Replica* replica : chosen) {
       const bool holds = replica->ready->version == best_;
       quorum.members.push_back({.name = replica->hello.replica,

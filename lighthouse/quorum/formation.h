@@ -31,6 +31,7 @@ struct Situation {
   Departed departed;
   Policy policy;
   bool just_started = false;
+  const Replica* absent_leader = nullptr;
   std::function<bool(Step)> may_keep = [](Step) { return true; };
   absl::Time now;
 };
@@ -40,7 +41,8 @@ struct Decision {
   std::vector<const Replica*> chosen;      // Its members, and those that only sit it out.
   // Why there is none; empty if nobody wants one. It does not change with the time alone.
   std::string waiting;
-  // The replicas that ask to keep a step and cannot, and why. Decide again without their requests.
+  // The replicas that ask to keep a step or to go on healing and cannot, and why. Decide again
+  // without their requests.
   std::vector<std::pair<const Replica*, std::string>> declined;
 };
 

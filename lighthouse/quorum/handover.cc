@@ -31,12 +31,8 @@ bool ShouldWait(const Handovers::Job& job, const Replica& replica, const Setting
       return r->member && Precedence(r) > Precedence(&replica);
     });
   }
-  const auto stays = [](const Replica* r) { return !r->leaving && !r->handover.has_value(); };
-  const auto carries_on = [&](const Replica* r) {
-    // A member's heartbeats lag behind its steps.
-    return stays(r) && (r->step() >= replica.step() || r->member);
-  };
-  return std::ranges::count_if(job.replicas, stays) >= job.min_replicas &&
+  const auto carries_on = [&](const Replica* r) { return r->CarriesOn(replica.step()); };
+  return std::ranges::count_if(job.replicas, &Replica::stays) >= job.min_replicas &&
          std::ranges::any_of(job.replicas, carries_on);
 }
 

@@ -15,6 +15,10 @@ namespace {
 // tick.
 constexpr int kMostForAdvancingAtOnce = 64;
 
+std::string Rounded(absl::Duration span) {
+  return absl::FormatDuration(absl::Trunc(span, absl::Milliseconds(100)));
+}
+
 }  // namespace
 
 Job::Job(std::string name, absl::Time reconnect_until)
@@ -67,6 +71,7 @@ void Job::OnTick(const Context& context) {
   }
   Refuse(context, Duplicates(replicas_, log_.job(), context.settings));
   quorum_.OnTick(context);
+  DealWithLateness(context);
   Advance(context);
   explainer_.OnTick(context, waits_, replicas_, log_);
   UpdateHistory(replicas_, quorum_, waits_, context.now, log_.history());
@@ -133,6 +138,8 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
     context.effects.closures.push_back(earlier.session);
     replica.member = earlier.member;
     replica.sits_out = earlier.sits_out;
+    replica.pace = earlier.pace;
+    replica.late = earlier.late;
     GiveName(context, replica);
   } else if (context.now < reconnect_until_ && hello.standing.quorum.has_value() &&
              !owner->hello.standing.quorum.has_value()) {
@@ -177,6 +184,8 @@ void Job::OnHeartbeat(const Context& context, Replica& replica, const protocol::
   }
   OnStanding(context, replica, beat);
   replica.shrink_only = beat.shrink_only;
+  if (beat.pace.has_value()) replica.pace = *beat.pace;
+  if (quorum_.exists() && beat.quorum == quorum_.id()) replica.leader_away = beat.leader_away;
   if (std::exchange(replica.progress, beat.progress) == beat.progress) return;
   if (replica.handover.has_value()) replica.handover->progress_at = context.now;
   if (replica.member) quorum_.OnProgress(context);
@@ -192,6 +201,11 @@ void Job::OnReady(const Context& context, Replica& replica, const protocol::Read
   replica.handover.reset();
   replica.ready_at = std::min(replica.ready_at, context.now);
   replica.told = {};
+  // Another thread asks to keep a step, and so says nothing of the program.
+  if (!ready.intent.underway) {
+    replica.late.reset();
+    if (!std::exchange(replica.pace.waits, true)) replica.pace.span = {};
+  }
   OnHeartbeat(
       context, replica,
       {.version = ready.version, .progress = replica.progress, .shrink_only = ready.shrink_only});
@@ -263,7 +277,8 @@ void Job::Finish(const Context& context, const Version& version) {
     context.finished_runs.Add(run, version, forget_at_);
   has_finished_ = true;
   for (const Replica& replica : replicas_.all()) {
-    context.effects.SendLast(replica.session, protocol::Finished{version});
+    context.effects.SendLast(replica.session,
+                             protocol::Finished{version, replica.late.has_value()});
     if (replica.has_name)
       log_.history().Enter(replica.name(), Phase::kLeft, context.now, "finished");
   }
@@ -273,6 +288,7 @@ void Job::Finish(const Context& context, const Version& version) {
   departed_ = {};
   faults_ = {};
   search_ = {};
+  lateness_ = {};
   handovers_ = {};
   log_.TakeCauses();
 }
@@ -306,6 +322,27 @@ void Job::Remove(const Context& context, SessionId session, const std::string& w
   if (Replica* next = replicas_.NextFor(name)) GiveName(context, *next);
 }
 
+void Job::DealWithLateness(const Context& context) {
+  const std::vector<Replica*> named = replicas_.Named();
+  const Settings& settings = context.settings;
+  for (Replica* late : lateness_.FindLate(named, MinReplicas(settings), settings)) {
+    quorum_.LeaveOut(context, *late,
+                     "is left out: it has kept the others waiting for " + Rounded(late->pace.span));
+  }
+  if (!quorum_.runs()) return;
+  for (const Replica* overdue : lateness_.FindOverdue(named, settings, context.now)) {
+    const std::string reason =
+        "it was left out for being late " + Rounded(context.now - overdue->late->since) + " ago";
+    log_.Add(context, absl::StrCat(overdue->name(), " is told to end, as ", reason));
+    context.Send(overdue->session, protocol::Overdue{reason});
+  }
+}
+
+int Job::MinReplicas(const Settings& settings) const {
+  const Replica* reference = replicas_.Reference();
+  return std::max(settings.min_replicas, reference != nullptr ? reference->hello.min_replicas : 1);
+}
+
 void Job::Advance(const Context& context) {
   const Settings& settings = context.settings;
   if (settings.all_replicas > 0 && std::ssize(replicas_.Named()) >= settings.all_replicas) {
@@ -323,21 +360,22 @@ void Job::Advance(const Context& context) {
   const Replica* reference = replicas_.Reference();
   situation.replicas.assign(named.begin(), named.end());
   situation.absent = quorum_.Absent();
-  situation.policy = {
-      .min_replicas =
-          std::max(settings.min_replicas, reference != nullptr ? reference->hello.min_replicas : 1),
-      .max_replicas = reference != nullptr ? reference->hello.max_replicas : 0,
-      .faults = faults_.Faults(context.now)};
+  situation.absent_leader = AbsentLeader(named, context.now);
+  situation.policy = {.min_replicas = MinReplicas(settings),
+                      .max_replicas = reference != nullptr ? reference->hello.max_replicas : 0,
+                      .faults = faults_.Faults(context.now)};
 
   Decision decision = DecideOnQuorum(context, situation);
   waits_ = {.for_quorum = std::move(decision.waiting)};
   if (decision.quorum.has_value()) {
+    absl::Duration computed;
+    for (const Replica* replica : decision.chosen) computed += replica->pace.compute_time;
     const auto quorum = quorum_.Install(context, std::move(decision), std::exchange(departed_, {}));
     known_step_ = quorum->version.step;
     search_.OnQuorum(quorum);
     handovers_.OnQuorum();
     explainer_.OnQuorum();
-    log_.history().OnQuorum(quorum->intent.assigned_by.has_value());
+    log_.history().OnQuorum(quorum->intent.assigned_by.has_value() ? computed : absl::Duration());
     UpdateHistory(replicas_, quorum_, waits_, context.now, log_.history());
   }
   handovers_.Answer({named, quorum_.runs(), situation.policy.min_replicas}, settings, context.now,
@@ -346,7 +384,9 @@ void Job::Advance(const Context& context) {
   // Who would be in the next quorum, if the members all asked for one now?
   std::erase_if(situation.replicas, [](auto* r) { return !r->member && !r->ready.has_value(); });
   Selection next = Choose(situation.replicas, situation.policy);
-  if (!situation.just_started) quorum_.AskForChange(context, next);
+  if (!situation.just_started) {
+    quorum_.AskForChange(context, next, situation.absent_leader != nullptr);
+  }
   for (auto& [replica, reason] : next.standby) {
     if (!replica->member) waits_.on_standby[replica->session] = std::move(reason);
   }
@@ -361,7 +401,8 @@ Decision Job::DecideOnQuorum(const Context& context, Situation& situation) {
     Decision decision = Decide(situation, context.settings);
     for (const auto& [declined, reason] : decision.declined) {
       Replica& replica = *replicas_.Find(declined->session);
-      log_.Add(context, absl::StrCat(replica.name(), " cannot keep its step: ", reason));
+      const char* wish = replica.underway() ? "keep its step" : "finish its heal";
+      log_.Add(context, absl::StrCat(replica.name(), " cannot ", wish, ": ", reason));
       replica.ready.reset();
       replica.ready_at = absl::InfiniteFuture();
       context.Send(replica.session, protocol::Declined{replica.sequence, reason});
@@ -369,9 +410,12 @@ Decision Job::DecideOnQuorum(const Context& context, Situation& situation) {
     if (!decision.declined.empty()) continue;
     if (!decision.quorum.has_value()) return decision;
 
-    const bool assigns_samples = std::ranges::all_of(
-        decision.chosen, [](const Replica* replica) { return replica->ready->assigns_samples; });
-    const auto finding = search_.Conclude(*decision.quorum, assigns_samples);
+    const auto all_say = [&](bool protocol::Ready::* field) {
+      return std::ranges::all_of(decision.chosen, [=](auto* r) { return (*r->ready).*field; });
+    };
+    const auto finding = search_.Conclude(
+        *decision.quorum,
+        {all_say(&protocol::Ready::assigns_samples), all_say(&protocol::Ready::makes_up)});
     if (finding.has_value()) log_.Add(context, finding->text);
     if (!finding.has_value() || !finding->bench.has_value()) {
       search_.Plan(*decision.quorum);

@@ -4,6 +4,7 @@
 //   ReplicaTable, admission.h   who is connected, and who has to go
 //   QuorumTracker, formation.h  the latest quorum, and the next
 //   FaultTracker, FaultSearch   which replica, link or sample makes steps fail
+//   Lateness                    which members hold the others up
 //   Handovers, FinishedRuns     who saves before it ends, and which runs have ended
 //   JobLog, job_status.h        what is said of it all
 
@@ -24,6 +25,7 @@
 #include "lighthouse/quorum/handover.h"
 #include "lighthouse/quorum/job_log.h"
 #include "lighthouse/quorum/job_status.h"
+#include "lighthouse/quorum/lateness.h"
 #include "lighthouse/quorum/quorum_tracker.h"
 #include "lighthouse/quorum/replica_table.h"
 
@@ -68,6 +70,8 @@ class Job {
   void Remove(const Context& context, SessionId session, const std::string& what,
               absl::Time may_return_until, Phase phase = Phase::kFailed);
 
+  void DealWithLateness(const Context& context);
+  int MinReplicas(const Settings& settings) const;
   void Advance(const Context& context);
   // What formation.h says, once the last quorum's failure has been taken into account.
   Decision DecideOnQuorum(const Context& context, Situation& situation);
@@ -77,6 +81,7 @@ class Job {
   QuorumTracker quorum_;
   FaultTracker faults_;
   FaultSearch search_;
+  Lateness lateness_;
   Handovers handovers_;
   Waits waits_;
   WaitExplainer explainer_;

@@ -39,9 +39,10 @@ void JobHistory::OnSteps(int64_t count) {
   figures_.useful += std::exchange(unsettled_, {});
 }
 
-void JobHistory::OnQuorum(bool keeps_step) {
+void JobHistory::OnQuorum(absl::Duration computed) {
   ++figures_.quorums;
-  if (!keeps_step) figures_.lost += std::exchange(unsettled_, {});
+  const absl::Duration kept = std::min(unsettled_, computed);
+  figures_.lost += std::exchange(unsettled_, kept) - kept;
 }
 
 void JobHistory::OnTick(absl::Time now, int training, int held_up) {

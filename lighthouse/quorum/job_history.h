@@ -45,9 +45,10 @@ class JobHistory {
   void Enter(const std::string& replica, Phase phase, absl::Time now, std::string reason = "");
   void Note(std::string line, absl::Time now);
 
-  // Members' time is useful once a step has come of it, and lost if a new quorum comes first.
+  // Members' time is useful once a step has come of it, and lost if a new quorum comes first. One
+  // that keeps the step saves at most what they have `computed` in it; the rest they have waited.
   void OnSteps(int64_t count);
-  void OnQuorum(bool keeps_step = false);
+  void OnQuorum(absl::Duration computed = {});
   // Since the last tick, so many members were at work, and so many could not be.
   void OnTick(absl::Time now, int training, int held_up);
 

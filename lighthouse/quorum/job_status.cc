@@ -8,6 +8,7 @@ namespace {
 
 const char* StateOf(const Replica& replica, bool quorum_runs) {
   if (!replica.has_name) return "duplicate";
+  if (replica.late.has_value()) return "late";
   if (replica.ready.has_value()) return "waiting";
   if (replica.handover.has_value() && replica.handover->saving) return "saving";
   if (replica.member && quorum_runs) return "training";
@@ -89,6 +90,7 @@ protocol::JobStatus StatusOf(const JobView& job, absl::Time now) {
                                .silent = now - replica.heard_at,
                                .healing = phase == Phase::kHealing,
                                .reason = standby ? job.waits.on_standby.at(replica.session) : ""});
+    if (replica.pace.slowdown > 1) status.replicas.back().slowdown = replica.pace.slowdown;
     if (replica.version.has_value()) status.replicas.back().step = replica.version->step;
   }
   std::ranges::stable_sort(status.replicas, {}, &protocol::ReplicaStatus::name);

@@ -31,16 +31,23 @@ std::vector<std::string> QuorumTracker::Absent() const {
   return absent;
 }
 
+void QuorumTracker::LeaveOut(const Context& context, Replica& member, const std::string& why) {
+  const std::string reason = absl::StrCat(member.name(), " ", why);
+  context.Send(member.session, protocol::Revoked{id(), Printable(reason, kMaxReasonBytes), true});
+  member.member = false;
+  member.late = {.since = context.now, .leads = member.leads};
+  log_.AddCause(context, reason);
+  Revoke(context, reason);
+}
+
 void QuorumTracker::LeaveOutLateMembers(const Context& context) {
-  for (const Replica& replica : replicas_.all()) {
+  for (Replica& replica : replicas_.all()) {
     if (!replica.member || replica.ready.has_value()) continue;
-    const std::string reason =
-        replica.name() +
-        (context.now >= replica.awaited_until
-             ? " is left out: it lives, but kept the others waiting past their timeout"
-             : " was not ready within the join timeout");
-    log_.AddCause(context, reason);
-    Revoke(context, reason);
+    replica.leads = false;  // It has timed out.
+    LeaveOut(context, replica,
+             context.now >= replica.awaited_until
+                 ? "is left out: it lives, but kept the others waiting past their timeout"
+                 : "was not ready within the join timeout");
   }
 }
 
@@ -64,6 +71,7 @@ std::shared_ptr<const protocol::Quorum> QuorumTracker::Install(const Context& co
              .for_finishing = quorum.intent.kind == protocol::StepKind::kFinish,
              .for_trial = quorum.trial.has_value()};
   for (Replica& replica : replicas_.all()) {
+    if (replica.late.has_value()) replica.late->leads &= quorum.leader_away;
     replica.member = replica.sits_out = replica.leads = replica.has_tried = false;
     replica.awaited_until = absl::InfiniteFuture();
   }
@@ -75,6 +83,7 @@ std::shared_ptr<const protocol::Quorum> QuorumTracker::Install(const Context& co
     replica.member = true;
     replica.sits_out = false;
     replica.leads = &member == &shared->members[shared->leader];
+    replica.leader_away = shared->leader_away;
     replica.healing = !member.holds;
     replica.asked = Replica::Asked::kNothing;
     replica.ready.reset();
@@ -158,14 +167,15 @@ void QuorumTracker::ExtendDeadline(absl::Time until) {
   if (exists()) latest_->absent_until = until;
 }
 
-void QuorumTracker::AskForChange(const Context& context, const Selection& next) {
+void QuorumTracker::AskForChange(const Context& context, const Selection& next,
+                                 bool leader_is_absent) {
   using Asked = Replica::Asked;
   if (!runs()) return;
   Asked wanted = Asked::kNothing;
   if (!std::ranges::all_of(next.chosen, &Replica::member)) wanted = Asked::kToChange;
   for (const Replica& replica : replicas_.all()) {
     if (!replica.has_name) continue;
-    if (replica.member && replica.leaving) {
+    if (replica.member && (replica.leaving || (replica.leader_away && !leader_is_absent))) {
       wanted = Asked::kToChange;
     } else if (replica.sequence == 0 && !latest_->for_finishing) {
       wanted = std::max(wanted, Asked::kNotToFinish);

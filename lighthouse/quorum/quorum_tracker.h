@@ -47,8 +47,11 @@ class QuorumTracker {
   void OnTick(const Context& context);
   void ExtendDeadline(absl::Time until);
 
-  // Asks the members to end it, if `next` would have others.
-  void AskForChange(const Context& context, const Selection& next);
+  // Asks the members to end it, if `next` would have others, or if they have no leader and need
+  // wait for none.
+  void AskForChange(const Context& context, const Selection& next, bool leader_is_absent);
+  // Revokes it, and goes on without `member`, which lives. `why` completes a sentence about that.
+  void LeaveOut(const Context& context, Replica& member, const std::string& why);
   void Revoke(const Context& context, const std::string& reason);
   // The job has finished.
   void Forget() { latest_.reset(); }

@@ -28,10 +28,20 @@ struct Replica {
     bool saving = false;
   };
 
+  // From when a quorum has gone on without it, though it lived, until it asks for one.
+  struct Late {
+    absl::Time since;
+    bool leads = false;
+    bool told_to_end = false;
+  };
+
   const std::string& name() const { return hello.replica.text; }
   // -1 without a version, so that any version is ahead.
   int64_t step() const { return version.has_value() ? version->step.value() : -1; }
   bool incumbent() const { return member || sits_out; }
+  // Whether the state of `at` lives on in this replica. A member's heartbeats lag behind its steps.
+  bool CarriesOn(int64_t at) const { return stays() && (member || step() >= at); }
+  bool stays() const { return !leaving && !handover.has_value() && !late.has_value(); }
   bool awaits_first() const { return ready.has_value() && ready->awaits_first; }
   bool underway() const { return ready.has_value() && ready->intent.underway; }
 
@@ -54,6 +64,9 @@ struct Replica {
   bool has_tried = false;  // To save, since the latest quorum formed.
   bool shrink_only = false;
   uint64_t progress = 0;
+  protocol::Pace pace;
+  std::optional<Late> late;
+  bool leader_away = false;  // In the quorum that it says it is in.
   // Set when another member has timed out waiting for it; that one need not wait all over again.
   absl::Time awaited_until = absl::InfiniteFuture();
   Asked asked = Asked::kNothing;

@@ -18,6 +18,9 @@ struct Settings {
   absl::Duration join_timeout = absl::Seconds(60);
   // A replica that is silent for this long is dead.
   absl::Duration heartbeat_timeout = absl::Seconds(2);
+  // A member is left out for being late only once the others have waited at least this long.
+  absl::Duration least_patience = absl::Milliseconds(1500);
+
   // How long a job is shown once its replicas are gone.
   absl::Duration memory = absl::Minutes(10);
   // For a lighthouse that knows all who can call it: once this many replicas of a job have, there

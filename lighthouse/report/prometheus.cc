@@ -13,8 +13,8 @@ namespace {
 using protocol::JobStatus;
 
 constexpr std::array kJobStates = {"training", "waiting", "finished", "idle"};
-constexpr std::array kReplicaStates = {"starting", "waiting", "standby", "healing",
-                                       "training", "saving",  "idle",    "duplicate"};
+constexpr std::array kReplicaStates = {"starting", "waiting", "standby", "healing",  "training",
+                                       "late",     "saving",  "idle",    "duplicate"};
 
 struct Sample {
   double value = 0;

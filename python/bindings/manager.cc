@@ -18,6 +18,7 @@
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
+#include "protocol/messages.h"
 #include "python/bindings/group.h"
 #include "python/bindings/operation.h"
 
@@ -31,26 +32,26 @@ void MakeOptions(ManagerOptions* self, std::string lighthouse, std::string job, 
                  int shard, int shard_count, int min_replicas, int max_replicas, bool init_sync,
                  Seconds timeout, Seconds connect_timeout, int64_t audit_steps,
                  std::string checkpoint_dir, Seconds checkpoint_every, int64_t checkpoint_steps,
-                 int checkpoint_keep, std::optional<bool> resume_anyway,
+                 std::optional<int> checkpoint_keep, std::optional<bool> resume_anyway,
                  std::optional<bool> drain_on_sigterm, Seconds watchdog,
                  std::optional<bool> keep_steps, std::optional<bool> auto_save,
                  int64_t max_skipped_samples) {
-  new (self)
-      ManagerOptions{.lighthouse = std::move(lighthouse),
-                     .job = std::move(job),
-                     .replica = std::move(replica),
-                     .shard = shard,
-                     .shard_count = shard_count,
-                     .min_replicas = min_replicas,
-                     .init_sync = init_sync,
-                     .max_replicas = max_replicas,
-                     .audit_steps = audit_steps,
-                     .checkpoints = {std::move(checkpoint_dir), checkpoint_every, checkpoint_steps,
-                                     checkpoint_keep, resume_anyway, auto_save},
-                     .drain_on_sigterm = drain_on_sigterm,
-                     .watchdog = watchdog,
-                     .keep_steps = keep_steps,
-                     .max_skipped_samples = max_skipped_samples};
+  new (self) ManagerOptions{
+      .lighthouse = std::move(lighthouse),
+      .job = std::move(job),
+      .replica = std::move(replica),
+      .shard = shard,
+      .shard_count = shard_count,
+      .min_replicas = min_replicas,
+      .init_sync = init_sync,
+      .max_replicas = max_replicas,
+      .audit_steps = audit_steps,
+      .checkpoints = {std::move(checkpoint_dir), checkpoint_every, checkpoint_steps,
+                      checkpoint_keep.value_or(CheckpointOptions().keep), resume_anyway, auto_save},
+      .drain_on_sigterm = drain_on_sigterm,
+      .watchdog = watchdog,
+      .keep_steps = keep_steps,
+      .max_skipped_samples = max_skipped_samples};
   self->timeout = timeout.value_or(self->timeout);
   self->connect_timeout = connect_timeout.value_or(self->connect_timeout);
 }
@@ -126,6 +127,11 @@ uint64_t Digest(const OwnedBuffer& buffer) {
 }
 
 void BindStep(nb::module_& module) {
+  nb::enum_<LossPolicy>(module, "LossPolicy")
+      .value("RETRY", LossPolicy::kRetry)
+      .value("HAND_BACK", LossPolicy::kHandBack)
+      .value("MAKE_UP", LossPolicy::kMakeUp);
+
   nb::class_<SampleRange>(module, "SampleRange")
       .def_ro("shares", &SampleRange::shares)
       .def_ro("share", &SampleRange::share)
@@ -153,6 +159,8 @@ void BindStep(nb::module_& module) {
       .def_ro("is_leader", &StepInfo::is_leader)
       .def_ro("read_only", &StepInfo::read_only)
       .def_ro("keepable", &StepInfo::keepable)
+      .def_ro("incomplete", &StepInfo::incomplete)
+      .def_prop_ro("balanced", [](const StepInfo& self) { return !self.speeds.empty(); })
       .def_ro("trial", &StepInfo::trial)
       .def_ro("skipped", &StepInfo::skipped)
       .def_ro("shard", &StepInfo::shard)
@@ -163,12 +171,13 @@ void BindStep(nb::module_& module) {
 
 void BindManager(nb::module_& module) {
   BindStep(module);
+  module.attr("MAX_REPLICAS") = protocol::kMaxReplicas;
   module.def("digest", Digest);
   nb::class_<ManagerOptions>(module, "ManagerOptions")
       .def("__init__", MakeOptions, "lighthouse"_a, "job"_a, "replica"_a, "shard"_a,
            "shard_count"_a, "min_replicas"_a, "max_replicas"_a, "init_sync"_a, "timeout"_a.none(),
            "connect_timeout"_a.none(), "audit_steps"_a, "checkpoint_dir"_a,
-           "checkpoint_every"_a.none(), "checkpoint_steps"_a, "checkpoint_keep"_a,
+           "checkpoint_every"_a.none(), "checkpoint_steps"_a, "checkpoint_keep"_a.none(),
            "resume_anyway"_a.none(), "drain_on_sigterm"_a.none(), "watchdog"_a.none(),
            "keep_steps"_a.none(), "auto_save"_a.none(), "max_skipped_samples"_a);
 
@@ -180,6 +189,14 @@ void BindManager(nb::module_& module) {
            [](const Replica& self, const std::string& name, std::string value) {
              Check(self.get()->RegisterSetting(name, std::move(value)));
            })
+      .def("extend_tally",
+           [](const Replica& self, size_t count) { return Check(self.get()->ExtendTally(count)); })
+      .def("add_to_tally",
+           [](const Replica& self, size_t place, const std::vector<int64_t>& values) {
+             self.get()->AddToTally(place, values);
+           })
+      .def("set_loss_policy",
+           [](const Replica& self, LossPolicy policy) { self.get()->SetLossPolicy(policy); })
       .def("set_initial_step",
            [](const Replica& self, int64_t step) {
              self.Await([&](Manager& manager) { return manager.SetInitialStep(Step(step)); });
@@ -198,9 +215,8 @@ void BindManager(nb::module_& module) {
            })
       .def("contribute",
            [](const Replica& self, Operation& operation) {
-             Submit(operation, self.give_up(), [manager = self.get()](Operation taken) {
-               manager->Contribute(std::move(taken));
-               return Work();
+             return Submit(operation, self.give_up(), [manager = self.get()](Operation taken) {
+               return manager->Contribute(std::move(taken));
              });
            })
       .def("await_contributions",
@@ -234,7 +250,8 @@ void BindManager(nb::module_& module) {
       .def("commit",
            [](const Replica& self) {
              const StepOutcome outcome = self.Await(std::mem_fn(&Manager::Commit));
-             return std::pair(ExceptionOf(outcome.reason), outcome.contributors.size());
+             return std::tuple(ExceptionOf(outcome.reason), outcome.vetoed,
+                               outcome.contributors.size(), outcome.tally);
            })
       .def("await_change",
            [](const Replica& self, absl::Duration timeout) {

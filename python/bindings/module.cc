@@ -1,5 +1,6 @@
 // stayline._core, the private half of the Python package. python/stayline/_core.pyi lists it.
 
+#include "python/bindings/checkpoint.h"
 #include "python/bindings/group.h"
 #include "python/bindings/inbox.h"
 #include "python/bindings/manager.h"
@@ -20,5 +21,6 @@ NB_MODULE(_core, module) {  // NOLINT
   stayline::python::BindGroup(module);
   stayline::python::BindManager(module);
   stayline::python::BindSampler(module);
+  stayline::python::BindCheckpoint(module);
   stayline::python::BindProcess(module);
 }

@@ -1,4 +1,5 @@
-// What concerns the whole process: the signals that drain it, and its exit status.
+// What concerns the whole process: the signals that drain it, its exit status, and the stacks of
+// its threads. Python calls all of it with the GIL.
 
 #ifndef STAYLINE_PYTHON_BINDINGS_PROCESS_H_
 #define STAYLINE_PYTHON_BINDINGS_PROCESS_H_

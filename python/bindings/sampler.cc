@@ -40,7 +40,8 @@ void Make(BoundSampler* self, const Replica& replica, std::string name, int64_t 
 void BindSampler(nb::module_& module) {
   nb::class_<SampleShare>(module, "SampleShare")
       .def_ro("indices", &SampleShare::indices)
-      .def_ro("gaps", &SampleShare::gaps)
+      .def_ro("batches", &SampleShare::batches)
+      .def_ro("finished", &SampleShare::finished)
       .def_ro("seed", &SampleShare::seed)
       .def_ro("epoch", &SampleShare::epoch);
 
@@ -48,6 +49,16 @@ void BindSampler(nb::module_& module) {
       .def("__init__", Make, nb::keep_alive<1, 2>())
       .def("share",
            [](const BoundSampler& self, const StepInfo& step) { return self.get().Share(step); })
+      .def("make_up",
+           [](const BoundSampler& self, bool may_replay, bool whole) {
+             // A last survivor runs the state's hooks in here, so the Manager has to stay.
+             return Blocking(self.replica.give_up(), [&, manager = self.replica.get()] {
+               absl::StatusOr<SampleShare> share = self.sampler->MakeUp(may_replay, whole);
+               return std::move(share).value_or(SampleShare());
+             });
+           })
+      .def("limit_batches", [](const BoundSampler& self, int64_t least,
+                               int64_t most) { self.get().LimitBatches({least, most}); })
       .def("forecast", [](const BoundSampler& self, const StepInfo& step,
                           int ahead) { return self.get().ForecastShare(step, ahead); })
       .def("epoch", [](const BoundSampler& self) { return self.sampler->epoch(); })

@@ -1,6 +1,7 @@
 """Fault-tolerant distributed training. Importing this adds the torch.distributed backend."""
 
 from stayline import _core, backend, collectives, local_sgd
+from stayline.checkpoints import load_checkpoint
 from stayline.data import DistributedSampler
 from stayline.ddp import DistributedDataParallel
 from stayline.errors import (
@@ -84,6 +85,7 @@ __all__ = [
     "get_rank",
     "get_world_size",
     "hybrid_shard",
+    "load_checkpoint",
     "local_sgd",
 ]
 

@@ -60,14 +60,19 @@ class Replica:
         self.loader: Loader | None = None
         self.uses_nccl = uses_nccl
         self._group = group
-        self._buffers = Buffers(loop, self.registry, lambda: self.gradients.weight > 0)
+        self._buffers = Buffers(
+            loop,
+            self.registry,
+            lambda: self.gradients.weight > 0,
+            self.gradients.first_with_samples,
+        )
         self._own = OwnState(loop, self.registry, self.gradients, self._buffers)
         self._heap = Heap()
         self._inventory: Inventory | None = None
         self._loaded_own_checkpoint = False
         # The number of the step at which a loop has run to its end.
         self._complete_at: int | None = None
-        rollback = Rollback(loop, self._own.undoable_pieces)
+        rollback = Rollback(loop, self._own.undoable_pieces, self.registry.parts)
         loop.participants += [self.gradients, self._buffers, self.guards, self.registry, rollback]
 
     # Before the first step.
@@ -237,17 +242,23 @@ class Replica:
         self.guards.unregistered = Unregistered(self.loop, self.registry, inventory)
         self.loop.participants += [unlisted, self.guards.unregistered]
         if not self.loop.local:
-            self.loop.participants.append(self._finite_check(inventory, flats.values()))
+            unwrapped = self._unwrapped(inventory)
+            self.loop.participants.append(self._finite_check(unwrapped, flats.values()))
+            # Gradients that the program averages by itself cannot be sent again, or weighed.
+            if self.loader is not None and self.gradients.parameters and not unwrapped:
+                self.loop.set_loss_policy(self.loader._on_loss)
         for name, value in self.settings().items():
             self.loop.core.register_setting(name, value)
         # So NCCL is set up along with each quorum, and not in the middle of a backward pass.
         if (gpu := gpu_of(self.gradients.parameters or self.guards.synced)) is not None:
             self._group.use_gpu(gpu.index)
 
-    def _finite_check(self, inventory: Inventory, flats: Iterable[Flat]) -> FiniteCheck:
+    def _unwrapped(self, inventory: Inventory) -> list[torch.Tensor]:
         trained = [p for o in inventory.optimizers.values() for p in _optimizers.parameters_of(o)]
         wrapped = set(self.gradients.parameters)
-        unwrapped = [p for p in trained or inventory.parameters if p not in wrapped]
+        return [p for p in trained or inventory.parameters if p not in wrapped]
+
+    def _finite_check(self, unwrapped: list[torch.Tensor], flats: Iterable[Flat]) -> FiniteCheck:
         # A scaler may be inside a state_dict of the program's.
         keys = (key for flat in flats for key, _ in flat.items)
         scaled = any(key.endswith("_growth_tracker") for key in keys)

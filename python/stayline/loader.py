@@ -15,6 +15,7 @@ from stayline._data._dataset_changes import DatasetChanges
 from stayline._data._prefetch import Prefetcher
 from stayline._data._randomness import Seeded, family, program_seed
 from stayline._data._requests import Request
+from stayline._data._seed_check import SeedCheck
 from stayline._gradients._gradients import Gradients
 from stayline._state._registry import Registry
 from stayline._step._loop import Loop, Participant
@@ -24,6 +25,8 @@ __all__ = ["DataLoader", "Loader"]
 
 _T = TypeVar("_T")
 _OURS_TO_CHOOSE = ("batch_size", "sampler", "batch_sampler", "drop_last", "in_order")
+# With fewer samples its statistics are mostly noise.
+_LEAST_FOR_BATCH_NORM = 16
 
 
 class _Batch(NamedTuple):
@@ -36,14 +39,16 @@ class _Batch(NamedTuple):
 
 class Loader(Participant):
     """Inside `with step:`, iterating gives this replica's share of the step: any number of batches,
-    none included. Call `backward` once for each, on the mean over the batch. The loader weighs
-    them, and has the gradients averaged during the last. Under hybrid_shard each shard gets a
-    part of each batch.
+    none included, and further ones if another replica is lost. Call `backward` once for each, on
+    the mean over the batch. The loader weighs them, and has the gradients averaged during the last.
+    Under hybrid_shard each shard gets a part of each batch.
 
     While a sample is loaded, the global generators of PyTorch, NumPy and `random` follow from the
     loader's seed, the epoch and the sample. While the program has a batch they follow from that
     batch, the loader's seed and torch.manual_seed's. Afterwards they are as they were.
     """
+
+    _on_loss: _core.LossPolicy
 
     def __init__(self, micro_batch: int | None, max_skipped_samples: int | None) -> None:
         if micro_batch is not None and micro_batch < 1:
@@ -112,6 +117,10 @@ class Loader(Participant):
         """The batches of the open step, and this shard's part of each, loaded."""
         raise NotImplementedError
 
+    def _make_up(self) -> tuple[list[_Batch], Iterator[Collated]]:
+        """The same for this replica's part of a lost share, if `_on_loss` asks for that."""
+        raise NotImplementedError
+
     def _usual_share(self) -> int:
         """The most samples that a replica has at once outside a trial, `micro_batch` aside."""
         raise NotImplementedError
@@ -120,18 +129,22 @@ class Loader(Participant):
         self._restore_generators()
         self._loop.set_among_samples(True)
         batches, loaded = self._batches()
-        for i, batch in enumerate(batches, 1):
-            if self._loop.may_stop_early:
-                return
-            collated = next(loaded)
-            with self._gradients.batch(*self._weights(batch, collated), last=i == len(batches)):
-                if collated.absent:
-                    continue
-                self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
-                with self._seeded:
-                    yield collated.batch
-        self._loop.set_among_samples(False)
-        self._gradients.flush()
+        while True:
+            for i, batch in enumerate(batches, 1):
+                if self._loop.may_stop_early:
+                    return
+                collated = next(loaded)
+                with self._gradients.batch(*self._weights(batch, collated), last=i == len(batches)):
+                    if collated.absent:
+                        continue
+                    self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
+                    with self._seeded:
+                        yield collated.batch
+            self._loop.set_among_samples(False)
+            if self._gradients.flush():
+                break
+            batches, loaded = self._make_up()
+            self._loop.set_among_samples(True)
         self._served = True
 
     def _weights(self, batch: _Batch, collated: Collated) -> tuple[int, int]:
@@ -159,11 +172,20 @@ class Loader(Participant):
 
     def _cut(self, samples: list[_T]) -> list[list[_T]]:
         """Into batches that differ in size by one at most."""
-        shards = self._gradients.shards
-        most = (self._micro_batch or len(samples) or 1) * (1 if shards is None else shards.count)
-        count = -(-len(samples) // most)
+        count = -(-len(samples) // (self._largest_batch() or len(samples) or 1))
         ends = [len(samples) * i // count for i in range(1, count + 1)]
         return [samples[begin:end] for begin, end in itertools.pairwise([0, *ends])]
+
+    def _largest_batch(self) -> int:
+        """Of all shards together; 0 for any size."""
+        shards = self._gradients.shards
+        return (self._micro_batch or 0) * (1 if shards is None else shards.count)
+
+    def _least_share(self) -> int:
+        """Of all shards together."""
+        shards = self._gradients.shards
+        count = 1 if shards is None else shards.count
+        return _LEAST_FOR_BATCH_NORM * count if self._has_batch_norm() else 1
 
     def _part(self, size: int) -> range:
         shards = self._gradients.shards
@@ -182,8 +204,11 @@ class Loader(Participant):
             return batch
         if self._loop.info.trial is not None and self._usually_has_several():
             return batch * 2
+        return batch * (1 + self._has_batch_norm())
+
+    def _has_batch_norm(self) -> bool:
         layers = (layer for module in self._modules for layer in module.modules())
-        return batch * (1 + any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in layers))
+        return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
 
 
 class DataLoader(Loader):
@@ -203,6 +228,8 @@ class DataLoader(Loader):
     replica stops the job, once `max_skipped_samples` such have been left out; the default of that
     is the Manager's.
     """
+
+    _on_loss = _core.LossPolicy.MAKE_UP
 
     def __init__(
         self,
@@ -281,6 +308,12 @@ class DataLoader(Loader):
         super().close()
         self._prefetcher.close()
 
+    def before_start(self) -> None:
+        super().before_start()
+        if not self._loop.started:
+            self._registered().limit_batches(self._least_share(), self._largest_batch())
+            self._seed_check.describe(self._program_seed or 0, self._largest_batch())
+
     def begin(self) -> None:
         super().begin()
         self._share = self._registered().share(self._loop.info)
@@ -295,7 +328,8 @@ class DataLoader(Loader):
             self._loop.core, name, *self._options, self._fixed_batch, self._max_skipped
         )
         self._changes = self._dataset_changes = DatasetChanges(self.dataset, self._loop)
-        self._loop.participants.append(self._changes)
+        self._seed_check = SeedCheck(self._loop)
+        self._loop.participants += [self._changes, self._seed_check]
 
     def _serve(self) -> Iterator[Any]:
         # Workers have a copy of the data set. As in PyTorch, each epoch gets new ones.
@@ -311,6 +345,12 @@ class DataLoader(Loader):
         trial = self._loop.info.trial is not None
         return batches, self._prefetcher.load(self._loop.number, requests, trial)
 
+    def _make_up(self) -> tuple[list[_Batch], Iterator[Collated]]:
+        share = self._loop.make_up(self._registered(), self._seed_check.passes)
+        self._gradients.resume(share.finished)
+        batches, requests = self._plan(share)
+        return batches, self._prefetcher.load(self._loop.number, requests, trial=False)
+
     def _usual_share(self) -> int:
         even = -(-self._global_batch // len(self._loop.info.members))
         return self._fixed_batch or self._replica_batch or even
@@ -324,18 +364,10 @@ class DataLoader(Loader):
         earlier = share.epoch * self._size
         samples = family("samples", share.seed) + earlier
         batches, requests = [], []
-        for indices in self._cut_share(share):
+        rest = iter(share.indices)
+        for indices in (list(itertools.islice(rest, size)) for size in share.batches):
             batches.append(batch := _Batch(len(indices), share.seed, earlier + indices[0]))
             requests.append(
                 Request(self._to_load(indices), samples, self._stream(batch, "collate"))
             )
         return batches, requests
-
-    def _cut_share(self, share: _core.SampleShare) -> list[list[int]]:
-        if not (size := self._fixed_batch):
-            return self._cut(share.indices)
-        places: list[int | None] = list(share.indices)
-        for gap in share.gaps:
-            places.insert(gap, None)
-        cuts = (places[begin : begin + size] for begin in range(0, len(places), size))
-        return [batch for cut in cuts if (batch := [i for i in cut if i is not None])]

@@ -74,7 +74,7 @@ class Manager(TorchftMethods):
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: Duration | None = None,
         checkpoint_steps: int = 0,
-        checkpoint_keep: int = 2,
+        checkpoint_keep: int | None = None,
         resume_anyway: bool | None = None,
         drain_on_sigterm: bool | None = None,
         watchdog: Duration | None = None,

@@ -30,7 +30,7 @@ class Step:
         self.epoch = replica.epoch
         """Whole epochs that the registered loader had done before this step."""
         self.contributes = info.contributes
-        """False in a joiner's first step. It takes part, but what it brings is ignored."""
+        """False for a joiner that sits out its first step: what it brings is ignored."""
         self.healed = info.healed
         """The state was replaced just now, by the peers' or by a checkpoint."""
         self.reason: StaylineError | None = None
@@ -40,8 +40,8 @@ class Step:
 
     @property
     def members(self) -> list[str]:
-        """With keep_steps, the backward pass may leave fewer. All that follows from them changes
-        then too."""
+        """If a member is lost and the step is kept, a loader's loop or a backward pass leaves
+        fewer. All that follows from them changes then too."""
         return self._now.members
 
     @property
@@ -55,7 +55,8 @@ class Step:
 
     @property
     def is_leader(self) -> bool:
-        """True on one replica, on all its shards, which may log and save for the job."""
+        """True on one replica, on all its shards, which may log and save for the job. While that
+        one is left out for being late, it is true on none."""
         return self._now.is_leader
 
     @property
@@ -137,6 +138,8 @@ class Step:
                 excused = not isinstance(error, StaylineError)
                 if excused:
                     loop.failure.keep(error)
+                if excused and is_lasting(error):
+                    loop.suspect_further_batches()
             loop.abandon(summary_of(error), is_lasting(error))
         self._at_end = loop.info
         self.reason = loop.reason

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
+import numpy as np
 from torch.utils.data import default_collate
 
 from stayline import _core
 from stayline._data._collation import Collated, Collator
 from stayline._data._randomness import SampleSeeder, Seed, family
 from stayline._state._registry import Registry
-from stayline._tensors._operands import all_reduce_of
 from stayline.errors import BadArgumentError
 from stayline.loader import Loader, _Batch
 
@@ -74,6 +73,9 @@ class StreamLoader(Loader):
     it fail on those, if `max_skipped_samples` is to get the job past a record that cannot be read.
     """
 
+    # Another replica would have to read a lost one's partitions, perhaps from their start.
+    _on_loss = _core.LossPolicy.HAND_BACK
+
     def __init__(
         self,
         read: Callable[[int, int], Iterable[Any]],
@@ -105,7 +107,7 @@ class StreamLoader(Loader):
         self._skipping: set[tuple[int, int]] = set()
         self._readers: dict[int, _Reader] = {}
         # For each partition, the records that the open step takes and whether they are its last.
-        self._moves = torch.zeros(partitions, 2, dtype=torch.int64, device="cpu")
+        self._moves = np.zeros((partitions, 2), dtype=np.int64)
 
     @property
     def epoch(self) -> int:
@@ -151,14 +153,16 @@ class StreamLoader(Loader):
 
     def before_vote(self) -> None:
         super().before_vote()
-        self._loop.submit(all_reduce_of(self._moves, _core.ReduceOp.SUM))
+        if self._loop.info.shard == 0:
+            self._loop.core.add_to_tally(self._tally_at, self._moves.ravel().tolist())
 
     def end(self, committed: bool) -> None:
         super().end(committed)
         if not committed:
             return
         self._skipped = self._skipping
-        for partition, (taken, ended) in enumerate(self._moves.tolist()):
+        moves = self._loop.tally[self._tally_at : self._tally_at + self._moves.size]
+        for partition, (taken, ended) in enumerate(zip(moves[::2], moves[1::2], strict=True)):
             self._cursors[partition] += taken
             self._ended[partition] |= bool(ended)
             if reader := self._readers.get(partition):
@@ -174,6 +178,7 @@ class StreamLoader(Loader):
     def _register(self, name: str, registry: Registry) -> None:
         signature = f"{len(self._cursors)} partitions"
         registry.add(name, self.state_dict, self.load_state_dict, lambda: signature)
+        self._tally_at = self._loop.core.extend_tally(self._moves.size)
         self._loop.core.register_samples(_Samples(self), self._max_skipped)
 
     def _batches(self) -> tuple[list[_Batch], Iterator[Collated]]:
@@ -197,7 +202,8 @@ class StreamLoader(Loader):
 
     def _take(self, seed: Seed | None) -> list[tuple[int, int]]:
         """Reads the open step's records. Returns their partitions, and where those hold them."""
-        info, moves = self._loop.info, self._moves.zero_().numpy()
+        info, moves = self._loop.info, self._moves
+        moves.fill(0)
         if not info.contributes:
             self._readers = {}
             return []

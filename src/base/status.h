@@ -28,6 +28,12 @@ absl::Status Annotate(const absl::Status& status, const Pieces&... context) {
   return status.ok() ? status : Reword(status, absl::StrCat(context..., ": ", status.message()));
 }
 
+// `error` with `pieces` after its message.
+template <typename... Pieces>
+absl::Status WithSuffix(const absl::Status& error, const Pieces&... pieces) {
+  return Reword(error, absl::StrCat(error.message(), pieces...));
+}
+
 // Whether the caller is at fault, so that trying again cannot help.
 inline bool IsMisuse(const absl::Status& status) {
   return status.code() == kBadArgument || status.code() == kUnsupported;

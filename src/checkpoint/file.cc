@@ -1,10 +1,13 @@
 #include "checkpoint/file.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -26,6 +29,11 @@ struct Preamble {
   uint32_t format = kFormat;
   uint32_t complement = ~kFormat;
 };
+
+// Of that many bytes of a buffer, from its start.
+uint64_t StoredSize(uint64_t bytes) {
+  return bytes + (sizeof(ChunkHeader) * ((bytes + heal::kChunkBytes - 1) / heal::kChunkBytes));
+}
 
 absl::Status Put(std::FILE* file, Bytes bytes) {
   if (std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size()) return absl::OkStatus();
@@ -98,21 +106,45 @@ absl::Status Write(const std::string& path, const Owner& owner, const heal::Snap
   return absl::OkStatus();
 }
 
-absl::StatusOr<Reader> Reader::Open(const std::string& path, const Owner& owner) {
+absl::StatusOr<Reader> Reader::Open(const std::string& path) {
   Reader reader(File(std::fopen(path.c_str(), "re"), std::fclose));
   if (reader.file_ == nullptr) return ErrnoError("cannot open it", errno);
   ASSIGN_OR_RETURN(const wire::CheckpointHeader header, GetHeader(reader.file_.get()));
-  if (header.job() != owner.job) {
-    return Error(kRanksDisagree, "it belongs to job '", Printable(header.job(), kMaxNameBytes),
-                 "', not '", owner.job, "'; use that name, or another folder");
-  }
-  if (header.shard() != owner.shard || header.shard_count() != owner.shard_count) {
-    return Error(kRanksDisagree, "it holds shard ", header.shard(), " of ", header.shard_count(),
-                 ", and this is shard ", owner.shard, " of ", owner.shard_count);
+  reader.owner_ = {header.job(), header.shard(), header.shard_count()};
+  if (header.shard() < 0 || header.shard() >= header.shard_count()) {
+    return Error(kCorrupt, "it holds shard ", header.shard(), " of ", header.shard_count());
   }
   ASSIGN_OR_RETURN(reader.manifest_, heal::DecodeManifest(header.manifest()));
-  reader.data_offset_ = ftello(reader.file_.get());
+  reader.buffers_ = reader.manifest_.Buffers();
+  reader.offsets_ = {static_cast<uint64_t>(ftello(reader.file_.get()))};
+  for (const StateBuffer& entry : reader.buffers_) {
+    reader.offsets_.push_back(reader.offsets_.back() + StoredSize(entry.buffer.bytes()));
+  }
   return reader;
+}
+
+absl::StatusOr<Reader> Reader::Open(const std::string& path, const Owner& owner) {
+  ASSIGN_OR_RETURN(Reader reader, Open(path));
+  const Owner& found = reader.owner();
+  if (found.job != owner.job) {
+    return Error(kRanksDisagree, "it belongs to job '", Printable(found.job, kMaxNameBytes),
+                 "', not '", owner.job, "'; use that name, or another folder");
+  }
+  if (found.shard != owner.shard || found.shard_count != owner.shard_count) {
+    return Error(kRanksDisagree, "it holds shard ", found.shard, " of ", found.shard_count,
+                 ", and this is shard ", owner.shard, " of ", owner.shard_count);
+  }
+  return reader;
+}
+
+absl::Status Reader::CheckSize() const {
+  struct stat facts = {};
+  if (fstat(fileno(file_.get()), &facts) != 0) return ErrnoError("cannot measure it", errno);
+  if (std::cmp_equal(facts.st_size, offsets_.back())) return absl::OkStatus();
+  return Error(
+      kCorrupt,
+      std::cmp_less(facts.st_size, offsets_.back()) ? "it is cut short" : "it goes on past its end",
+      ": it has ", facts.st_size, " bytes, and its header says ", offsets_.back());
 }
 
 absl::Status Reader::Verify(const OnProgress& on_progress) const {
@@ -121,7 +153,7 @@ absl::Status Reader::Verify(const OnProgress& on_progress) const {
 
 absl::Status Reader::Into(const std::vector<StateBuffer>& targets,
                           const OnProgress& on_progress) const {
-  fseeko(file_.get(), data_offset_, SEEK_SET);
+  RETURN_IF_ERROR(CheckSize());
   heal::Staging staging;
   std::vector<std::byte> scratch;  // For targets without memory.
   const auto read = [&](const Request& request, Buffer chunk) -> absl::Status {
@@ -130,20 +162,34 @@ absl::Status Reader::Into(const std::vector<StateBuffer>& targets,
       chunk = Buffer::Of(scratch);
     }
     ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
-    ChunkHeader chunk_header;
-    RETURN_IF_ERROR(Get(file_.get(), MutableBytesOf(chunk_header)));
-    RETURN_IF_ERROR(Get(file_.get(), bytes));
-    if (chunk_header != ChunkHeader::Of(bytes, request)) {
-      return Error(kCorrupt, "'", Printable(targets[request.buffer].name),
-                   "' fails its checksum at byte ", request.offset);
-    }
+    RETURN_IF_ERROR(ReadChunk(request, bytes));
     on_progress();
     return staging.Write(chunk);
   };
   RETURN_IF_ERROR(heal::ForEachChunk(targets, read));
-  RETURN_IF_ERROR(staging.Flush());
-  if (std::fgetc(file_.get()) != EOF) return Error(kCorrupt, "it goes on past its end");
+  return staging.Flush();
+}
+
+absl::Status Reader::Read(size_t index, MutableBytes target) const {
+  if (index >= buffers_.size() || target.size() != buffers_[index].buffer.bytes()) {
+    return Error(kBadArgument, "it has no buffer ", index, " of ", target.size(), " bytes");
+  }
+  for (uint64_t offset = 0; offset < target.size(); offset += heal::kChunkBytes) {
+    const uint64_t size = std::min(heal::kChunkBytes, target.size() - offset);
+    RETURN_IF_ERROR(ReadChunk({index, offset, size}, target.subspan(offset, size)));
+  }
   return absl::OkStatus();
+}
+
+absl::Status Reader::ReadChunk(const Request& request, MutableBytes target) const {
+  const uint64_t offset = offsets_[request.buffer] + StoredSize(request.offset);
+  fseeko(file_.get(), static_cast<off_t>(offset), SEEK_SET);
+  ChunkHeader chunk_header;
+  RETURN_IF_ERROR(Get(file_.get(), MutableBytesOf(chunk_header)));
+  RETURN_IF_ERROR(Get(file_.get(), target));
+  if (chunk_header == ChunkHeader::Of(target, request)) return absl::OkStatus();
+  return Error(kCorrupt, "'", Printable(buffers_[request.buffer].name),
+               "' fails its checksum at byte ", request.offset);
 }
 
 }  // namespace stayline::checkpoint

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <memory>
 #include <string>
 
@@ -25,15 +26,48 @@ std::optional<Version> VersionIf(bool present, const wire::Version& in) {
   return version;
 }
 
+absl::Duration Span(double seconds) { return absl::Seconds(seconds > 0 ? seconds : 0); }
+
+void Put(const protocol::Pace& in, wire::Pace* out) {
+  out->set_waits(in.waits);
+  out->set_span(absl::ToDoubleSeconds(in.span));
+  out->set_patience(absl::ToDoubleSeconds(in.patience));
+  out->set_timeout(absl::ToDoubleSeconds(in.timeout));
+  out->set_times_late(in.times_late);
+  out->set_between_steps(in.between_steps);
+  out->set_compute_time(absl::ToDoubleSeconds(in.compute_time));
+  out->set_slowdown(in.slowdown);
+  out->set_heal_time(absl::ToDoubleSeconds(in.heal_time));
+  out->set_healed_to(in.healed_to);
+}
+protocol::Pace Get(const wire::Pace& in) {
+  return {.waits = in.waits(),
+          .span = Span(in.span()),
+          .patience = Span(in.patience()),
+          .timeout = Span(in.timeout()),
+          .times_late = in.times_late(),
+          .between_steps = in.between_steps(),
+          .compute_time = Span(in.compute_time()),
+          .slowdown = std::isfinite(in.slowdown()) ? in.slowdown() : 1,
+          .heal_time = Span(in.heal_time()),
+          .healed_to = Bounded(in.healed_to())};
+}
+
 void Put(const protocol::Heartbeat& in, wire::Heartbeat* out) {
   if (in.version.has_value()) Encode(*in.version, out->mutable_version());
   if (in.quorum.has_value()) Encode(*in.quorum, out->mutable_quorum());
   out->set_progress(in.progress);
   out->set_shrink_only(in.shrink_only);
+  out->set_leader_away(in.leader_away);
+  if (in.pace.has_value()) Put(*in.pace, out->mutable_pace());
 }
 protocol::Heartbeat Get(const wire::Heartbeat& in) {
-  return {VersionIf(in.has_version(), in.version()), DecodeIf(in.has_quorum(), in.quorum()),
-          in.progress(), in.shrink_only()};
+  return {VersionIf(in.has_version(), in.version()),
+          DecodeIf(in.has_quorum(), in.quorum()),
+          in.progress(),
+          in.shrink_only(),
+          in.leader_away(),
+          in.has_pace() ? std::optional(Get(in.pace())) : std::nullopt};
 }
 
 void Put(const protocol::Attempt& in, wire::Attempt* out) {
@@ -144,6 +178,8 @@ void Put(const protocol::Ready& in, wire::Ready* out) {
   out->set_awaits_first(in.awaits_first);
   out->set_leads(in.leads);
   out->set_assigns_samples(in.assigns_samples);
+  out->set_makes_up(in.makes_up);
+  out->set_may_resume(in.may_resume);
   Put(in.checkpoints, out->mutable_checkpoints());
 }
 protocol::Ready Get(const wire::Ready& in) {
@@ -157,7 +193,9 @@ protocol::Ready Get(const wire::Ready& in) {
                          .awaits_first = in.awaits_first(),
                          .leads = in.leads(),
                          .assigns_samples = in.assigns_samples(),
-                         .checkpoints = Get(in.checkpoints())};
+                         .checkpoints = Get(in.checkpoints()),
+                         .makes_up = in.makes_up(),
+                         .may_resume = in.may_resume()};
   for (const wire::Handles& shard : in.siblings()) out.shards.push_back(Get(shard));
   return out;
 }
@@ -249,6 +287,7 @@ void Put(const protocol::Quorum& in, wire::Quorum* out) {
     added->set_reason(Text(bad.reason));
   }
   out->set_stop(Text(in.stop));
+  out->set_leader_away(in.leader_away);
 }
 protocol::Quorum Get(const wire::Quorum& in) {
   protocol::Quorum out = {.id = Decode(in.id()),
@@ -260,7 +299,8 @@ protocol::Quorum Get(const wire::Quorum& in) {
                           .leader = Rank(in.leader()),
                           .checkpoints = Get(in.checkpoints()),
                           .ends_at_save_step = in.ends_at_save_step(),
-                          .stop = Text(in.stop())};
+                          .stop = Text(in.stop()),
+                          .leader_away = in.leader_away()};
   if (in.has_save_step()) out.save_step = Bounded(in.save_step());
   if (in.has_trial()) out.trial = Get(in.trial());
   for (const wire::BadSample& bad : in.bad_samples()) {
@@ -345,9 +385,11 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Revoked& in) {
             Encode(in.quorum, out.mutable_revoked()->mutable_quorum());
             out.mutable_revoked()->set_reason(Text(in.reason));
+            out.mutable_revoked()->set_late(in.late);
           },
           [&](const protocol::Finished& in) {
             Encode(in.version, out.mutable_finished()->mutable_version());
+            out.mutable_finished()->set_late(in.late);
           },
           [&](const protocol::Refused& in) { Encode(in.reason, out.mutable_refused()); },
           [&](const protocol::Progress&) { out.mutable_progress(); },
@@ -355,6 +397,7 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Released& in) { out.mutable_released()->set_saver(in.saver.text); },
           [&](const protocol::Drain&) { out.mutable_drain(); },
           [&](const protocol::Kill&) { out.mutable_kill(); },
+          [&](const protocol::Overdue& in) { out.mutable_overdue()->set_reason(Text(in.reason)); },
           [&](const protocol::ShardsMet& in) { out.mutable_shards_met()->set_handle(in.handle); },
           [&](const protocol::Declined& in) {
             out.mutable_declined()->set_sequence(in.sequence);
@@ -379,10 +422,10 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::ChangeWanted{Decode(message.change_wanted().quorum()),
                                     message.change_wanted().only_before_finish()};
     case wire::Downward::kRevoked:
-      return protocol::Revoked{Decode(message.revoked().quorum()),
-                               Text(message.revoked().reason())};
+      return protocol::Revoked{Decode(message.revoked().quorum()), Text(message.revoked().reason()),
+                               message.revoked().late()};
     case wire::Downward::kFinished:
-      return protocol::Finished{Decode(message.finished().version())};
+      return protocol::Finished{Decode(message.finished().version()), message.finished().late()};
     case wire::Downward::kRefused:
       return protocol::Refused{Decode(message.refused())};
     case wire::Downward::kProgress:
@@ -395,6 +438,8 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::Drain{};
     case wire::Downward::kKill:
       return protocol::Kill{};
+    case wire::Downward::kOverdue:
+      return protocol::Overdue{Text(message.overdue().reason())};
     case wire::Downward::kShardsMet:
       return protocol::ShardsMet{message.shards_met().handle()};
     case wire::Downward::kDeclined:

@@ -52,6 +52,7 @@ wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
       added->set_silent_ms(absl::ToInt64Milliseconds(replica.silent));
       added->set_healing(replica.healing);
       if (!replica.reason.empty()) added->set_reason(Text(replica.reason));
+      if (replica.slowdown.has_value()) added->set_slowdown(*replica.slowdown);
     }
   }
   return reply;

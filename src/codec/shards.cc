@@ -24,6 +24,8 @@ void EncodeEvidence(const protocol::Evidence& in, WireReport::Evidence* out) {
   out->set_choice(static_cast<uint32_t>(in.choice));
   out->set_gradient(static_cast<uint32_t>(in.gradient));
   out->set_scope(static_cast<uint32_t>(in.scope));
+  out->set_compute_us(in.compute_us);
+  out->mutable_tally()->Add(in.tally.begin(), in.tally.end());
 }
 protocol::Evidence DecodeEvidence(const WireReport::Evidence& in) {
   return {.samples = in.samples(),
@@ -31,7 +33,9 @@ protocol::Evidence DecodeEvidence(const WireReport::Evidence& in) {
           .affordable_kib = in.affordable_kib(),
           .choice = static_cast<protocol::Choice>(in.choice()),
           .gradient = static_cast<protocol::GradientState>(in.gradient()),
-          .scope = static_cast<protocol::AuditScope>(in.scope())};
+          .scope = static_cast<protocol::AuditScope>(in.scope()),
+          .compute_us = in.compute_us(),
+          .tally = {in.tally().begin(), in.tally().end()}};
 }
 
 void EncodeStep(const StepInfo& in, wire::shards::StepInfo* out) {
@@ -50,6 +54,7 @@ void EncodeStep(const StepInfo& in, wire::shards::StepInfo* out) {
   out->set_keepable(in.keepable);
   if (in.trial.has_value()) Put(*in.trial, out->mutable_trial());
   for (const SampleRange& sample : in.skipped) Put(sample, out->add_skipped());
+  out->mutable_speeds()->Add(in.speeds.begin(), in.speeds.end());
 }
 StepInfo DecodeStep(const wire::shards::StepInfo& in) {
   StepInfo out = {.number = Step(in.number()),
@@ -62,7 +67,8 @@ StepInfo DecodeStep(const wire::shards::StepInfo& in) {
                   .read_only = in.read_only(),
                   .shard_count = in.shard_count(),
                   .resumed = in.resumed(),
-                  .keepable = in.keepable()};
+                  .keepable = in.keepable(),
+                  .speeds = {in.speeds().begin(), in.speeds().end()}};
   for (const std::string& member : in.members()) out.members.push_back({member});
   for (const int rank : in.contributors()) out.contributors.emplace_back(rank);
   if (in.has_trial()) out.trial = Get(in.trial());
@@ -78,10 +84,14 @@ void EncodeReturn(const action::Return& in, WireAction::Return* out) {
   out->set_retries_non_finite(in.retries_non_finite);
   Encode(in.dismissal, out->mutable_dismissal());
   out->set_holds_final_state(in.holds_final_state);
+  out->set_partly_averaged(in.partly_averaged);
+  out->set_makes_up(in.makes_up);
   wire::shards::StepOutcome& outcome = *out->mutable_outcome();
   outcome.set_committed(in.outcome.committed);
   Encode(in.outcome.reason, outcome.mutable_reason());
+  outcome.set_vetoed(in.outcome.vetoed);
   outcome.set_samples(in.outcome.samples);
+  outcome.mutable_tally()->Add(in.outcome.tally.begin(), in.outcome.tally.end());
   for (const Contribution& contribution : in.outcome.contributors) {
     auto& added = *outcome.add_contributors();
     added.set_rank(contribution.rank);
@@ -95,9 +105,13 @@ action::Return DecodeReturn(const WireAction::Return& in) {
                         .retries_non_finite = in.retries_non_finite(),
                         .outcome = {.committed = in.outcome().committed(),
                                     .reason = Decode(in.outcome().reason()),
+                                    .vetoed = in.outcome().vetoed(),
                                     .samples = in.outcome().samples()},
                         .dismissal = Decode(in.dismissal()),
-                        .holds_final_state = in.holds_final_state()};
+                        .holds_final_state = in.holds_final_state(),
+                        .partly_averaged = in.partly_averaged(),
+                        .makes_up = in.makes_up()};
+  out.outcome.tally.assign(in.outcome().tally().begin(), in.outcome().tally().end());
   if (in.has_step()) out.step = DecodeStep(in.step());
   for (const auto& contribution : in.outcome().contributors()) {
     out.outcome.contributors.push_back({Rank(contribution.rank()), contribution.samples()});
@@ -146,7 +160,11 @@ void Encode(const protocol::Report& in, WireReport* out) {
                  },
                  [&](const call::SettleContributions& call) {
                    put(call.failure);
-                   out->set_settle_contributions(call.keepable);
+                   auto& settle = *out->mutable_settle_contributions();
+                   settle.set_keepable(call.keepable);
+                   settle.set_partly_averaged(call.partly_averaged);
+                   settle.set_makes_up(call.makes_up);
+                   settle.set_whole(call.whole);
                  },
                  [&](const call::Commit& call) {
                    put(call.error);
@@ -183,8 +201,11 @@ std::optional<protocol::Report> Decode(const WireReport& in) {
       return call::Introduce{Get(in.introduce().layout()), {Get(in.introduce().handles())}};
     case WireReport::kStart:
       return call::Start{Get(in.start().intent()), status, in.start().whole()};
-    case WireReport::kSettleContributions:
-      return call::SettleContributions{status, in.settle_contributions()};
+    case WireReport::kSettleContributions: {
+      const auto& settle = in.settle_contributions();
+      return call::SettleContributions{status, settle.keepable(), settle.partly_averaged(),
+                                       settle.makes_up(), settle.whole()};
+    }
     case WireReport::kCommit:
       return call::Commit{status, DecodeEvidence(in.commit())};
     case WireReport::kAwaitChange:

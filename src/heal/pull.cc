@@ -1,13 +1,17 @@
 #include "heal/pull.h"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_format.h"
 
+#include "base/log.h"
 #include "base/mutex.h"
 #include "base/status.h"
 #include "device/checksum.h"
@@ -61,34 +65,25 @@ class ChunkQueue {
   std::deque<Request> chunks_ ABSL_GUARDED_BY(mutex_);
 };
 
-absl::Status Drain(ChunkQueue& queue, const net::Socket& source,
-                   const std::vector<StateBuffer>& targets, net::Waiter& waiter,
-                   const std::function<void()>& on_progress) {
+// Asks `source` for the chunks of `queue`, several at a time, and has `receive` take each answer.
+// At an error, those that are not done with go back.
+absl::Status Drain(ChunkQueue& queue, const net::Socket& source, bool checksum_only,
+                   net::Waiter& waiter, absl::FunctionRef<absl::Status(const Request&)> receive) {
   std::deque<Request> asked;
   const absl::Cleanup put_back = [&] {
     for (const Request& request : asked) queue.Put(request);
   };
-  Staging staging;
   for (;;) {
     for (std::optional<Request> next; asked.size() < kWindow && (next = queue.Take());) {
-      RETURN_IF_ERROR(source.Send(BytesOf(WireRequest{asked.emplace_back(*next)}), waiter));
+      const WireRequest ask = {.request = asked.emplace_back(*next),
+                               .checksum_only = checksum_only ? 1U : 0U};
+      RETURN_IF_ERROR(source.Send(BytesOf(ask), waiter));
     }
-    if (asked.empty()) return staging.Flush();
-    const Request& request = asked.front();
-    const StateBuffer& target = targets[request.buffer];
-    const Buffer chunk = ChunkOf(targets, request);
-    ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
-    ChunkHeader chunk_header;
+    if (asked.empty()) return absl::OkStatus();
     RETURN_IF_ERROR(waiter.Check());
-    RETURN_IF_ERROR(source.Receive(MutableBytesOf(chunk_header), waiter));
-    RETURN_IF_ERROR(source.Receive(bytes, waiter));
-    if (chunk_header != ChunkHeader::Of(bytes, request)) {
-      return Error(kCorrupt, "'", target.name, "' fails its checksum at byte ", request.offset);
-    }
-    RETURN_IF_ERROR(staging.Write(chunk));
+    RETURN_IF_ERROR(receive(asked.front()));
     asked.pop_front();
     waiter.Renew();
-    on_progress();
   }
 }
 
@@ -104,34 +99,63 @@ absl::StatusOr<bool> PullOverGpuLink(const GpuLink& link, Rank peer, const net::
   return chunk_header == ChunkHeader{request.size, checksum};
 }
 
+// The longest ranges of `whole` whose chunks have either all come or are all missing.
+std::vector<Request> SplitByProgress(const Request& whole, const Progress& progress) {
+  std::vector<Request> ranges;
+  for (uint64_t offset = 0; offset < whole.size; offset += kChunkBytes) {
+    const Request chunk = {whole.buffer, offset, std::min(kChunkBytes, whole.size - offset)};
+    if (!ranges.empty() && progress.Has(ranges.back()) == progress.Has(chunk)) {
+      ranges.back().size += chunk.size;
+    } else {
+      ranges.push_back(chunk);
+    }
+  }
+  return ranges;
+}
+
 // One filling of the targets, with a thread for each source.
 class Transfer {
  public:
   Transfer(const PullOptions& options, const std::vector<net::Socket>& sockets,
-           const std::vector<StateBuffer>& incoming, const std::vector<StateBuffer>& targets)
-      : options_(options), sockets_(sockets), targets_(targets), lines_(sockets.size()) {
+           const std::vector<StateBuffer>& incoming, const std::vector<StateBuffer>& targets,
+           Progress& progress)
+      : options_(options),
+        sockets_(sockets),
+        targets_(targets),
+        progress_(progress),
+        connections_(sockets.size()) {
     uint64_t large_bytes = 0;
     for (uint64_t i = 0; i < incoming.size(); ++i) {
       const Request whole = {i, 0, incoming[i].buffer.bytes()};
       if (incoming[i].kind == StateKind::kCopied) {
         copied_.Put(whole);
-      } else if (options.gpu_link.has_value() && options.gpu_link->Carries(targets[i].buffer) &&
-                 whole.size >= kLeastBufferForGpuLink) {
-        large_.Put(whole);
-        large_bytes += whole.size;
-      } else {
-        replicated_.Put(whole);
+        continue;
+      }
+      const bool by_gpu =
+          options.gpu_link.has_value() && options.gpu_link->Carries(targets[i].buffer);
+      for (const Request& range : SplitByProgress(whole, progress)) {
+        if (progress.Has(range)) {
+          kept_.Put(range);
+        } else if (by_gpu && range.size >= kLeastBufferForGpuLink) {
+          large_.Put(range);
+          large_bytes += range.size;
+        } else {
+          replicated_.Put(range);
+        }
       }
     }
     if (large_bytes < kLeastStateForGpuLink) GiveUpGpuLink();
   }
+
+  // Of the chunks that had come before, how much has proved to be right.
+  uint64_t kept_bytes() const { return kept_bytes_; }
 
   absl::Status Run() {
     // A source that is lost puts its chunks back, perhaps when the others have finished.
     for (;;) {
       RunThreads();
       GiveUpGpuLink();
-      if (copied_.empty() && replicated_.empty()) return absl::OkStatus();
+      if (copied_.empty() && replicated_.empty() && kept_.empty()) return absl::OkStatus();
       const MutexLock lock(mutex_);
       RETURN_IF_ERROR(error_);
     }
@@ -146,11 +170,11 @@ class Transfer {
   void RunThreads() {
     std::vector<std::jthread> threads;
     const MutexLock lock(mutex_);
-    for (size_t source = 0; source < lines_.size(); ++source) {
-      if (lines_[source].cut.stop_requested()) continue;
-      lines_[source].heard_at = SteadyNow();
+    for (size_t source = 0; source < connections_.size(); ++source) {
+      if (connections_[source].cut.stop_requested()) continue;
+      connections_[source].heard_at = SteadyNow();
       ++running_;
-      threads.emplace_back([this, source, cut = lines_[source].cut.get_token()] {
+      threads.emplace_back([this, source, cut = connections_[source].cut.get_token()] {
         End(source, PullFrom(source, cut));
       });
     }
@@ -163,20 +187,38 @@ class Transfer {
 
   absl::Status PullFrom(size_t source, const std::stop_token& cut) {
     ASSIGN_OR_RETURN(net::Waiter waiter, net::Waiter::Create(options_.timeout, cut));
-    const auto on_progress = [this, source] {
-      options_.on_progress();
-      const MutexLock lock(mutex_);
-      lines_[source].heard_at = SteadyNow();
-    };
     if (source == 0) {
-      RETURN_IF_ERROR(Drain(copied_, sockets_[0], targets_, waiter, on_progress));
-      RETURN_IF_ERROR(DrainLarge(waiter, cut, on_progress));
+      RETURN_IF_ERROR(PullChunks(copied_, source, waiter));
+      RETURN_IF_ERROR(PullLarge(waiter, cut));
     }
-    return Drain(replicated_, sockets_[source], targets_, waiter, on_progress);
+    // What is missing comes first, so that even a heal which is soon interrupted gets further.
+    RETURN_IF_ERROR(PullChunks(replicated_, source, waiter));
+    RETURN_IF_ERROR(CompareKept(source, waiter));
+    return PullChunks(replicated_, source, waiter);
   }
 
-  absl::Status DrainLarge(net::Waiter& waiter, const std::stop_token& cut,
-                          const std::function<void()>& on_progress) {
+  absl::Status PullChunks(ChunkQueue& queue, size_t source, net::Waiter& waiter) {
+    const net::Socket& socket = sockets_[source];
+    Staging staging;
+    const auto receive = [&](const Request& request) -> absl::Status {
+      const Buffer chunk = ChunkOf(targets_, request);
+      ASSIGN_OR_RETURN(const MutableBytes bytes, staging.RoomFor(chunk));
+      ChunkHeader chunk_header;
+      RETURN_IF_ERROR(socket.Receive(MutableBytesOf(chunk_header), waiter));
+      RETURN_IF_ERROR(socket.Receive(bytes, waiter));
+      if (chunk_header != ChunkHeader::Of(bytes, request)) {
+        return Error(kCorrupt, "'", targets_[request.buffer].name, "' fails its checksum at byte ",
+                     request.offset);
+      }
+      RETURN_IF_ERROR(staging.Write(chunk));
+      OnAnswer(source, request, true);
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(Drain(queue, socket, false, waiter, receive));
+    return staging.Flush();
+  }
+
+  absl::Status PullLarge(net::Waiter& waiter, const std::stop_token& cut) {
     while (const std::optional<Request> request = large_.Take()) {
       const absl::StatusOr<bool> came =
           PullOverGpuLink(*options_.gpu_link, options_.sources[0].rank, sockets_[0], *request,
@@ -186,9 +228,34 @@ class Transfer {
         replicated_.Put(*request);
         return came.status();
       }
-      on_progress();
+      OnAnswer(0, *request, true);
     }
     return absl::OkStatus();
+  }
+
+  // A kept range that differs from the source's is missing again.
+  absl::Status CompareKept(size_t source, net::Waiter& waiter) {
+    const net::Socket& socket = sockets_[source];
+    return Drain(kept_, socket, true, waiter, [&](const Request& request) -> absl::Status {
+      ASSIGN_OR_RETURN(const uint64_t own, Checksum(ChunkOf(targets_, request)));
+      ChunkHeader theirs;
+      RETURN_IF_ERROR(socket.Receive(MutableBytesOf(theirs), waiter));
+      const bool same = theirs == ChunkHeader{request.size, own};
+      OnAnswer(source, request, same);
+      if (same) {
+        kept_bytes_ += request.size;
+      } else {
+        replicated_.Put(request);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  void OnAnswer(size_t source, const Request& request, bool in_place) {
+    progress_.Mark(request, in_place);
+    options_.on_progress();
+    const MutexLock lock(mutex_);
+    connections_[source].heard_at = SteadyNow();
   }
 
   void GiveUpGpuLink() {
@@ -199,33 +266,37 @@ class Transfer {
     const MutexLock lock(mutex_);
     --running_;
     ended_.NotifyAll();
-    lines_[source].heard_at = absl::InfiniteFuture();
+    connections_[source].heard_at = absl::InfiniteFuture();
     if (status.ok()) return;
-    lines_[source].cut.request_stop();
+    connections_[source].cut.request_stop();
     const bool lost = status.code() == kPeerLost || status.code() == kAborted;
     const bool others =
-        std::ranges::any_of(lines_, [](auto& l) { return !l.cut.stop_requested(); });
+        std::ranges::any_of(connections_, [](auto& one) { return !one.cut.stop_requested(); });
     if (lost && others && (source > 0 || copied_.empty())) return;
     error_.Update(Annotate(status, options_.sources[source].name.text));
     CutSilent(absl::ZeroDuration());
   }
 
   void CutSilent(absl::Duration span) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    for (SourceConnection& line : lines_) {
-      if (SteadyNow() >= line.heard_at + span) line.cut.request_stop();
+    for (SourceConnection& connection : connections_) {
+      if (SteadyNow() >= connection.heard_at + span) connection.cut.request_stop();
     }
   }
 
   const PullOptions& options_;
   const std::vector<net::Socket>& sockets_;
   const std::vector<StateBuffer>& targets_;
+  Progress& progress_;
   ChunkQueue copied_{kChunkBytes};
   ChunkQueue replicated_{kChunkBytes};
   ChunkQueue large_{kGpuChunkBytes};  // Replicated too, and for the GpuLink.
+  // From an earlier heal, and not yet compared. Each checksum on a GPU costs a wait for it.
+  ChunkQueue kept_{kGpuChunkBytes};
+  std::atomic<uint64_t> kept_bytes_ = 0;
 
   Mutex mutex_;
   CondVar ended_;
-  std::vector<SourceConnection> lines_ ABSL_GUARDED_BY(mutex_);
+  std::vector<SourceConnection> connections_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status error_ ABSL_GUARDED_BY(mutex_);
 };
@@ -285,8 +356,14 @@ absl::StatusOr<Pull> Pull::Open(PullOptions options) {
   return pull;
 }
 
-absl::Status Pull::Into(const std::vector<StateBuffer>& targets) const {
-  return Transfer(options_, sockets_, manifest_.Buffers(), targets).Run();
+absl::Status Pull::Into(const std::vector<StateBuffer>& targets, Progress& progress) const {
+  Transfer transfer(options_, sockets_, manifest_.Buffers(), targets, progress);
+  RETURN_IF_ERROR(transfer.Run());
+  if (transfer.kept_bytes() > 0) {
+    LogInfo(absl::StrFormat("the heal has kept %.3f MB that came before it was interrupted",
+                            static_cast<double>(transfer.kept_bytes()) / 1e6));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace stayline::heal

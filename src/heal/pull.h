@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "heal/progress.h"
 #include "heal/snapshot.h"
 #include "heal/transfer.h"
 #include "net/socket.h"
@@ -53,7 +54,10 @@ class Pull {
   // Fills `targets`, which are shaped like manifest().Buffers(), from all sources at once. Each
   // takes the next chunk when it has delivered one, so a slow source holds up little. If one is
   // lost the others make up for it, except for the buffers that only the first has.
-  absl::Status Into(const std::vector<StateBuffer>& targets) const;
+  //
+  // `progress` has begun with manifest(), and is kept up to date. Chunks that it already has are
+  // moved only if the target's checksum differs from a source's.
+  absl::Status Into(const std::vector<StateBuffer>& targets, Progress& progress) const;
 
  private:
   Pull() = default;

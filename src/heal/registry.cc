@@ -1,15 +1,10 @@
 #include "heal/registry.h"
 
-#include <algorithm>
-#include <cstddef>
-#include <memory>
 #include <utility>
-#include <vector>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "device/memory.h"
-#include "heal/staging.h"
 #include "protocol/checks.h"
 
 namespace stayline::heal {
@@ -42,24 +37,6 @@ absl::StatusOr<State> Checked(const std::string& name, absl::StatusOr<State> sta
   return state;
 }
 
-// Makes the buffers that may change during a step point to copies on the host.
-absl::Status CopyChanging(State& state, Staging& staging) {
-  struct Owner {
-    std::shared_ptr<void> original;
-    std::vector<std::vector<std::byte>> copies;
-  };
-  auto owner = std::make_shared<Owner>(Owner{.original = std::move(state.keep_alive)});
-  for (StateBuffer& entry : state.buffers) {
-    if (entry.kind != StateKind::kCopied) continue;
-    const Buffer original = entry.buffer;
-    entry.buffer.data = owner->copies.emplace_back(original.bytes()).data();
-    entry.buffer.device = {};
-    RETURN_IF_ERROR(staging.Copy(original, entry.buffer));
-  }
-  state.keep_alive = std::move(owner);
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status Registry::Add(const std::string& name, StateHooks hooks) {
@@ -89,34 +66,12 @@ protocol::Layout Registry::layout() const {
   return layout;
 }
 
-absl::StatusOr<Snapshot> Registry::Capture(const Version& version, absl::Duration timeout,
-                                           const std::stop_token& stop) const {
-  Snapshot snapshot = {.version = version, .settings = settings_};
-  size_t metadata_bytes = 0;
+absl::StatusOr<Snapshot> Registry::View() const {
+  Snapshot snapshot = {.settings = settings_};
   for (const auto& [name, hooks] : hooks_) {
     ASSIGN_OR_RETURN(State state, Checked(name, hooks.save()));
-    metadata_bytes += state.metadata.size();
-    if (metadata_bytes > kMaxMetadataBytes) {
-      return Error(kBadArgument, "with state '", name, "' the metadata exceeds the limit of ",
-                   kMaxMetadataBytes, " bytes; put large values in buffers");
-    }
     snapshot.pieces.push_back({name, hooks.signature, std::move(state)});
   }
-  RETURN_IF_ERROR(AwaitStreams(snapshot.Buffers(), timeout, stop));
-  Staging staging;
-  for (Piece& piece : snapshot.pieces) RETURN_IF_ERROR(CopyChanging(piece.state, staging));
-  return snapshot;
-}
-
-absl::StatusOr<Snapshot> Registry::ViewReplicated(absl::Duration timeout) const {
-  Snapshot snapshot;
-  for (const auto& [name, hooks] : hooks_) {
-    ASSIGN_OR_RETURN(State state, Checked(name, hooks.save()));
-    std::erase_if(state.buffers, [](auto& entry) { return entry.kind != StateKind::kReplicated; });
-    std::ranges::stable_sort(state.buffers, {}, &StateBuffer::name);
-    snapshot.pieces.push_back({.name = name, .state = std::move(state)});
-  }
-  RETURN_IF_ERROR(AwaitStreams(snapshot.Buffers(), timeout, {}));
   return snapshot;
 }
 

@@ -4,7 +4,6 @@
 #define STAYLINE_HEAL_REGISTRY_H_
 
 #include <map>
-#include <stop_token>
 #include <string>
 
 #include "absl/status/status.h"
@@ -25,14 +24,8 @@ class Registry {
 
   protocol::Layout layout() const;
 
-  // Views of the replicated buffers, and copies of the others. It waits for the streams of those on
-  // a GPU.
-  absl::StatusOr<Snapshot> Capture(const Version& version,
-                                   absl::Duration timeout = absl::InfiniteDuration(),
-                                   const std::stop_token& stop = {}) const;
-
-  // The same with only the replicated buffers, in the order of their names. It copies nothing.
-  absl::StatusOr<Snapshot> ViewReplicated(absl::Duration timeout) const;
+  // What the save hooks give, with no version. Read it through a StateCapture.
+  absl::StatusOr<Snapshot> View() const;
 
   // Taking over the state that `incoming` describes: check that it fits, which changes nothing; get
   // the buffers to fill; and load the rest once they are full.

@@ -7,14 +7,15 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <stop_token>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
+#include "heal/progress.h"
 #include "heal/pull.h"
 #include "heal/registry.h"
 
@@ -34,26 +35,27 @@ class Restoration {
     std::function<void()> on_progress = [] {};
   };
 
-  Restoration(const Registry& registry, Origin origin)
-      : registry_(registry), origin_(std::move(origin)) {}
+  // `progress` outlives it, and then has what the next one can go on from.
+  Restoration(const Registry& registry, Origin origin, Progress& progress);
   // Connects to the sources, and fetches their manifests.
   static absl::StatusOr<std::unique_ptr<Restoration>> FromPeers(const Registry& registry,
-                                                                const PullOptions& options);
+                                                                const PullOptions& options,
+                                                                Progress& progress);
 
-  size_t bytes() const { return origin_.manifest.bytes(); }
+  size_t missing_bytes() const { return origin_.manifest.bytes() - progress_.bytes(); }
 
   absl::Status Check() { return origin_.check(origin_.manifest); }
   // Optional. It keeps the old state until all of the new has come, at the price of holding both.
   absl::Status Copy();
-  // From here on the old state is gone.
+  // From here on the old state is gone. A copy that an earlier one has begun is completed first.
   absl::Status Overwrite();
-  absl::Status Load() const { return registry_.Load(origin_.manifest); }
+  absl::Status Load();
 
  private:
   const Registry& registry_;
   Origin origin_;
-  std::unique_ptr<std::byte[]> copy_;
-  std::vector<StateBuffer> copied_;
+  Progress& progress_;
+  std::optional<std::vector<StateBuffer>> copied_;
   Snapshot own_;
 };
 

@@ -19,6 +19,12 @@ absl::Status SendChunk(const net::Socket& socket, Bytes bytes, const Request& re
   return socket.Send(bytes, waiter);
 }
 
+absl::Status SendChecksum(const net::Socket& socket, const Buffer& chunk,
+                          const net::Waiter& waiter) {
+  ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
+  return socket.Send(BytesOf(ChunkHeader{chunk.bytes(), checksum}), waiter);
+}
+
 bool HasInput(const net::Socket& socket) {
   pollfd input = {.fd = socket.fd(), .events = POLLIN};
   return poll(&input, 1, 0) > 0;
@@ -69,10 +75,14 @@ absl::Status Source::Serve(const net::Socket& joiner, const std::stop_token& sto
       continue;
     }
     const Buffer chunk = ChunkOf(buffers_, ask.request);
+    if (ask.checksum_only != 0) {
+      RETURN_IF_ERROR(SendChecksum(joiner, chunk, waiter));
+      continue;
+    }
     Buffer ahead;
     if (OnGpu(chunk) && HasInput(joiner)) {
       ASSIGN_OR_RETURN(next, ReceiveAsk(joiner, waiter));
-      if (next->gpu_link_to < 0) ahead = ChunkOf(buffers_, next->request);
+      if (next->wants_bytes_on_socket()) ahead = ChunkOf(buffers_, next->request);
     }
     ASSIGN_OR_RETURN(const Bytes bytes, staging.Read(chunk, ahead));
     RETURN_IF_ERROR(SendChunk(joiner, bytes, ask.request, waiter));
@@ -84,7 +94,7 @@ absl::StatusOr<WireRequest> Source::ReceiveAsk(const net::Socket& joiner,
   WireRequest ask;
   RETURN_IF_ERROR(joiner.Receive(MutableBytesOf(ask), waiter));
   const auto& [buffer, offset, size] = ask.request;
-  const uint64_t most = ask.gpu_link_to >= 0 ? kGpuChunkBytes : kChunkBytes;
+  const uint64_t most = ask.wants_bytes_on_socket() ? kChunkBytes : kGpuChunkBytes;
   if (buffer >= buffers_.size() || offset > buffers_[buffer].buffer.bytes() ||
       size > std::min(buffers_[buffer].buffer.bytes() - offset, most)) {
     return Error(kCorrupt, "it asked for bytes outside of the state, or for too many");
@@ -97,8 +107,7 @@ absl::Status Source::SendOverGpuLink(const net::Socket& joiner, const WireReques
   const Buffer chunk = ChunkOf(buffers_, ask.request);
   if (!gpu_link_.has_value() || !gpu_link_->Carries(chunk))
     return joiner.Send(BytesOf(ChunkHeader()), waiter);
-  ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(chunk));
-  RETURN_IF_ERROR(joiner.Send(BytesOf(ChunkHeader{chunk.bytes(), checksum}), waiter));
+  RETURN_IF_ERROR(SendChecksum(joiner, chunk, waiter));
   // The joiner sees a failure too, and asks again.
   gpu_link_->send(chunk, Rank(static_cast<int>(ask.gpu_link_to)), stop).IgnoreError();
   return absl::OkStatus();

@@ -1,6 +1,7 @@
 // What travels on a healing connection, after the handshake. The source sends a ChunkHeader and the
 // manifest. Then the joiner sends requests, and the source answers each in turn with a ChunkHeader
-// and the bytes. The bytes of a large request go from GPU to GPU instead, by a GpuLink.
+// and the bytes. The bytes of a large request go from GPU to GPU instead, by a GpuLink. For a
+// range that the joiner has kept from an earlier heal, it asks for the ChunkHeader alone.
 
 #ifndef STAYLINE_HEAL_TRANSFER_H_
 #define STAYLINE_HEAL_TRANSFER_H_
@@ -41,7 +42,7 @@ struct GpuLink {
 struct Request {
   uint64_t buffer = 0;  // An index into Snapshot::Buffers().
   uint64_t offset = 0;
-  uint64_t size = 0;  // At most kChunkBytes, or over a GpuLink kGpuChunkBytes.
+  uint64_t size = 0;  // At most kChunkBytes if the socket carries them, else kGpuChunkBytes.
 };
 
 // A request as it is sent.
@@ -50,6 +51,10 @@ struct WireRequest {
   // The joiner's rank, for the bytes to go over the GpuLink. The source may decline with an empty
   // ChunkHeader.
   int64_t gpu_link_to = -1;
+  // If not 0, no bytes follow the ChunkHeader, whose checksum is that of device/checksum.h.
+  uint64_t checksum_only = 0;
+
+  bool wants_bytes_on_socket() const { return gpu_link_to < 0 && checksum_only == 0; }
 };
 
 struct ChunkHeader {

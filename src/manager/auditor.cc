@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 
 #include "base/clock.h"
@@ -17,6 +18,14 @@ namespace {
 
 // Less than this says nothing of the rate, and is not worth finding the buffers for.
 constexpr uint64_t kLeastWindow = 64 << 10;
+
+using Replicated = std::vector<heal::StateCapture::Entry>;
+
+uint64_t BytesIn(const Replicated& state) {
+  uint64_t bytes = 0;
+  for (const auto& [piece, entry] : state) bytes += entry->buffer.bytes();
+  return bytes;
+}
 
 absl::StatusOr<std::vector<uint64_t>> Gather(Communicator& members, std::vector<uint64_t> own) {
   std::vector<uint64_t> all(own.size() * members.roster().size());
@@ -73,12 +82,6 @@ uint32_t Auditor::AffordableKib() {
   return static_cast<uint32_t>(std::min<uint64_t>(bytes >> 10, UINT32_MAX));
 }
 
-absl::StatusOr<heal::Snapshot> Auditor::ViewState() {
-  ASSIGN_OR_RETURN(heal::Snapshot state, registry_.ViewReplicated(timeout_));
-  budget_.set_state_bytes(state.bytes());
-  return state;
-}
-
 uint64_t Auditor::HashValues() const {
   uint64_t digest = 0;
   for (const auto& [name, value] : values_) digest ^= HashValue(name, value);
@@ -90,15 +93,18 @@ absl::StatusOr<uint64_t> Auditor::HashWindow(const protocol::AuditWindow& window
   const absl::Time start = SteadyNow();
   absl::Duration hashing;
   uint64_t size = 0;
-  {  // Letting go of the buffers is part of the overhead.
-    ASSIGN_OR_RETURN(const heal::Snapshot state, ViewState());
-    const std::vector<StateBuffer> buffers = state.Buffers();
+  {
+    // Letting go of the buffers is part of the overhead.
+    const absl::Cleanup let_go = [this] { capture_.Reset(); };
+    ASSIGN_OR_RETURN(const Replicated state, capture_.Replicated());
+    const uint64_t state_bytes = BytesIn(state);
+    budget_.set_state_bytes(state_bytes);
     const absl::Time found = SteadyNow();
-    size = std::min<uint64_t>(window.size, state.bytes());
-    uint64_t skip = size == 0 ? 0 : window.offset % state.bytes();
+    size = std::min<uint64_t>(window.size, state_bytes);
+    uint64_t skip = size == 0 ? 0 : window.offset % state_bytes;
     std::vector<Buffer> parts;
     for (uint64_t left = size, i = 0; left > 0; ++i) {
-      const Buffer whole = AsBytes(buffers[i % buffers.size()].buffer);
+      const Buffer whole = AsBytes(state[i % state.size()].buffer->buffer);
       const Buffer part = Stretch(whole, skip, left);
       if (part.count > 0) parts.push_back(part);
       skip -= std::min<uint64_t>(skip, whole.count);
@@ -118,17 +124,16 @@ absl::StatusOr<uint64_t> Auditor::HashWhole() {
     entries_.push_back({absl::StrCat("'", Printable(name), "'"), HashValue(name, value),
                         absl::StrCat(" (here ", Printable(value, kMaxNameBytes), ")")});
   }
-  ASSIGN_OR_RETURN(const heal::Snapshot state, ViewState());
+  ASSIGN_OR_RETURN(const Replicated state, capture_.Replicated());
+  budget_.set_state_bytes(BytesIn(state));
   std::vector<Buffer> buffers;
-  for (const StateBuffer& entry : state.Buffers()) buffers.push_back(entry.buffer);
+  for (const auto& [piece, entry] : state) buffers.push_back(entry->buffer);
   ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, Checksums(buffers));
   auto checksum = checksums.begin();
-  for (const heal::Piece& piece : state.pieces) {
-    for (const StateBuffer& entry : piece.state.buffers) {
-      const std::string of_piece = entry.name == piece.name ? "" : " of '" + piece.name + "'";
-      const uint64_t hash = Hash(BytesOf(entry.name), *checksum++);
-      entries_.push_back({absl::StrCat("'", Printable(entry.name), "'", of_piece), hash});
-    }
+  for (const auto& [piece, entry] : state) {
+    const std::string of_piece = entry->name == piece->name ? "" : " of '" + piece->name + "'";
+    const uint64_t hash = Hash(BytesOf(entry->name), *checksum++);
+    entries_.push_back({absl::StrCat("'", Printable(entry->name), "'", of_piece), hash});
   }
   uint64_t digest = 0;
   for (const Entry& entry : entries_) digest = Hash(BytesOf(entry.hash), digest);

@@ -16,7 +16,7 @@
 
 #include "base/clock.h"
 #include "group/communicator.h"
-#include "heal/registry.h"
+#include "heal/capture.h"
 #include "protocol/audit.h"
 
 namespace stayline {
@@ -47,9 +47,7 @@ class AuditBudget {
 // For the training thread. It reads the state at the end of a step, which has not changed it.
 class Auditor {
  public:
-  // `timeout` bounds the wait for a GPU.
-  Auditor(const heal::Registry& registry, absl::Duration timeout)
-      : registry_(registry), timeout_(timeout) {}
+  explicit Auditor(heal::StateCapture& capture) : capture_(capture) {}
 
   void BeginStep() { begun_at_ = SteadyNow(); }
   void ClearValues() { values_.clear(); }
@@ -74,10 +72,7 @@ class Auditor {
     std::string remark;  // For the error.
   };
 
-  absl::StatusOr<heal::Snapshot> ViewState();
-
-  const heal::Registry& registry_;
-  const absl::Duration timeout_;
+  heal::StateCapture& capture_;
   AuditBudget budget_;
   absl::Time begun_at_;
   std::map<std::string, std::string> values_;

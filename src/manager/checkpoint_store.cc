@@ -20,17 +20,16 @@ absl::Status CheckFits(const heal::Registry& registry, heal::Snapshot& manifest,
   if (fit.code() != kRanksDisagree) return fit;
   registry.Adopt(manifest);
   if (!registry.CheckFits(manifest, source).ok()) {
-    return Reword(fit, absl::StrCat(fit.message(), "; to start over, use another folder"));
+    return WithSuffix(fit, "; to start over, use another folder");
   }
   if (anyway) {
     LogWarning("resuming anyway, and all that the checkpoint holds replaces this run's values: ",
                fit.message());
     return absl::OkStatus();
   }
-  return Reword(
-      fit, absl::StrCat(fit.message(), "; to start over, use another folder; to resume ",
-                        "on purpose, with all that the checkpoint holds in place of this ",
-                        "run's values, add --resume_anyway or set ", kResumeAnywayVariable, "=1"));
+  return WithSuffix(fit, "; to start over, use another folder; to resume ",
+                    "on purpose, with all that the checkpoint holds in place of this ",
+                    "run's values, add --resume_anyway or set ", kResumeAnywayVariable, "=1");
 }
 
 }  // namespace
@@ -73,7 +72,7 @@ absl::Status CheckpointStore::Draft::Write(const heal::Snapshot& snapshot,
 
 absl::StatusOr<std::unique_ptr<heal::Restoration>> CheckpointStore::Open(
     const std::string& path, const Version& version, const heal::Registry& registry,
-    const checkpoint::OnProgress& on_progress) const {
+    heal::Progress& progress, const checkpoint::OnProgress& on_progress) const {
   if (access(path.c_str(), F_OK) != 0 && errno == ENOENT) return Error(kAborted, "it is missing");
   ASSIGN_OR_RETURN(checkpoint::Reader opened, checkpoint::Reader::Open(path, options_.owner));
   const auto reader = std::make_shared<const checkpoint::Reader>(std::move(opened));
@@ -83,8 +82,10 @@ absl::StatusOr<std::unique_ptr<heal::Restoration>> CheckpointStore::Open(
     return CheckFits(registry, manifest, anyway);
   };
   const auto read = [=](const auto& targets) { return reader->Into(targets, on_progress); };
+  progress.Clear();
   return std::make_unique<heal::Restoration>(
-      registry, heal::Restoration::Origin{reader->manifest(), check, read, options_.timeout});
+      registry, heal::Restoration::Origin{reader->manifest(), check, read, options_.timeout},
+      progress);
 }
 
 }  // namespace stayline

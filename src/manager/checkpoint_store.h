@@ -59,10 +59,11 @@ class CheckpointStore {
     const std::string draft_;
   };
 
-  // Reads the file through. Gives kAborted if it is missing, and kCorrupt if it is damaged.
+  // Reads the file through. Gives kAborted if it is missing, and kCorrupt if it is damaged. If it
+  // is whole, `progress` is cleared, for the file is going to overwrite what a heal has brought.
   absl::StatusOr<std::unique_ptr<heal::Restoration>> Open(
       const std::string& path, const Version& version, const heal::Registry& registry,
-      const checkpoint::OnProgress& on_progress) const;
+      heal::Progress& progress, const checkpoint::OnProgress& on_progress) const;
 
  private:
   Options options_;

@@ -46,6 +46,8 @@ std::optional<protocol::Report> Executor::Execute(const protocol::ShardZeroActio
 
 void Executor::EndCall() {
   source_.reset();
+  heal_progress_.Clear();
+  program_.capture().Reset();
   if (from_hook_ != nullptr) std::rethrow_exception(std::exchange(from_hook_, nullptr));
 }
 
@@ -69,7 +71,7 @@ result::Done Executor::Take(const action::Connect& action) {
 
 result::Done Executor::Take(const action::Serve& /*action*/) {
   absl::StatusOr<heal::Snapshot> snapshot =
-      program_.registry().Capture(session_->version(), timeout_, session_->interrupted());
+      program_.capture().Whole(session_->version(), session_->interrupted());
   if (!snapshot.ok()) return {InQuorum(snapshot.status())};
   session_->Serve(*std::move(snapshot));
   return {};
@@ -90,6 +92,7 @@ void Executor::Take(const action::BeginFinish& /*action*/) {
 void Executor::Take(const action::Disconnect& /*action*/) {
   restoration_.reset();
   session_.reset();
+  program_.capture().Reset();  // After a hook's failure, a last save tries the hooks again.
 }
 
 result::Digest Executor::Take(const action::HashState& action) {
@@ -105,23 +108,25 @@ result::Done Executor::Take(const action::CompareState& /*action*/) {
 }
 
 result::Done Executor::Take(const action::OpenPeers& action) {
-  auto opened =
-      heal::Restoration::FromPeers(program_.registry(), session_->PullFrom(action.sources));
+  auto opened = heal::Restoration::FromPeers(program_.registry(),
+                                             session_->PullFrom(action.sources), heal_progress_);
   if (!opened.ok()) return {InQuorum(opened.status())};
   restoration_ = *std::move(opened);
-  return {.bytes = restoration_->bytes()};
+  return {.bytes = restoration_->missing_bytes()};
 }
 
 result::Done Executor::Take(const action::OpenCheckpoint& action) {
   const CheckpointStore& checkpoints = resources_.checkpoints;
   const std::string path = checkpoints.Get(action.folder).PathOf(action.version);
-  auto opened = checkpoints.Open(path, action.version, program_.registry(), on_progress_);
+  auto opened =
+      checkpoints.Open(path, action.version, program_.registry(), heal_progress_, on_progress_);
   if (!opened.ok()) return {Annotate(opened.status(), path)};
   restoration_ = *std::move(opened);
   return {.path = path};
 }
 
 result::Done Executor::Take(const action::Restore& action) {
+  program_.capture().Reset();
   switch (action.stage) {
     case action::Restore::Stage::kCheck:
       return {InQuorum(restoration_->Check())};
@@ -140,7 +145,7 @@ void Executor::Take(const action::UseJobFolder& action) {
 }
 
 result::Done Executor::Take(const action::Capture& action) {
-  absl::StatusOr<heal::Snapshot> snapshot = program_.registry().Capture(action.version, timeout_);
+  absl::StatusOr<heal::Snapshot> snapshot = program_.capture().Whole(action.version);
   if (!snapshot.ok()) return {snapshot.status()};
   captured_ = *std::move(snapshot);
   return {};
@@ -166,9 +171,7 @@ void Executor::Take(const action::Release& /*action*/) {
 }
 
 result::Ballots Executor::Take(const action::ExchangeBallots& action) {
-  auto ballots = session_->Exchange(action.ballot, step_timeout());
-  if (!ballots.ok()) return {ballots.status()};
-  return {.ballots = *std::move(ballots)};
+  return session_->Exchange(action, step_timeout());
 }
 
 result::Checkpoints Executor::Take(const action::ListCheckpoints& /*action*/) {

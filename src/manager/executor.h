@@ -94,6 +94,7 @@ class Executor {
 
   std::optional<QuorumSession> session_;
   std::unique_ptr<heal::Source> source_;  // From a BreakOff.
+  heal::Progress heal_progress_;          // Lasts through the quorums of one call.
   std::unique_ptr<heal::Restoration> restoration_;
   std::optional<heal::Snapshot> captured_;
   std::optional<CheckpointStore::Draft> draft_;

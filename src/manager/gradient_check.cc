@@ -43,6 +43,16 @@ Work GradientCheck::Submit(ProcessGroup& group, Operation all_reduce) {
   return searched.work();
 }
 
+void GradientCheck::Search(const Buffer& average) {
+  if (!IsFloat(average.dtype)) return;
+  if (OnGpu(average)) {
+    const MutexLock lock(mutex_);
+    on_gpu_.push_back(average);
+  } else if (!IsFinite(average)) {
+    Report(GradientState::kNotFinite);
+  }
+}
+
 void GradientCheck::Report(GradientState state) {
   const MutexLock lock(mutex_);
   state_ = std::max(state_, state);

@@ -32,6 +32,8 @@ class GradientCheck {
   // Submits the all-reduce. Host memory has been searched by the time that the Work is done, so the
   // caller may free it then.
   Work Submit(ProcessGroup& group, Operation all_reduce);
+  // Searches all of an average that has come from an earlier quorum.
+  void Search(const Buffer& average);
   void Report(protocol::GradientState state);
   // The all-reduces, which are over, are going to be done again.
   void Reset();

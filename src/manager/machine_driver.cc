@@ -68,12 +68,17 @@ void MachineDriver::OnConnected() {
 
 void MachineDriver::OnMessage(const protocol::Downward& message) {
   if (std::holds_alternative<protocol::Kill>(message)) observer_.OnKill();
+  if (const auto* overdue = std::get_if<protocol::Overdue>(&message))
+    observer_.OnOverdue(overdue->reason);
+  if (const auto* end = std::get_if<protocol::Finished>(&message); end != nullptr && end->late)
+    observer_.OnLeftBehind();
   if (std::holds_alternative<protocol::Progress>(message)) observer_.OnProgressElsewhere();
   Post([&](auto& machine) { machine.OnMessage(message, SteadyNow()); });
 }
 
 void MachineDriver::OnHeartbeatDue() {
-  Post([](auto& machine) { machine.OnHeartbeatDue(); });
+  const bool waits = observer_.ReplicaWaits();
+  Post([waits](auto& machine) { machine.OnHeartbeatDue(waits, SteadyNow()); });
 }
 
 void MachineDriver::OnDisconnected(const absl::Status& reason) {

@@ -27,6 +27,11 @@ class MachineDriver final : client::LinkObserver {
     // The lighthouse says that some replica is moving state.
     virtual void OnProgressElsewhere() = 0;
     virtual void OnKill() = 0;
+    // The replica is late, and is to end now; or the job has finished without it.
+    virtual void OnOverdue(const std::string& reason) = 0;
+    virtual void OnLeftBehind() = 0;
+    // As in Timing::Sample.
+    virtual bool ReplicaWaits() = 0;
   };
 
   MachineDriver(const protocol::ReplicaMachine::Options& options,

@@ -21,6 +21,8 @@ using protocol::Request;
 using protocol::StepKind;
 using Answer = protocol::action::Return;
 
+constexpr size_t kMaxTally = 1 << 18;
+
 absl::Status NoOpenStep(absl::string_view what) {
   return Error(kBadArgument, what, " needs an open step: call StartStep, or StartReadOnlyStep for ",
                "work that changes no state");
@@ -49,7 +51,9 @@ ManagerImpl::ManagerImpl(const ManagerOptions& options, Executor::Resources reso
       heartbeat_timeout_(protocol::kHeartbeatsPerTimeout * siblings.heartbeat_interval),
       awaits_first_replica_(AwaitsFirstReplica(options) && !Resumes(resources.checkpoints)),
       program_(options.timeout),
-      driver_(options, std::move(resources), program_, std::move(siblings), std::move(link)),
+      on_loss_(*options.keep_steps ? LossPolicy::kHandBack : LossPolicy::kRetry),
+      driver_(options, std::move(resources), program_, activity_, std::move(siblings),
+              std::move(link)),
       step_{.number = options.initial_step,
             .members = {{options.replica}},
             .shard = options.shard,
@@ -93,6 +97,15 @@ absl::Status ManagerImpl::RegisterSamples(SampleHooks hooks) {
   return program_.AddSampler(std::move(hooks));
 }
 
+absl::StatusOr<size_t> ManagerImpl::ExtendTally(size_t count) {
+  RETURN_IF_ERROR(CheckCanRegister("a tally"));
+  if (count > kMaxTally - tally_.size()) {
+    return Error(kBadArgument, "the tally would have more than ", kMaxTally, " numbers");
+  }
+  tally_.resize(tally_.size() + count);
+  return tally_.size() - count;
+}
+
 absl::Status ManagerImpl::CheckCanRegister(const std::string& name) const {
   if (!introduced_) return absl::OkStatus();
   return Error(kBadArgument, "'", name, "' must be registered before the first step");
@@ -121,12 +134,14 @@ absl::Status ManagerImpl::Introduce() {
       .shards = {resources.endpoints.handles()},
       .folders = resources.checkpoints.folders(),
       .awaits_first_replica = awaits_first_replica_,
-      .max_skipped_samples = program_.MaxSkippedSamples(options_.max_skipped_samples)});
+      .max_skipped_samples = program_.MaxSkippedSamples(options_.max_skipped_samples),
+      .tally_size = tally_.size()});
   introduced_ = answer.status.ok();
   return answer.status;
 }
 
 Answer ManagerImpl::Begin(const protocol::Intent& intent, bool whole) {
+  const ProgramActivity::Call waiting(activity_);
   if (const std::shared_ptr<OpenStep> step = open_step()) {
     if (step->touched()) {
       return {Error(kBadArgument,
@@ -140,7 +155,8 @@ Answer ManagerImpl::Begin(const protocol::Intent& intent, bool whole) {
   if (const absl::Status introduced = Introduce(); !introduced.ok()) return {introduced};
   driver_.executor().set_slack(slack_);
   program_.auditor().ClearValues();
-  return driver_.Call(call::Start{intent, stop_, whole, slack_});
+  std::ranges::fill(tally_, 0);
+  return driver_.Call(call::Start{intent, stop_, whole, slack_, on_loss_});
 }
 
 absl::StatusOr<StepInfo> ManagerImpl::StartStep() { return Start({.kind = StepKind::kTrain}); }
@@ -161,14 +177,18 @@ absl::StatusOr<StepInfo> ManagerImpl::Start(const protocol::Intent& intent) {
 
   Executor& executor = driver_.executor();
   const auto opened = std::make_shared<OpenStep>(
-      assigned_, *group_, executor.step_timeout(), answer.moved,
-      GradientCheck::Options{answer.retries_non_finite, options_.timeout});
+      assigned_, *group_, timer_,
+      OpenStep::Options{.timeout = executor.step_timeout(),
+                        .on_loss = on_loss_,
+                        .refuses_in_place = *options_.keep_steps,
+                        .moved = answer.moved,
+                        .check = {answer.retries_non_finite, options_.timeout}});
   if (QuorumSession& session = *executor.session(); session.healing()) {
     session.WatchHealing(executor.peer_timeout(), [opened] { return opened->waiting(); });
   }
   if (assigned_.keepable) keeper_.emplace(driver_, opened);
+  activity_.set_open_step(opened);
   const MutexLock lock(mutex_);
-  open_step_ = opened;
   return step_ = assigned_;
 }
 
@@ -188,6 +208,16 @@ Work ManagerImpl::SubmitToStep(Operation operation, OpenStep::Role role) {
   return step->Submit(std::move(operation), role);
 }
 
+void ManagerImpl::SetLossPolicy(LossPolicy policy) {
+  if (*options_.keep_steps || std::exchange(on_loss_, policy) != LossPolicy::kRetry) return;
+  const std::shared_ptr<OpenStep> step = open_step();
+  const bool may_keep = policy != LossPolicy::kRetry && step != nullptr && !assigned_.keepable &&
+                        !assigned_.read_only && !assigned_.trial.has_value();
+  if (!may_keep || !step->SetLossPolicy(policy)) return;
+  assigned_.keepable = true;
+  keeper_.emplace(driver_, step);
+}
+
 void ManagerImpl::Contribute(Buffer input, Buffer output, Average average) {
   if (const std::shared_ptr<OpenStep> step = open_step()) {
     step->Contribute(Operation::AllReduce(input, output, OperatorFor(average)),
@@ -195,21 +225,38 @@ void ManagerImpl::Contribute(Buffer input, Buffer output, Average average) {
   }
 }
 
-void ManagerImpl::Contribute(Operation all_reduce) {
-  if (const auto step = open_step()) step->Contribute(std::move(all_reduce), {});
+Work ManagerImpl::Contribute(Operation all_reduce) {
+  const std::shared_ptr<OpenStep> step = open_step();
+  return step == nullptr ? Work(NoOpenStep("Contribute"))
+                         : step->Contribute(std::move(all_reduce), {});
 }
 
 absl::StatusOr<StepInfo> ManagerImpl::AwaitContributions() {
   const std::shared_ptr<OpenStep> open = open_step();
   if (open == nullptr) return NoOpenStep("AwaitContributions");
+  const ProgramActivity::Call waiting(activity_);
   if (keeper_.has_value()) {
     if (std::optional<StepInfo> now = keeper_->Await()) Show(*std::move(now));
-    keeper_.reset();
+    if (keeper_->settled()) keeper_.reset();
   } else {
+    open->SendContributions();
     open->Stay(open->Gather());
   }
   RETURN_IF_ERROR(open->status());
-  return step();
+  StepInfo now = step();
+  now.incomplete = keeper_.has_value();
+  return now;
+}
+
+absl::Status ManagerImpl::MakeUp(const std::vector<int64_t>& note, bool whole,
+                                 const std::function<absl::Status(const Survivors&)>& divide) {
+  if (!keeper_.has_value() || keeper_->armed()) {
+    return Error(kBadArgument, "MakeUp is for a step that AwaitContributions has found incomplete");
+  }
+  const ProgramActivity::Call waiting(activity_);
+  ASSIGN_OR_RETURN(StepInfo now, keeper_->MakeUp(note, whole, divide));
+  Show(std::move(now));
+  return absl::OkStatus();
 }
 
 void ManagerImpl::ReportError(const absl::Status& error) {
@@ -228,6 +275,14 @@ void ManagerImpl::RequireEqual(const std::string& name, std::string value) {
   program_.auditor().AddValue(name, std::move(value));
 }
 
+void ManagerImpl::AddToTally(size_t place, std::span<const int64_t> values) {
+  if (place > tally_.size() || values.size() > tally_.size() - place) {
+    return ReportError(Error(kBadArgument, "the tally has only ", tally_.size(), " numbers"));
+  }
+  std::ranges::transform(values, std::span(tally_).subspan(place),
+                         tally_.begin() + static_cast<ptrdiff_t>(place), std::plus());
+}
+
 absl::Status ManagerImpl::step_status() const {
   const std::shared_ptr<OpenStep> step = open_step();
   return step == nullptr ? absl::OkStatus() : step->status();
@@ -239,7 +294,9 @@ StepInfo ManagerImpl::step() const {
 }
 
 absl::StatusOr<StepOutcome> ManagerImpl::Commit() {
+  const ProgramActivity::Call waiting(activity_);
   if (keeper_.has_value()) AwaitContributions().IgnoreError();  // The vote will say it.
+  if (keeper_.has_value()) keeper_->Cancel();
   std::optional<OpenStep::Result> own = CloseStep();
   if (!own.has_value()) return NoOpenStep("Commit");
   const QuorumSession* session = driver_.executor().session();
@@ -248,6 +305,7 @@ absl::StatusOr<StepOutcome> ManagerImpl::Commit() {
   }
   Auditor& auditor = program_.auditor();
   own->evidence.digest = auditor.HashValues();
+  own->evidence.tally = tally_;
   // With a window, what is left for the next is known only once that has been hashed.
   if (!assigned_.read_only && !audits_window_)
     own->evidence.affordable_kib = auditor.AffordableKib();
@@ -266,6 +324,7 @@ absl::Status ManagerImpl::AwaitChange(absl::Duration timeout) {
   if (open_step() != nullptr) {
     return Error(kBadArgument, "AwaitChange is for between steps; Commit first");
   }
+  const ProgramActivity::Call waiting(activity_);
   // The end of the replica is a change too, of which StartStep tells.
   const Answer answer = driver_.Call(call::AwaitChange{timeout});
   return answer.dismissal.ok() ? answer.status : absl::OkStatus();
@@ -273,6 +332,7 @@ absl::Status ManagerImpl::AwaitChange(absl::Duration timeout) {
 
 absl::Status ManagerImpl::Abandon(const absl::Status& reason, std::optional<bool> whole) {
   using enum call::Abandon::Whole;
+  const ProgramActivity::Call waiting(activity_);
   call::Abandon abandon = {.reason = reason.ok() ? Error(kAborted, "its program gave up") : reason};
   if (whole.has_value()) abandon.whole = *whole ? kYes : kNo;
   driver_.Post({Request::Kind::kStop, abandon.reason});
@@ -333,18 +393,12 @@ void ManagerImpl::Show(StepInfo step) {
   step_ = std::move(step);
 }
 
-std::shared_ptr<OpenStep> ManagerImpl::open_step() const {
-  const MutexLock lock(mutex_);
-  return open_step_;
-}
-
 std::optional<OpenStep::Result> ManagerImpl::CloseStep() {
   keeper_.reset();
   const std::shared_ptr<OpenStep> step = open_step();
   if (step == nullptr) return std::nullopt;
   OpenStep::Result result = step->Close();
-  const MutexLock lock(mutex_);
-  open_step_.reset();
+  activity_.set_open_step(nullptr);
   return result;
 }
 

@@ -13,7 +13,9 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "manager/compute_timer.h"
 #include "manager/open_step.h"
+#include "manager/program_activity.h"
 #include "manager/program_state.h"
 #include "manager/shard_driver.h"
 #include "manager/step_keeper.h"
@@ -36,6 +38,7 @@ class ManagerImpl final : public Manager {
   absl::Status RegisterState(const std::string& name, StateHooks hooks) override;
   absl::Status RegisterSetting(const std::string& name, std::string value) override;
   absl::Status RegisterSamples(SampleHooks hooks) override;
+  absl::StatusOr<size_t> ExtendTally(size_t count) override;
   absl::Status SetInitialStep(Step step) override;
   void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) override;
 
@@ -44,12 +47,16 @@ class ManagerImpl final : public Manager {
   void ReportSamples(int64_t samples) override;
   Work AllReduce(Buffer buffer, Average average) override;
   Work Submit(Operation operation) override;
+  void SetLossPolicy(LossPolicy policy) override;
   void Contribute(Buffer input, Buffer output, Average average) override;
-  void Contribute(Operation all_reduce) override;
+  Work Contribute(Operation all_reduce) override;
   absl::StatusOr<StepInfo> AwaitContributions() override;
+  absl::Status MakeUp(const std::vector<int64_t>& note, bool whole,
+                      const std::function<absl::Status(const Survivors&)>& divide) override;
   void ReportError(const absl::Status& error) override;
   void ReportNonFinite(bool own) override;
   void RequireEqual(const std::string& name, std::string value) override;
+  void AddToTally(size_t place, std::span<const int64_t> values) override;
   absl::Status step_status() const override;
   std::string FlightRecord() const override { return group_->FlightRecord(); }
   StepInfo step() const override;
@@ -76,7 +83,7 @@ class ManagerImpl final : public Manager {
 
   // Makes `step` what step() says, for this shard.
   void Show(StepInfo step);
-  std::shared_ptr<OpenStep> open_step() const;
+  std::shared_ptr<OpenStep> open_step() const { return activity_.open_step(); }
   // Closes the open step, if there is one, and returns how it went on this shard.
   std::optional<OpenStep::Result> CloseStep();
 
@@ -91,17 +98,20 @@ class ManagerImpl final : public Manager {
   std::set<int> gpus_of_state_;
   bool introduced_ = false;
   absl::Duration slack_;
+  LossPolicy on_loss_;
+  std::vector<int64_t> tally_;
   absl::Status stop_;           // Of StopJob.
   StepInfo assigned_;           // The open step, as the program first got it.
   bool audits_window_ = false;  // Of the open step.
 
+  ComputeTimer timer_;
+  ProgramActivity activity_;
   ShardDriver driver_;
   std::optional<StepKeeper> keeper_;  // While the open step can be kept.
   std::optional<StopSignalWatch> signals_;
 
   mutable Mutex mutex_;
   StepInfo step_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<OpenStep> open_step_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace stayline

@@ -7,24 +7,31 @@
 #include "absl/cleanup/cleanup.h"
 
 #include "base/status.h"
+#include "device/memory.h"
 #include "group/promise.h"
 #include "group/shape.h"
+#include "manager/regrouping.h"
 
 namespace stayline {
 
 using protocol::Choice;
 
-OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, absl::Duration timeout, bool moved,
-                   GradientCheck::Options check)
+OpenStep::OpenStep(const StepInfo& info, ProcessGroup& group, ComputeTimer& timer,
+                   const Options& options)
     : group_(group),
+      timer_(timer),
       contributes_(info.contributes),
       read_only_(info.read_only),
       sharded_(info.shard_count > 1),
-      gradient_check_(check),
-      timeout_(timeout),
+      refuses_in_place_(options.refuses_in_place),
+      gradient_check_(options.check),
+      timeout_(options.timeout),
       result_{.evidence = {.samples = info.contributes ? 1 : 0}},
+      on_loss_(options.on_loss),
       keepable_(info.keepable),
-      moved_(moved) {
+      moved_(options.moved),
+      incomplete_(options.moved && options.on_loss == LossPolicy::kMakeUp) {
+  timer_.Start();
   stream_waits_.emplace([this](const StreamWait& wait) {
     const MutexLock lock(others_mutex_);
     std::deque<Work>& works = of_other_groups_;
@@ -46,7 +53,15 @@ void OpenStep::ReportSamples(int64_t samples) {
   }
 }
 
+bool OpenStep::SetLossPolicy(LossPolicy policy) {
+  const MutexLock lock(mutex_);
+  if (touched_ || !result_.error.ok()) return false;
+  on_loss_ = policy;
+  return keepable_ = true;
+}
+
 Work OpenStep::Submit(Operation operation, Role role) {
+  Send(true);  // All members must submit in one order.
   {
     const MutexLock lock(mutex_);
     if (closed_) return Work(Error(kBadArgument, Name(operation.kind), " came after Commit"));
@@ -62,10 +77,19 @@ Work OpenStep::Submit(Operation operation, Role role) {
     operation.timeout = operation.timeout.value_or(timeout_);
     ++submitting_;
   }
-  return Launch(std::move(operation), role, false);
+  // Its stream may be gone by the end of the step, and the host's time says little of a GPU's.
+  if (OnGpu(operation.input)) timer_.Abandon();
+  if (operation.blocking) timer_.Stop();
+  return Launch(std::move(operation), role, std::nullopt);
 }
 
-void OpenStep::Contribute(Operation operation, Role role) {
+Work OpenStep::Contribute(Operation operation, Role role) {
+  const bool blocking = operation.blocking;
+  // The host runs ahead of a GPU, so it would find every earlier contribution unfinished, and send
+  // none of the later ones before the end.
+  const bool on_gpu = OnGpu(operation.output);
+  timer_.Follow(operation.input);
+  if (blocking) timer_.Stop();
   {
     const MutexLock lock(mutex_);
     touched_ = true;
@@ -73,34 +97,60 @@ void OpenStep::Contribute(Operation operation, Role role) {
       Fail(Error(kBadArgument, "a contribution is an all_reduce, and this is a ",
                  Name(operation.kind)),
            Choice::kVeto);
-    } else if (keepable_ && operation.input.count > 0 &&
-               operation.input.data == operation.output.data) {
+    } else if (keepable_ && refuses_in_place_ && Overlap(operation.input, operation.output)) {
       Fail(Error(kBadArgument, "with keep_steps, a contribution's output must not be its input"),
            Choice::kVeto);
     }
     Weigh(operation, role.weigh_by_samples);
-    contributions_.emplace_back(std::move(operation), role);
-    if (holds_back_) return;
+    contributions_.Add(std::move(operation), role);
+    if (holds_back_) return Work();
   }
-  SendContributions();
+  return Send(blocking || sharded_ || on_gpu);
 }
 
 void OpenStep::SendContributions() {
-  for (;;) {
+  timer_.Stop();
+  {
+    const MutexLock lock(mutex_);
+    holds_back_ = false;
+  }
+  Send(true);
+}
+
+Work OpenStep::Send(bool wait) {
+  Work last;
+  for (std::optional<Work> obstacle;;) {
+    if (obstacle.has_value()) {
+      timer_.Pause();
+      obstacle->Wait().IgnoreError();
+      timer_.Resume();
+    }
     Operation next;
     Role role;
+    size_t index = 0;
     {
       const MutexLock lock(mutex_);
-      if (gathering_ || !result_.error.ok() || sent_ == contributions_.size()) return;
-      std::tie(next, role) = contributions_[sent_++];
+      // Another thread may be sending the one before.
+      while (submitting_ > 0 && !contributions_.all_sent()) submitted_.Wait(mutex_);
+      if (contributions_.all_sent() || gathering_ || incomplete_ || holds_back_ ||
+          !result_.error.ok())
+        return last;
+      while ((obstacle = contributions_.Obstacle()) && obstacle->done()) {
+        if (!obstacle->Wait().ok() || !group_.status().ok()) return last;
+        contributions_.Finish();
+      }
+      if (obstacle.has_value() && !wait) return last;
+      if (obstacle.has_value()) continue;
+      index = contributions_.Send();
+      std::tie(next, role) = std::tie(contributions_[index].operation, contributions_[index].role);
       next.timeout = next.timeout.value_or(timeout_);
       ++submitting_;
     }
-    Launch(std::move(next), role, true);
+    last = Launch(std::move(next), role, index);
   }
 }
 
-Work OpenStep::Launch(Operation operation, Role role, bool contribution) {
+Work OpenStep::Launch(Operation operation, Role role, std::optional<size_t> contribution) {
   const bool blocking = operation.blocking;
   Work work = role.gradient && !read_only_ ? gradient_check_.Submit(group_, std::move(operation))
                                            : group_.Submit(std::move(operation));
@@ -110,7 +160,7 @@ Work OpenStep::Launch(Operation operation, Role role, bool contribution) {
   const bool refusal_seen = !contribution && blocking && work.done() && IsMisuse(work.Wait());
   const MutexLock lock(mutex_);
   if (!refusal_seen) works_.push_back(work);
-  if (contribution) round_.push_back(work);
+  if (contribution.has_value()) contributions_.SetWork(*contribution, work);
   touched_ |= !refusal_seen;
   if (--submitting_ == 0) submitted_.NotifyAll();
   return work;
@@ -122,8 +172,8 @@ absl::Status OpenStep::Gather() {
     const MutexLock lock(mutex_);
     gathering_ = true;
     while (submitting_ > 0) submitted_.Wait(mutex_);
-    FailIfRefused(round_);
-    round.swap(round_);
+    round = contributions_.Works();
+    FailIfRefused(round);
   }
   absl::Status failure;
   for (const Work& work : round) failure.Update(work.Wait());
@@ -133,7 +183,14 @@ absl::Status OpenStep::Gather() {
 
 bool OpenStep::keepable() const {
   const MutexLock lock(mutex_);
-  return keepable_ && result_.error.ok();
+  const bool has_inputs = !contributions_.spoilt() &&
+                          (on_loss_ == LossPolicy::kMakeUp || !contributions_.overwritten());
+  return keepable_ && has_inputs && result_.error.ok();
+}
+
+bool OpenStep::partly_averaged() const {
+  const MutexLock lock(mutex_);
+  return contributions_.overwritten();
 }
 
 void OpenStep::Move(absl::Duration timeout) {
@@ -141,21 +198,54 @@ void OpenStep::Move(absl::Duration timeout) {
   timeout_ = timeout;
   works_.clear();
   gradient_check_.Reset();
-  sent_ = 0;
+  contributions_.Rewind();
   gathering_ = false;
   moved_ = true;
   holds_back_ = sharded_;
+  incomplete_ = on_loss_ == LossPolicy::kMakeUp;
   // The abort that went with this error may have come before the group was configured.
   if (!result_.error.ok()) group_.Abort(std::string(result_.error.message()));
 }
 
 void OpenStep::Stay(const absl::Status& failure) {
-  std::vector<std::pair<Operation, Role>> released;  // After the lock.
+  Contributions released;  // After the lock.
   const MutexLock lock(mutex_);
   Fail(failure, Choice::kFailed);
-  released.swap(contributions_);
-  sent_ = 0;
-  keepable_ = gathering_ = moved_ = holds_back_ = false;
+  if (incomplete_)
+    Fail(Error(kAborted, "a member is lost, and its share was not made up"), Choice::kFailed);
+  released = contributions_.Restart(0);
+  keepable_ = gathering_ = moved_ = holds_back_ = incomplete_ = false;
+}
+
+bool OpenStep::incomplete() const {
+  const MutexLock lock(mutex_);
+  return incomplete_ && result_.error.ok();
+}
+
+absl::StatusOr<Survivors> OpenStep::Regroup(const std::vector<int64_t>& note,
+                                            bool partly_averaged) {
+  Regrouping own = {.note = note, .partly_averaged = partly_averaged};
+  Contributions contributions;  // Nothing is sent meanwhile, so no other thread misses them.
+  {
+    const MutexLock lock(mutex_);
+    own.has_samples = result_.evidence.samples > 0;
+    own.timeout = timeout_;
+    std::swap(contributions, contributions_);
+  }
+  absl::StatusOr<Survivors> survivors = stayline::Regroup(group_, own, contributions);
+  const MutexLock lock(mutex_);
+  std::swap(contributions, contributions_);
+  return survivors;
+}
+
+void OpenStep::Resume(size_t finished) {
+  Contributions released;  // After the lock.
+  const MutexLock lock(mutex_);
+  released = contributions_.Restart(finished);
+  for (size_t i = 0; i < finished; ++i) {
+    if (released[i].role.gradient) gradient_check_.Search(released[i].operation.output);
+  }
+  gathering_ = incomplete_ = holds_back_ = samples_final_ = false;
 }
 
 void OpenStep::Weigh(Operation& operation, bool by_samples) {
@@ -184,8 +274,14 @@ bool OpenStep::touched() const {
 }
 
 bool OpenStep::waiting() const {
+  if (has_pending_operation()) return true;
   const MutexLock lock(mutex_);
-  return closing_ || gathering_ || submitting_ > 0 || !std::ranges::all_of(works_, &Work::done);
+  return closing_ || gathering_;
+}
+
+bool OpenStep::has_pending_operation() const {
+  const MutexLock lock(mutex_);
+  return submitting_ > 0 || !std::ranges::all_of(works_, &Work::done);
 }
 
 absl::Status OpenStep::AwaitOtherGroups() {
@@ -205,6 +301,7 @@ absl::Status OpenStep::AwaitOtherGroups() {
 }
 
 OpenStep::Result OpenStep::Close() {
+  SendContributions();
   Result result = AwaitOperations();
   stream_waits_.reset();
   if (result.error.ok()) {
@@ -212,6 +309,8 @@ OpenStep::Result OpenStep::Close() {
     if (!result.error.ok()) result.evidence.choice = Choice::kFailed;
   }
   if (!result.error.ok()) return result;
+  result.evidence.compute_us = static_cast<uint32_t>(std::min<int64_t>(
+      absl::ToInt64Microseconds(absl::Ceil(timer_.Total(), absl::Microseconds(1))), UINT32_MAX));
   const absl::StatusOr<protocol::GradientState> gradient = gradient_check_.Finish();
   result.error = gradient.status();
   result.evidence.gradient = gradient.value_or(protocol::GradientState::kFinite);

@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+#include "heal/capture.h"
 #include "heal/registry.h"
 #include "manager/auditor.h"
 #include "protocol/actions.h"
@@ -19,9 +20,11 @@ namespace stayline {
 class ProgramState {
  public:
   // `timeout` bounds the wait for a GPU.
-  explicit ProgramState(absl::Duration timeout) : auditor_(registry_, timeout) {}
+  explicit ProgramState(absl::Duration timeout)
+      : capture_(registry_, timeout), auditor_(capture_) {}
 
   heal::Registry& registry() { return registry_; }
+  heal::StateCapture& capture() { return capture_; }
   Auditor& auditor() { return auditor_; }
 
   absl::Status AddSampler(SampleHooks hooks);
@@ -31,6 +34,7 @@ class ProgramState {
 
  private:
   heal::Registry registry_;
+  heal::StateCapture capture_;
   Auditor auditor_;
   std::optional<SampleHooks> sampler_;
 };

@@ -1,5 +1,6 @@
 #include "manager/quorum_session.h"
 
+#include <cstring>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -81,14 +82,29 @@ absl::Status QuorumSession::Connect() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<protocol::Ballot>> QuorumSession::Exchange(
-    const protocol::Ballot& ballot, absl::Duration timeout) {
-  std::vector<protocol::Ballot> ballots(quorum_.members.size());
-  Operation gather = Operation::AllGather(Buffer::Of(&ballot, 1), Buffer::Of(ballots));
+protocol::result::Ballots QuorumSession::Exchange(const protocol::action::ExchangeBallots& own,
+                                                  absl::Duration timeout) {
+  // Each member's row is its ballot, and then its tally.
+  constexpr size_t kBallotWords = sizeof(protocol::Ballot) / sizeof(int64_t);
+  const size_t row = kBallotWords + own.tally.size();
+  std::vector<int64_t> words(row * (1 + quorum_.members.size()));
+  std::memcpy(words.data(), &own.ballot, sizeof(own.ballot));
+  std::ranges::copy(own.tally, words.begin() + kBallotWords);
+
+  const Buffer all = Buffer::Of(words);
+  Operation gather = Operation::AllGather(all.Slice(0, row), all.Slice(row, words.size() - row));
   gather.blocking = true;
   gather.timeout = timeout;
-  RETURN_IF_ERROR(Annotate(Explain(votes_->Submit(std::move(gather)).Wait()), "the vote failed"));
-  return ballots;
+  protocol::result::Ballots result = {
+      Annotate(Explain(votes_->Submit(std::move(gather)).Wait()), "the vote failed")};
+  if (!result.status.ok()) return result;
+  result.ballots.resize(quorum_.members.size());
+  for (std::span<const int64_t> next = words; protocol::Ballot & ballot : result.ballots) {
+    next = next.subspan(row);
+    std::memcpy(static_cast<void*>(&ballot), next.data(), sizeof(ballot));
+    protocol::AddTally(next.subspan(kBallotWords, own.tally.size()), result.tally);
+  }
+  return result;
 }
 
 void QuorumSession::WatchHealing(absl::Duration timeout, std::function<bool()> waiting) {

@@ -48,8 +48,9 @@ class QuorumSession {
 
   absl::Status Connect();
   Communicator& votes() { return *votes_; }
-  absl::StatusOr<std::vector<protocol::Ballot>> Exchange(const protocol::Ballot& ballot,
-                                                         absl::Duration timeout);
+  // The one place that knows how a vote travels.
+  protocol::result::Ballots Exchange(const protocol::action::ExchangeBallots& own,
+                                     absl::Duration timeout);
 
   // Whether members heal during the coming step. Then its operations have no timeout, and
   // WatchHealing bounds the time for which the shard is `waiting`.

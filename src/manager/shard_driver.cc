@@ -25,7 +25,6 @@ protocol::ReplicaMachine::Options MachineOptions(const ManagerOptions& options,
           .timeout = options.timeout,
           .max_vetoes = options.max_vetoes,
           .audit_steps = options.audit_steps,
-          .keep_steps = *options.keep_steps,
           .checkpoints = {own.folder, own.every, own.steps, own.keep}};
 }
 
@@ -33,9 +32,10 @@ protocol::ReplicaMachine::Options MachineOptions(const ManagerOptions& options,
 
 // A sibling may be waiting for a peer for the whole timeout, so it gets longer than that.
 ShardDriver::ShardDriver(const ManagerOptions& options, Executor::Resources resources,
-                         ProgramState& program, shards::Connections siblings,
-                         std::unique_ptr<client::Link> link)
+                         ProgramState& program, const ProgramActivity& activity,
+                         shards::Connections siblings, std::unique_ptr<client::Link> link)
     : name_(options.replica),
+      activity_(activity),
       shards_({name_}, options.shard, std::move(siblings), 2 * options.timeout),
       watchdog_(name_, *options.watchdog, [this] { return shards_.last_progress(); }),
       executor_(std::move(resources), program, shards_, options.shard, options.timeout) {
@@ -129,6 +129,16 @@ void ShardDriver::OnKill() {
   kill(getpid(), SIGKILL);
   // The first process of a container is immune to that.
   _exit(128 + SIGKILL);
+}
+
+void ShardDriver::OnOverdue(const std::string& reason) {
+  if (machine_.has_value()) shards_.ForwardOverdue(reason);
+  // A launcher ends all shards at the first exit, so each gives the others time for their stacks.
+  watchdog_.EndNow(reason, shards_.alone() ? absl::ZeroDuration() : absl::Seconds(1));
+}
+
+void ShardDriver::OnLeftBehind() {
+  watchdog_.Arm("the job finished without it", Watchdog::Until::kDestroyed);
 }
 
 void ShardDriver::OnRevoked(QuorumId quorum, const absl::Status& reason) {

@@ -18,6 +18,7 @@
 #include "manager/executor.h"
 #include "manager/gpu_watch.h"
 #include "manager/machine_driver.h"
+#include "manager/program_activity.h"
 #include "manager/watchdog.h"
 #include "shards/shard_group.h"
 #include "stayline/manager.h"
@@ -28,7 +29,8 @@ class ShardDriver final : shards::ShardGroup::Observer, MachineDriver::Observer 
  public:
   // `options` are resolved. Only shard 0 has a link.
   ShardDriver(const ManagerOptions& options, Executor::Resources resources, ProgramState& program,
-              shards::Connections siblings, std::unique_ptr<client::Link> link);
+              const ProgramActivity& activity, shards::Connections siblings,
+              std::unique_ptr<client::Link> link);
   ~ShardDriver() override;
 
   // All shards make the same calls in the same order, each on one thread at a time. `on_begun` is
@@ -52,11 +54,16 @@ class ShardDriver final : shards::ShardGroup::Observer, MachineDriver::Observer 
   void OnInterruption(QuorumId quorum, const absl::Status& reason) override;
   void OnLoss(const absl::Status& loss) override;
   void OnKill() override;
+  void OnOverdue(const std::string& reason) override;
+  void OnLeftBehind() override;
+  bool ProgramWaits() override { return activity_.waits(); }
+  bool ReplicaWaits() override { return ProgramWaits() && shards_.siblings_wait(); }
   void OnRevoked(QuorumId quorum, const absl::Status& reason) override;
   void OnProgressElsewhere() override { shards_.HearProgress(); }
   void OnGpuHang(const absl::Status& error);
 
   const std::string name_;
+  const ProgramActivity& activity_;
   shards::ShardGroup shards_;
   std::optional<MachineDriver> machine_;  // On shard 0.
   Watchdog watchdog_;

@@ -8,15 +8,21 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/sleep.h"
+#include "base/stacks.h"
 
 namespace stayline {
 namespace {
 
-[[noreturn]] void EndProcess(const std::string& replica, absl::Duration limit,
-                             const std::string& event) {
-  LogWarning("the watchdog ends this process of ", replica, ", which is still running ",
-             absl::FormatDuration(limit), " after ", event);
+[[noreturn]] void EndProcess(const std::string& replica, const std::string& why,
+                             absl::Duration pause = {}) {
+  LogWarning("the watchdog ends this process of ", replica, ", ", why);
+  LogAllStacks();
+  SleepFor(pause, {});
   _exit(EXIT_FAILURE);
+}
+
+std::string Outlasts(absl::Duration limit, const std::string& event) {
+  return absl::StrCat("which is still running ", absl::FormatDuration(limit), " after ", event);
 }
 
 }  // namespace
@@ -30,8 +36,12 @@ Watchdog::~Watchdog() {
   if (event_to_outlast_.empty()) return;
   std::thread([replica = replica_, limit = limit_, event = event_to_outlast_] {
     SleepFor(limit, {});
-    EndProcess(replica, limit, event);
+    EndProcess(replica, Outlasts(limit, event));
   }).detach();
+}
+
+void Watchdog::EndNow(const std::string& reason, absl::Duration pause) const {
+  if (limit_ != absl::InfiniteDuration()) EndProcess(replica_, "as " + reason, pause);
 }
 
 void Watchdog::Arm(const std::string& event, Until until) {
@@ -42,7 +52,7 @@ void Watchdog::Arm(const std::string& event, Until until) {
   thread_ = std::jthread([this, event](const std::stop_token& stop) {
     for (absl::Duration left = limit_; SleepFor(left, stop);) {
       left = last_progress_() + limit_ - SteadyNow();
-      if (left <= absl::ZeroDuration()) EndProcess(replica_, limit_, event);
+      if (left <= absl::ZeroDuration()) EndProcess(replica_, Outlasts(limit_, event));
     }
   });
 }

@@ -29,6 +29,8 @@ class Watchdog {
 
   // `event` completes "30s after".
   void Arm(const std::string& event, Until until);
+  // Ends the process after `pause`, unless the limit is infinite. `reason` completes "as".
+  void EndNow(const std::string& reason, absl::Duration pause) const;
 
  private:
   const std::string replica_;

@@ -37,6 +37,9 @@ struct Return {
   // Not OK if the replica is out of the job for good. It then makes no further call.
   absl::Status dismissal = {};
   bool holds_final_state = false;
+  // From SettleContributions: what holds for all shards together.
+  bool partly_averaged = false;
+  bool makes_up = false;
 };
 
 // The life cycle of a quorum on a shard. A failure of an action here interrupts the quorum.
@@ -133,10 +136,11 @@ struct Release {};
 
 // The rest are for shard 0 alone.
 
-// Sends the replica's ballot to all members, and gets theirs.
+// Sends the replica's ballot to all members, and gets theirs and the sum of all tallies.
 struct ExchangeBallots {
   using Result = result::Ballots;
   Ballot ballot;
+  std::vector<int64_t> tally = {};  // As long as every other member's.
 };
 
 struct ListCheckpoints {

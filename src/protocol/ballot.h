@@ -39,6 +39,9 @@ enum class Trust : uint8_t {
   kEstablished = 3,
 };
 
+// The speed of a member that is as fast as the others.
+inline constexpr uint32_t kUsualSpeed = 1024;
+
 // Sent as it is.
 struct Ballot {
   Version version;     // What the member computed its step from.
@@ -59,6 +62,8 @@ struct Ballot {
   uint32_t affordable_kib = 0;    // What the member has time to hash in the next step.
   uint64_t audited_to = 0;        // The end of the latest window.
   uint64_t digest = 0;            // Of the scope, and of the values that must be equal.
+  uint32_t compute_us = 0;        // The time that its samples took. 0 if that says nothing.
+  uint32_t speed = 0;             // What its next share is to follow. 0 if shares must be even.
 };
 
 static_assert(std::has_unique_object_representations_v<Ballot>);

@@ -13,7 +13,7 @@ constexpr absl::Duration kLongestAlone = absl::Minutes(1);
 constexpr int kTurnsAtFinish = 2;
 
 absl::Status WithFailureToSave(const absl::Status& error, const absl::Status& saved) {
-  return saved.ok() ? error : Reword(error, absl::StrCat(error.message(), "; ", saved.message()));
+  return saved.ok() ? error : WithSuffix(error, "; ", saved.message());
 }
 
 }  // namespace

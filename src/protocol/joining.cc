@@ -53,16 +53,18 @@ void Joining::CheckQuorum() {
 }
 
 void Joining::BeginAttempt() {
-  membership_.BackOff([this] {
-    restoring_.ResumeIfStateless([this](const absl::StatusOr<bool>& resumed) {
-      if (!resumed.ok()) return Finish(resumed.status());
-      if (*resumed) RenewDeadline();
-      Ask();
-    });
+  membership_.BackOff([this] { Ask(restoring_.is_stateless()); });
+}
+
+void Joining::ResumeAndAsk() {
+  restoring_.ResumeWithNoQuorum([this](const absl::StatusOr<bool>& resumed) {
+    if (!resumed.ok()) return Finish(resumed.status());
+    if (*resumed) RenewDeadline();
+    Ask(false);
   });
 }
 
-void Joining::Ask() {
+void Joining::Ask(bool may_resume) {
   const absl::Time now = sequence_.now();
   if (alone_since_.has_value()) {
     deadline_ = std::min(deadline_, now + membership_.heartbeat_timeout());
@@ -71,6 +73,7 @@ void Joining::Ask() {
     return OnNoOffer(Error(kDeadline, "no quorum worked in time: ", failure_.message()));
   }
   if (!rules_.dismissal().ok()) return OnNoOffer(rules_.dismissal());
+  rules_.set_may_resume(may_resume);
   if (!rules_.leaving()) membership_.Send(rules_.Ask(intent_));
   on_standby_ = false;
   explained_.clear();
@@ -90,7 +93,9 @@ void Joining::AwaitOffer() {
     return OnSlot();
   }
   if (!rules_.dismissal().ok()) return OnNoOffer(rules_.dismissal());
-  if (!rules_.leaving() && !rules_.declined().ok()) return OnNoOffer(rules_.declined());
+  if (!rules_.leaving() && !rules_.declined().ok()) {
+    return intent_.underway ? Finish(rules_.declined()) : ResumeAndAsk();
+  }
   if (rules_.leaving() || now >= deadline_) {
     const absl::Status reason =
         rules_.leaving()

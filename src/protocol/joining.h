@@ -50,7 +50,9 @@ class Joining {
  private:
   void CheckQuorum();
   void BeginAttempt();
-  void Ask();
+  // For a replica with no state, once the lighthouse has said that nobody can heal it.
+  void ResumeAndAsk();
+  void Ask(bool may_resume);
   void AwaitOffer();
   void OnNoOffer(const absl::Status& reason);
   void OnSlot();

@@ -9,6 +9,7 @@
 #include "base/overloaded.h"
 #include "base/status.h"
 #include "protocol/checks.h"
+#include "protocol/speed.h"
 
 namespace stayline::protocol {
 namespace {
@@ -61,6 +62,7 @@ Heartbeat MemberRules::MakeHeartbeat() const {
   // A quorum of the replica's own making has the counter 0.
   if (slot_.has_value() && quorum_.revocation.ok() && slot_->quorum->id.counter > 0) {
     heartbeat.quorum = slot_->quorum->id;
+    heartbeat.leader_away = slot_->quorum->leader_away;
   }
   return heartbeat;
 }
@@ -96,6 +98,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
                  [&](const Drain&) { replies.emplace_back(RequestLeave()); },
                  [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
                  [](const ShardsMet&) {},
+                 [](const Overdue&) {},
                  [&](const Save&) { chosen_ = std::exchange(awaits_handover_, false); },
                  [&](const Released& released) {
                    if (!std::exchange(awaits_handover_, false)) return;
@@ -174,7 +177,7 @@ Layout MemberRules::Describe(Layout layout, std::vector<Handles> shards) {
 Ready MemberRules::Ask(const Intent& intent) {
   asking_ = intent;
   // A replica that has yet to begin the step can still take it with those that have.
-  if (keeps_steps_ && intent.kind == StepKind::kTrain && !intent.underway &&
+  if (on_loss_ != LossPolicy::kRetry && intent.kind == StepKind::kTrain && !intent.underway &&
       assignment_.has_value()) {
     asking_->assigned_by = assignment_->quorum->id;
   }
@@ -190,7 +193,9 @@ Ready MemberRules::Ask(const Intent& intent) {
           .awaits_first = version_.has_value() && version_ == unwanted_version_,
           .leads = leads_,
           .assigns_samples = assigns_samples_,
-          .checkpoints = checkpoints_};
+          .checkpoints = checkpoints_,
+          .makes_up = on_loss_ == LossPolicy::kMakeUp,
+          .may_resume = may_resume_};
 }
 
 Withdraw MemberRules::StopAsking() {
@@ -200,8 +205,7 @@ Withdraw MemberRules::StopAsking() {
 
 bool MemberRules::MustStage() const {
   // If the only source died midway, the job's best state would be the one being overwritten.
-  return version_.has_value() && version_->step > 0 &&
-         std::ranges::count_if(slot_->quorum->members, &Member::holds) == 1;
+  return version_.has_value() && version_->step > 0 && slot_->quorum->has_sole_holder();
 }
 
 void MemberRules::Healed() {
@@ -222,6 +226,9 @@ absl::Status MemberRules::CheckSlot(const Intent& intent) const {
   if (!quorum_.in_lockstep && !intent.GoesWith(slot_->quorum->intent)) {
     return Error(kAborted, "the quorum was formed for another kind of step");
   }
+  if (slot_->quorum->leader_away && intent.kind != StepKind::kTrain) {
+    return Error(kAborted, "the next step needs a leader");
+  }
   return keeping() ? CheckCanKeep(assignment_->quorum->id) : absl::OkStatus();
 }
 
@@ -234,15 +241,16 @@ absl::Status MemberRules::CheckCanKeep(QuorumId assigned_by) const {
 }
 
 StepInfo MemberRules::Plan(const Intent& intent) const {
-  StepInfo step = {
-      .number = version_->step,
-      .read_only = intent.read_only(),
-      .shard = identity_.shard,
-      .shard_count = identity_.shard_count,
-      .keepable = keeps_steps_ && intent.kind == StepKind::kTrain && !in_trial(intent.kind)};
-  const WorkAssignment assignment = keeping() && intent.kind == StepKind::kTrain
-                                        ? *assignment_
-                                        : WorkAssignment{slot_->quorum, quorum_.in_lockstep};
+  StepInfo step = {.number = version_->step,
+                   .read_only = intent.read_only(),
+                   .shard = identity_.shard,
+                   .shard_count = identity_.shard_count,
+                   .keepable = on_loss_ != LossPolicy::kRetry && intent.kind == StepKind::kTrain &&
+                               !in_trial(intent.kind)};
+  const WorkAssignment assignment =
+      keeping() && intent.kind == StepKind::kTrain
+          ? *assignment_
+          : WorkAssignment{slot_->quorum, quorum_.in_lockstep, quorum_.speeds};
   assignment.Describe(*assignment.quorum, identity_.replica, step);
   return step;
 }
@@ -306,7 +314,9 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .saves_next = evidence.saves_next,
           .affordable_kib = evidence.affordable_kib,
           .audited_to = audited_to_ + audit_window(intent).size,
-          .digest = evidence.digest};
+          .digest = evidence.digest,
+          .compute_us = evidence.compute_us,
+          .speed = evidence.speed};
 }
 
 Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
@@ -362,10 +372,11 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
       part.rank = *RankIn(*assignment_->quorum, slot_->quorum->members[part.rank].name);
     }
   }
-  assignment_ = {slot_->quorum, true};
-  quorum_.in_lockstep = true;
-  vetoes_in_a_row_.erase(ballots[0].kind);
   const StepKind kind = ballots[0].kind;
+  if (kind == StepKind::kTrain) quorum_.speeds = SpeedsIn(ballots);
+  assignment_ = {slot_->quorum, true, quorum_.speeds};
+  quorum_.in_lockstep = true;
+  vetoes_in_a_row_.erase(kind);
   if (kind == StepKind::kTrain) {
     version_ = {Step(version_->step + 1), slot_->quorum->id};
     non_finite_tries_ = 0;

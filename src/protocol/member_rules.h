@@ -32,6 +32,8 @@ struct QuorumSlot {
   Rank rank;
 
   const Member& self() const { return quorum->members[rank]; }
+  // It saves the checkpoints, also while the program's leader is away.
+  bool leads() const { return rank == quorum->leader; }
 };
 
 class MemberRules {
@@ -56,7 +58,7 @@ class MemberRules {
   bool change_is_due() const;
   // Why the lighthouse has not answered the latest request.
   const Waiting& waiting() const { return waiting_; }
-  // Not OK if that request was to keep a step, and the answer is no.
+  // Not OK if that request was to keep a step, or had `may_resume`, and the answer is no.
   const absl::Status& declined() const { return declined_; }
 
   // The link to the lighthouse.
@@ -67,12 +69,14 @@ class MemberRules {
 
   // Getting a slot. Ask only when there is none.
   Layout Describe(Layout layout, std::vector<Handles> shards);
+  void set_may_resume(bool may) { may_resume_ = may; }  // As in Ready, also for a repeated one.
   Ready Ask(const Intent& intent);
   Withdraw StopAsking();
   void SetShrinkOnly(bool shrink_only) { shrink_only_ = shrink_only; }
   absl::Duration slack() const { return slack_; }
   void SetSlack(absl::Duration slack) { slack_ = slack; }
-  void SetKeepSteps(bool keep) { keeps_steps_ = keep; }
+  LossPolicy on_loss() const { return on_loss_; }
+  void SetLossPolicy(LossPolicy policy) { on_loss_ = policy; }
   void SetAssignsSamples() { assigns_samples_ = true; }
   // The replica's own settings, and from each quorum on what they lack of the job's.
   const CheckpointPolicy& checkpoints() const { return checkpoints_; }
@@ -167,6 +171,7 @@ class MemberRules {
     int64_t share_size = 0;
     std::optional<Attempt> attempt;
     AuditWindow window;
+    std::vector<int> speeds;  // As in WorkAssignment.
     absl::Status revocation;
   };
 
@@ -197,8 +202,9 @@ class MemberRules {
   std::optional<Intent> asking_;
   Waiting waiting_;
   absl::Status declined_;
-  bool keeps_steps_ = false;
+  LossPolicy on_loss_ = LossPolicy::kRetry;
   bool assigns_samples_ = false;
+  bool may_resume_ = false;
   bool leads_ = false;
   CheckpointPolicy checkpoints_;
   bool shrink_only_ = false;

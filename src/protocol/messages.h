@@ -110,6 +110,8 @@ struct Member {
 };
 
 struct Quorum {
+  bool has_sole_holder() const { return std::ranges::count_if(members, &Member::holds) == 1; }
+
   QuorumId id;
   Version version;
   Intent intent;
@@ -124,6 +126,7 @@ struct Quorum {
   std::optional<SampleRange> trial = {};
   std::vector<BadSample> bad_samples = {};
   std::string stop = {};
+  bool leader_away = false;
 };
 
 struct LastStep {
@@ -132,11 +135,26 @@ struct LastStep {
   bool open = false;
 };
 
+struct Pace {
+  bool waits = false;
+  absl::Duration span = {};
+  absl::Duration patience = {};
+  absl::Duration timeout = {};
+  int times_late = 0;
+  bool between_steps = false;
+  absl::Duration compute_time = {};
+  double slowdown = 1;
+  absl::Duration heal_time = {};
+  Step healed_to = {};
+};
+
 struct Heartbeat {
   std::optional<Version> version;
   std::optional<QuorumId> quorum;
   uint64_t progress = 0;
   bool shrink_only = false;
+  bool leader_away = false;
+  std::optional<Pace> pace = {};
 };
 
 struct Hello {
@@ -175,6 +193,8 @@ struct Ready {
   bool leads = false;
   bool assigns_samples = false;
   CheckpointPolicy checkpoints = {};
+  bool makes_up = false;
+  bool may_resume = false;
 };
 
 struct Withdraw {
@@ -229,10 +249,12 @@ struct ChangeWanted {
 struct Revoked {
   QuorumId quorum;
   std::string reason;
+  bool late = false;
 };
 
 struct Finished {
   Version version;
+  bool late = false;
 };
 
 struct Refused {
@@ -256,12 +278,16 @@ struct Drain {};
 
 struct Kill {};
 
+struct Overdue {
+  std::string reason;
+};
+
 struct ShardsMet {
   std::string handle;
 };
 
 using Downward = std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused,
-                              Progress, Drain, Kill, ShardsMet, Declined, Save, Released>;
+                              Progress, Drain, Kill, ShardsMet, Declined, Save, Released, Overdue>;
 
 struct DismissRequest {
   std::string job;
@@ -277,6 +303,7 @@ struct ReplicaStatus {
   absl::Duration silent;
   bool healing = false;
   std::string reason = {};
+  std::optional<double> slowdown = {};
 };
 
 struct Figures {

@@ -9,20 +9,20 @@
 namespace stayline::protocol {
 
 ReplicaMachine::ReplicaMachine(const Options& options, const std::function<uint64_t()>& draw_nonce)
-    : audit_steps_(options.audit_steps),
+    : timeout_(options.timeout),
+      audit_steps_(options.audit_steps),
       draw_nonce_(draw_nonce),
       rules_(options.identity, options.max_vetoes),
       membership_(sequence_, rules_),
-      voting_(sequence_, rules_, membership_),
+      voting_(sequence_, rules_, timing_, membership_),
       saving_(sequence_, rules_, membership_),
-      restoring_(sequence_, rules_, draw_nonce),
+      restoring_(sequence_, rules_, timing_, draw_nonce),
       ending_(sequence_, rules_, membership_, saving_, options.timeout),
       joining_({sequence_, rules_, membership_, voting_, saving_, restoring_, ending_},
                options.timeout, draw_nonce),
       step_{.number = rules_.version()->step,
             .members = {rules_.name()},
             .shard_count = options.identity.shard_count} {
-  rules_.SetKeepSteps(options.keep_steps);
   rules_.SetCheckpoints(options.checkpoints);
 }
 
@@ -46,6 +46,19 @@ std::vector<Action> ReplicaMachine::OnWake(const Now& now) {
   return sequence_.TakeActions();
 }
 
+void ReplicaMachine::OnMessage(const Downward& message, absl::Time now) {
+  const auto* revoked = std::get_if<Revoked>(&message);
+  if (revoked != nullptr && revoked->late) timing_.OnLeftOut();
+  Notified().OnMessage(message, now);
+}
+
+void ReplicaMachine::OnHeartbeatDue(bool waits, absl::Time now) {
+  Heartbeat heartbeat = rules_.MakeHeartbeat();
+  heartbeat.pace = timing_.Sample(waits, rules_.slack(), now);
+  heartbeat.pace->timeout = timeout_ + rules_.slack();
+  membership_.Send(heartbeat);
+}
+
 void ReplicaMachine::On(const call::Open& call) {
   membership_.AwaitWelcome(call.timeout, [this](const absl::Status& welcomed) {
     Return({.status = welcomed, .dismissal = welcomed});
@@ -62,6 +75,7 @@ void ReplicaMachine::On(call::Introduce& call) {
   if (const absl::Status fit = CheckSize(call.layout); !fit.ok()) return Return({fit});
   introduced_ = true;
   saving_.SetFolders(std::move(call.folders));
+  voting_.SetTallySize(call.tally_size);
   max_skipped_samples_ = call.max_skipped_samples;
   if (max_skipped_samples_.has_value()) rules_.SetAssignsSamples();
   if (call.awaits_first_replica && rules_.version()->step == 0) rules_.AwaitFirstReplica();
@@ -72,7 +86,10 @@ void ReplicaMachine::On(call::Introduce& call) {
 void ReplicaMachine::On(const call::Start& call) {
   intent_ = call.intent;
   early_verdict_.reset();
+  partly_averaged_ = false;
+  timing_.OnStart(intent_.kind, sequence_.now());
   rules_.SetSlack(call.slack);
+  rules_.SetLossPolicy(call.on_loss);
   ending_.set_whole(call.whole && !intent_.read_only());
   if (intent_.kind == StepKind::kFinish) sequence_.Do(action::MarkFinishing{});
   if (!call.stop.ok() && !intent_.read_only()) return StopJob(call.stop);
@@ -120,11 +137,13 @@ void ReplicaMachine::ReviewSamples(const result::Samples& samples) {
 
 void ReplicaMachine::SaveAndOpenStep() {
   if (audit_steps_ > 0 && step_.number % audit_steps_ == 0) rules_.RequestAudit();
-  saving_.SaveIfDue(
-      step_, [this](const absl::Status& saved) { saved.ok() ? OpenStep() : Return({saved}); });
+  saving_.SaveIfDue(step_.number, [this](const absl::Status& saved) {
+    saved.ok() ? OpenStep() : Return({saved});
+  });
 }
 
 void ReplicaMachine::OpenStep() {
+  timing_.OnStart(intent_.kind, sequence_.now());
   const Restoring::Origin origin = restoring_.TakeOrigin();
   step_.healed = origin != Restoring::Origin::kNone;
   step_.resumed = origin == Restoring::Origin::kCheckpoint;
@@ -141,7 +160,9 @@ void ReplicaMachine::StopJob(const absl::Status& reason) {
 }
 
 void ReplicaMachine::On(const call::SettleContributions& call) {
-  if (call.failure.ok() || !call.keepable) return ReturnStepAsItIs(false);
+  partly_averaged_ = call.partly_averaged;
+  if (call.failure.ok() && call.keepable && call.makes_up) return BeginMakingUp(call.whole);
+  if (call.failure.ok() || !call.keepable) return ReturnStepAsItIs({});
   // The state stays as it is, so a joiner may heal to the end, and be in the next quorum.
   sequence_.Do(action::BreakOff{std::string(call.failure.message())});
   voting_.VoteNo(intent_, call.failure, [this](const Verdict& verdict) { KeepStep(verdict); });
@@ -154,27 +175,38 @@ void ReplicaMachine::KeepStep(const Verdict& verdict) {
   const Intent underway = {.assigned_by = step_.quorum, .underway = true};
   joining_.Join(underway, [this, &reason](const absl::Status& joined) {
     if (!joined.ok()) {
-      reason = Reword(reason,
-                      absl::StrCat(reason.message(), "; the step is not kept: ", joined.message()));
+      reason = WithSuffix(reason, "; the step is not kept: ", joined.message());
       return Return({reason});
     }
     sequence_.Log(LogLevel::kInfo, rules_.name().text, " keeps step ", step_.number.value(),
                   " after ", reason.message());
     early_verdict_.reset();
     runs_in_ = membership_.quorum().id;
-    ReturnStepAsItIs(true);
+    ReturnStepAsItIs({.moved = true});
   });
 }
 
-void ReplicaMachine::ReturnStepAsItIs(bool moved) {
-  StepInfo step = rules_.keeping() ? rules_.DescribeKept(step_) : step_;
-  step_.is_leader = step.is_leader;
-  Return({.step = std::move(step), .moved = moved});
+void ReplicaMachine::BeginMakingUp(bool whole) {
+  const auto go_on = [this](const absl::Status& saved) {
+    saved.ok() ? ReturnStepAsItIs({.makes_up = true}) : Return({saved});
+  };
+  if (membership_.quorum().members.size() > 1) return go_on(absl::OkStatus());
+  saving_.SaveAsSurvivor(whole, /*samples_suspect=*/step_.members.size() > 2, go_on);
+}
+
+void ReplicaMachine::ReturnStepAsItIs(action::Return answer) {
+  answer.step = rules_.keeping() ? rules_.DescribeKept(step_) : step_;
+  answer.partly_averaged = partly_averaged_;
+  step_.is_leader = answer.step->is_leader;
+  Return(std::move(answer));
 }
 
 void ReplicaMachine::On(call::Commit& call) {
   if (early_verdict_.has_value()) return CloseStep(*std::exchange(early_verdict_, std::nullopt));
-  call.evidence.saves_next = !step_.read_only && saving_.SavesAfter(step_);
+  Evidence& evidence = call.evidence;
+  evidence.saves_next = !step_.read_only && saving_.SavesAfter(step_.number);
+  if (rules_.on_loss() == LossPolicy::kMakeUp) evidence.speed = timing_.speed().speed();
+  if (rules_.keeping()) evidence.compute_us = 0;
   voting_.Vote(intent_, std::move(call), step_.trial.has_value(),
                [this](const Verdict& verdict) { CloseStep(verdict); });
 }
@@ -182,12 +214,14 @@ void ReplicaMachine::On(call::Commit& call) {
 void ReplicaMachine::CloseStep(const Verdict& verdict) {
   const StepOutcome& outcome = verdict.outcome;
   RecordOutcome(verdict);
+  const bool trained = outcome.committed && !step_.read_only;
+  timing_.OnEnd(trained ? std::optional(runs_in_) : std::nullopt, sequence_.now());
   // Any other stop may have a state to save, which is whole only at the start of the next step.
   if (verdict.finding == Verdict::Finding::kNoMajority) {
     return membership_.Depart(false, [this, reason = outcome.reason](auto&) { Return({reason}); });
   }
   if (!outcome.committed) rules_.DropStep();
-  if (outcome.committed && !step_.read_only) ending_.set_whole(false);
+  if (trained) ending_.set_whole(false);
   Return(
       {.status = IsMisuse(outcome.reason) ? outcome.reason : absl::OkStatus(), .outcome = outcome});
 }

@@ -6,7 +6,7 @@
 // one is a Return. While there is no action it waits for other events, or for wake_at().
 //
 // This class has the order of a step. The longer procedures are in its parts, each of which uses
-// only those before it: Membership, Voting, Saving, Restoring, Ending and Joining.
+// only those before it: Timing, Membership, Voting, Saving, Restoring, Ending and Joining.
 
 #ifndef STAYLINE_PROTOCOL_REPLICA_MACHINE_H_
 #define STAYLINE_PROTOCOL_REPLICA_MACHINE_H_
@@ -43,7 +43,6 @@ class ReplicaMachine {
     absl::Duration timeout;
     int max_vetoes = INT_MAX;
     int64_t audit_steps = 0;
-    bool keep_steps = false;
     CheckpointPolicy checkpoints = {};
   };
 
@@ -59,8 +58,9 @@ class ReplicaMachine {
 
   // The stream to the lighthouse.
   void OnConnected() { Notified().OnConnected(); }
-  void OnMessage(const Downward& message, absl::Time now) { Notified().OnMessage(message, now); }
-  void OnHeartbeatDue() { membership_.Send(rules_.MakeHeartbeat()); }
+  void OnMessage(const Downward& message, absl::Time now);
+  // `waits` is as in Timing::Sample.
+  void OnHeartbeatDue(bool waits, absl::Time now);
   void OnDisconnected(const absl::Status& reason) { Notified().OnDisconnected(reason); }
 
   // The replica's own threads and shards.
@@ -104,7 +104,8 @@ class ReplicaMachine {
 
   // From a lost member to the quorum in which the step goes on.
   void KeepStep(const Verdict& verdict);
-  void ReturnStepAsItIs(bool moved);
+  void BeginMakingUp(bool whole);
+  void ReturnStepAsItIs(action::Return answer);
 
   // From the vote to the end of Commit.
   void CloseStep(const Verdict& verdict);
@@ -115,6 +116,7 @@ class ReplicaMachine {
   void Return(action::Return answer);
   Then<absl::Status> ReturnStatus();
 
+  const absl::Duration timeout_;
   const int64_t audit_steps_;
   const std::function<uint64_t()> draw_nonce_;
   std::optional<int64_t> max_skipped_samples_;  // Set if there is a sampler.
@@ -122,6 +124,7 @@ class ReplicaMachine {
 
   Sequence sequence_;
   MemberRules rules_;
+  Timing timing_;
   Membership membership_;
   Voting voting_;
   Saving saving_;
@@ -133,6 +136,7 @@ class ReplicaMachine {
   Intent intent_;
   StepInfo step_;                         // As the program first got it.
   QuorumId runs_in_;                      // Another than `step_.quorum` if it has been kept.
+  bool partly_averaged_ = false;          // As in SettleContributions.
   std::vector<std::string> skips_;        // The samples that it is the first to leave out.
   std::optional<Verdict> early_verdict_;  // It could not be kept, and Commit has yet to say so.
 };

@@ -44,6 +44,10 @@ void Merge(std::vector<call::Start>& parts) {
 void Merge(std::vector<call::SettleContributions>& parts) {
   parts[0].failure = MostTelling(parts, &call::SettleContributions::failure);
   parts[0].keepable = std::ranges::all_of(parts, &call::SettleContributions::keepable);
+  parts[0].partly_averaged =
+      std::ranges::any_of(parts, &call::SettleContributions::partly_averaged);
+  parts[0].makes_up = std::ranges::all_of(parts, &call::SettleContributions::makes_up);
+  parts[0].whole = std::ranges::all_of(parts, &call::SettleContributions::whole);
 }
 
 void Merge(std::vector<call::Commit>& parts) {

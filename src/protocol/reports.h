@@ -46,6 +46,7 @@ struct Introduce {
   std::vector<Folder> folders = {};                 // Shard 0. In the order in which to try them.
   bool awaits_first_replica = false;                // Shard 0.
   std::optional<int64_t> max_skipped_samples = {};  // Shard 0. Set if there is a sampler.
+  size_t tally_size = 0;                            // Shard 0.
 };
 
 // StartStep, StartReadOnlyStep or Finish, by the intent's kind.
@@ -54,6 +55,7 @@ struct Start {
   absl::Status stop = {};     // Of StopJob.
   bool whole = true;          // False if a program that finishes has changed its state on purpose.
   absl::Duration slack = {};  // Shard 0.
+  LossPolicy on_loss = LossPolicy::kRetry;  // Shard 0.
 };
 
 // The step's contributions have come to an end, with `failure` or without. If a member is lost and
@@ -61,6 +63,10 @@ struct Start {
 struct SettleContributions {
   absl::Status failure;
   bool keepable = false;
+  bool partly_averaged = false;  // An input of a contribution that has finished is gone.
+  // It is not the contributions that have ended, but the exchange before a share is made up.
+  bool makes_up = false;
+  bool whole = true;  // Then: the state is still as the step's start has found it.
 };
 
 struct Commit {
@@ -104,6 +110,7 @@ struct Digest {
 struct Ballots {
   absl::Status status = {};
   std::vector<Ballot> ballots = {};  // By rank.
+  std::vector<int64_t> tally = {};
 };
 
 struct Checkpoints {

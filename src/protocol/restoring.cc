@@ -58,6 +58,7 @@ void Restoring::Heal(const Then<absl::Status>& then) {
 void Restoring::OnHealed(const std::optional<Version>& before, const std::vector<Rank>& sources,
                          uint64_t bytes, absl::Duration time) {
   rules_.Healed();
+  timing_.OnHealed(rules_.version()->step, time);
   origin_ = Origin::kPeers;
   const Quorum& quorum = *rules_.slot()->quorum;
   if (before.has_value() && before->step == quorum.version.step &&
@@ -89,9 +90,7 @@ void Restoring::LookForNewer(const Then<absl::StatusOr<bool>>& then) {
   });
 }
 
-void Restoring::ResumeIfStateless(const Then<absl::StatusOr<bool>>& then) {
-  // A damaged replica knows that its peers hold a sound state.
-  if (rules_.version().has_value() || rules_.damaged()) return then(false);
+void Restoring::ResumeWithNoQuorum(const Then<absl::StatusOr<bool>>& then) {
   Resume(std::make_shared<Quorum>(), [then](const absl::StatusOr<bool>& resumed) {
     then(resumed.status().code() == kCorrupt ? false : resumed);  // Peers may yet heal it.
   });

@@ -16,6 +16,7 @@
 
 #include "protocol/member_rules.h"
 #include "protocol/sequence.h"
+#include "protocol/timing.h"
 
 namespace stayline::protocol {
 
@@ -23,8 +24,9 @@ class Restoring {
  public:
   enum class Origin : uint8_t { kNone, kPeers, kCheckpoint };
 
-  Restoring(Sequence& sequence, MemberRules& rules, std::function<uint64_t()> draw_nonce)
-      : sequence_(sequence), rules_(rules), draw_nonce_(std::move(draw_nonce)) {}
+  Restoring(Sequence& sequence, MemberRules& rules, Timing& timing,
+            std::function<uint64_t()> draw_nonce)
+      : sequence_(sequence), rules_(rules), timing_(timing), draw_nonce_(std::move(draw_nonce)) {}
 
   // For a replica that is connected to a quorum whose version it does not hold.
   void Heal(const Then<absl::Status>& then);
@@ -33,8 +35,11 @@ class Restoring {
   void LookForNewer(const Then<absl::StatusOr<bool>>& then);
   // Loads the newest such checkpoint, and says whether there was one. The replica has no slot.
   void Resume(std::shared_ptr<const Quorum> quorum, Then<absl::StatusOr<bool>> then);
-  // The same for a replica whose healing broke off midway: with no state it can found no quorum.
-  void ResumeIfStateless(const Then<absl::StatusOr<bool>>& then);
+  // Its healing has broken off midway, and with no state it can found no quorum. One that is
+  // damaged does not count, for it knows that its peers hold a sound state.
+  bool is_stateless() const { return !rules_.version().has_value() && !rules_.damaged(); }
+  // Resume, for such a replica.
+  void ResumeWithNoQuorum(const Then<absl::StatusOr<bool>>& then);
 
   // What has replaced the state most recently, since the last call.
   Origin TakeOrigin() { return std::exchange(origin_, Origin::kNone); }
@@ -63,6 +68,7 @@ class Restoring {
 
   Sequence& sequence_;
   MemberRules& rules_;
+  Timing& timing_;
   const std::function<uint64_t()> draw_nonce_;
   Origin origin_ = Origin::kNone;
   std::set<Candidate> rejected_;

@@ -24,7 +24,7 @@ void SaveSchedule::OnQuorum(const CheckpointPolicy& policy, std::optional<Step> 
   sole_survivor_ = sole_survivor;
 }
 
-std::optional<Step> SaveSchedule::OnStep(const StepInfo& step, absl::Time now) {
+std::optional<Step> SaveSchedule::OnStep(const TrainingStep& step, absl::Time now) {
   const int64_t period = PeriodAt(now);
   const bool asked = policy_.has_schedule() || !policy_.folder.empty();
   const bool by_clock = std::exchange(period_, period) != period &&
@@ -41,8 +41,7 @@ std::optional<Step> SaveSchedule::OnStep(const StepInfo& step, absl::Time now) {
   // An earlier leader may have died, or turned out to be damaged, before it had saved.
   const std::optional<Step> left = std::exchange(left_to_leader_, std::nullopt);
   const bool at_risk =
-      (std::exchange(sole_survivor_, false) && Affordable(kPartsForSurvivor, now)) ||
-      save_step_ == step.number;
+      (std::exchange(sole_survivor_, false) && AllowsSurvivor(now)) || save_step_ == step.number;
   due_ |= due;
   if (due_) return std::nullopt;
   return at_risk ? std::max(left, std::optional(step.number)) : left;
@@ -55,8 +54,12 @@ void SaveSchedule::OnSaved(absl::Time start, absl::Time end) {
   period_ = PeriodAt(end);  // So that a slow disk leaves some time for training.
 }
 
-bool SaveSchedule::SavesAfter(const StepInfo& step) const {
+bool SaveSchedule::SavesAfter(const TrainingStep& step) const {
   return step.is_leader && (due_ || IsNamed(step.number + 1) || save_step_ == step.number + 1);
+}
+
+bool SaveSchedule::AllowsSurvivor(absl::Time now) const {
+  return Affordable(kPartsForSurvivor, now);
 }
 
 int64_t SaveSchedule::PeriodAt(absl::Time time) const {

@@ -17,13 +17,18 @@ namespace stayline::protocol {
 // It is told of each training step, with the time on the wall clock.
 class SaveSchedule {
  public:
+  struct TrainingStep {
+    Step number;
+    bool is_leader = false;
+  };
+
   // A new quorum, with the replica's settings as they are in it. `sole_survivor` says that this is
   // the only holder, since others have been lost: what has ended them may end it too.
   void OnQuorum(const CheckpointPolicy& policy, std::optional<Step> save_step, bool sole_survivor,
                 absl::Time now);
 
   // If this returns a step, and no folder has a checkpoint of that or a later one, call Request.
-  std::optional<Step> OnStep(const StepInfo& step, absl::Time now);
+  std::optional<Step> OnStep(const TrainingStep& step, absl::Time now);
   void Request() { due_ = true; }
   // A save is due. It stays so until it has been tried, which may have to wait for an audit.
   bool due() const { return due_; }
@@ -31,7 +36,9 @@ class SaveSchedule {
   void OnSaved(absl::Time start, absl::Time end);
 
   // Whether this replica means to save what `step` leads to, which the members must audit first.
-  bool SavesAfter(const StepInfo& step) const;
+  bool SavesAfter(const TrainingStep& step) const;
+  // Whether a sole survivor has time to save.
+  bool AllowsSurvivor(absl::Time now) const;
 
  private:
   // Counts from the Unix epoch, so that all leaders keep one rhythm.

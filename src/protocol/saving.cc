@@ -18,18 +18,18 @@ void Saving::AdoptJobFolder() {
   sequence_.Log(LogLevel::kInfo, rules_.name().text, " takes the job's checkpoint folder, ", path);
 }
 
-void Saving::SaveIfDue(const StepInfo& step, const Then<absl::Status>& then) {
+void Saving::SaveIfDue(Step step, const Then<absl::Status>& then) {
   if (!has_folder()) return then(absl::OkStatus());
   const Quorum& quorum = membership_.quorum();
   const bool first = std::exchange(scheduled_for_, quorum.id) != quorum.id;
-  const bool sole_holder = quorum.members.size() == 1 ||
-                           (first && std::ranges::count_if(quorum.members, &Member::holds) == 1);
+  const bool sole_holder = quorum.members.size() == 1 || (first && quorum.has_sole_holder());
   if (first) {
     schedule_.OnQuorum(rules_.checkpoints(), quorum.save_step,
                        membership_.TakeLostPeer() && sole_holder, sequence_.wall_clock());
   }
-  const std::optional<Step> needed = schedule_.OnStep(step, sequence_.wall_clock());
-  if (!step.is_leader) return then(absl::OkStatus());
+  const bool leads = rules_.slot()->leads();
+  const std::optional<Step> needed = schedule_.OnStep({step, leads}, sequence_.wall_clock());
+  if (!leads) return then(absl::OkStatus());
   if (!needed.has_value()) return SaveIfSound(sole_holder, then);
   FindWhole(*needed, [=, this](bool found) {
     if (!found) schedule_.Request();
@@ -57,6 +57,19 @@ void Saving::SaveIfSound(bool sole_holder, const Then<absl::Status>& then) {
   if (rules_.version()->committed_by.counter == 0) schedule_.Cancel();
   // Nobody can audit a sole holder.
   if (!schedule_.due() || !(rules_.audited() || sole_holder)) return then(absl::OkStatus());
+  SaveOnSchedule(then);
+}
+
+void Saving::SaveAsSurvivor(bool whole, bool samples_suspect, const Then<absl::Status>& then) {
+  if (!has_folder() || rules_.version()->committed_by.counter == 0 ||
+      !(samples_suspect || schedule_.AllowsSurvivor(sequence_.wall_clock()))) {
+    return then(absl::OkStatus());
+  }
+  if (whole) return SaveOnSchedule(then);
+  then(Error(kAborted, "the last replica saves the state before it takes the others' samples"));
+}
+
+void Saving::SaveOnSchedule(const Then<absl::Status>& then) {
   Save([this, then, start = sequence_.wall_clock()](const Outcome& outcome) {
     schedule_.OnSaved(start, sequence_.wall_clock());
     then(outcome.captured);

@@ -38,9 +38,13 @@ class Saving {
 
   // Before each training step opens. It fails only if a hook does, for training goes on whatever
   // the disks say.
-  void SaveIfDue(const StepInfo& step, const Then<absl::Status>& then);
+  void SaveIfDue(Step step, const Then<absl::Status>& then);
   // Whether this replica means to save what `step` leads to, which the members must audit first.
-  bool SavesAfter(const StepInfo& step) const { return schedule_.SavesAfter(step); }
+  bool SavesAfter(Step step) const { return schedule_.SavesAfter({step, rules_.slot()->leads()}); }
+  // In the middle of a step, before a sole survivor takes the samples of those that it has lost.
+  // It fails if a save is due and the state is not `whole`. With `samples_suspect` one is due
+  // whatever it costs.
+  void SaveAsSurvivor(bool whole, bool samples_suspect, const Then<absl::Status>& then);
 
   // Saves the present version, unless that has been done.
   void Save(Then<Outcome> then);
@@ -53,6 +57,7 @@ class Saving {
   // Whether a folder's newest checkpoint is of step `from` or later, and whole on all shards.
   void FindWhole(Step from, const Then<bool>& then);
   void SaveIfSound(bool sole_holder, const Then<absl::Status>& then);
+  void SaveOnSchedule(const Then<absl::Status>& then);
   void TryFolder(size_t index);
   void WriteTo(size_t index);
   void OnSaved();

@@ -136,6 +136,15 @@ void Evidence::Merge(const Evidence& shard) {
   choice = std::max(choice, shard.choice);
   gradient = std::max(gradient, shard.gradient);
   scope = std::max(scope, shard.scope);
+  compute_us = std::max(compute_us, shard.compute_us);
+  AddTally(shard.tally, tally);
+}
+
+void AddTally(std::span<const int64_t> part, std::vector<int64_t>& sum) {
+  sum.resize(std::max(sum.size(), part.size()));
+  for (size_t i = 0; i < part.size(); ++i) {
+    sum[i] = static_cast<int64_t>(static_cast<uint64_t>(sum[i]) + static_cast<uint64_t>(part[i]));
+  }
 }
 
 Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballots) {
@@ -147,13 +156,13 @@ Verdict Count(const std::vector<Member>& members, std::span<const Ballot> ballot
   }
 
   Verdict verdict = {.counted = true,
-                     .vetoed = !vetoers.empty(),
                      .somebody_trains = std::ranges::any_of(ballots, [](const Ballot& ballot) {
                        return ballot.kind == StepKind::kTrain && ballot.just_healed == 0;
                      })};
   StepOutcome& outcome = verdict.outcome;
   outcome.reason = CheckSameStep(members, ballots);
-  if (!vetoers.empty()) outcome.reason.Update(Error(kAborted, "vetoed by ", JoinNames(vetoers)));
+  outcome.vetoed = !vetoers.empty();
+  if (outcome.vetoed) outcome.reason.Update(Error(kAborted, "vetoed by ", JoinNames(vetoers)));
   if (!failed.empty()) outcome.reason.Update(Error(kAborted, "failed on ", JoinNames(failed)));
   if (!outcome.reason.ok()) return verdict;
 

@@ -37,6 +37,9 @@ struct Evidence {
   GradientState gradient = GradientState::kFinite;
   AuditScope scope = AuditScope::kWindow;
   uint8_t saves_next = 0;  // Only that of shard 0 counts.
+  uint32_t compute_us = 0;
+  uint32_t speed = 0;  // Likewise.
+  std::vector<int64_t> tally = {};
 
   // Takes in that of the next shard, which has the same samples.
   void Merge(const Evidence& shard);
@@ -58,7 +61,6 @@ struct Verdict {
 
   StepOutcome outcome;
   bool counted = false;  // All ballots came.
-  bool vetoed = false;
   bool quorum_ends = true;
   // At least one member means to train. One that has just healed may not: its program chose the
   // step before it knew how far the job had come.
@@ -70,6 +72,10 @@ struct Verdict {
   uint16_t non_finite_tries = 0;
   bool job_stops = false;  // No retry can cure the finding.
 };
+
+// How tallies combine, among shards and among members. Any order gives the same result, so the
+// exchange is free to add them up along the way.
+void AddTally(std::span<const int64_t> part, std::vector<int64_t>& sum);
 
 // A step commits only if all members took the same step from the same version and state, got a
 // finite gradient, and voted yes. `ballots` has one for each member.

@@ -24,6 +24,7 @@ void Voting::Vote(const Intent& intent, call::Commit own, bool trial, Then<Verdi
   intent_ = intent;
   step_ = rules_.version()->step;
   own_ = std::move(own);
+  own_.evidence.tally.resize(tally_size_);
   counts_as_attempt_ = !trial;
   then_ = std::move(then);
   // A shard's hooks may run collectives, so after an error on one, none calls them.
@@ -58,7 +59,7 @@ void Voting::CastBallot() {
   // A member that failed still votes, so that all learn why. After a timeout, though, the vote
   // would only wait for the same peer again.
   if (own_.error.code() == kDeadline) return OnCounted({.outcome = {.reason = own_.error}});
-  sequence_.Run(action::ExchangeBallots{rules_.Vote(intent_, own_.evidence)},
+  sequence_.Run(action::ExchangeBallots{rules_.Vote(intent_, own_.evidence), own_.evidence.tally},
                 [this](const result::Ballots& exchanged) { OnBallots(exchanged); });
 }
 
@@ -72,7 +73,11 @@ void Voting::OnBallots(const result::Ballots& exchanged) {
     return OnCounted({.outcome = {.reason = better ? exchanged.status : error}});
   }
   Verdict verdict = rules_.OnBallots(exchanged.ballots);
-  if (!error.ok() && !(may_be_effect && verdict.vetoed)) verdict.outcome.reason = error;
+  if (verdict.outcome.committed) {
+    verdict.outcome.tally = exchanged.tally;
+    if (intent_.kind == StepKind::kTrain) timing_.OnCommit(exchanged.ballots, rules_.slot()->rank);
+  }
+  if (!error.ok() && !(may_be_effect && verdict.outcome.vetoed)) verdict.outcome.reason = error;
   OnCounted(std::move(verdict));
 }
 
@@ -85,7 +90,7 @@ void Voting::OnCounted(Verdict verdict) {
     Verdict explained = verdict;
     absl::Status& reason = explained.outcome.reason;
     if (compared.status.code() == kRanksDisagree) {
-      reason = Reword(reason, absl::StrCat(reason.message(), ": ", compared.status.message()));
+      reason = WithSuffix(reason, ": ", compared.status.message());
     }
     Conclude(std::move(explained));
   });

@@ -10,6 +10,7 @@
 #include "protocol/member_rules.h"
 #include "protocol/membership.h"
 #include "protocol/sequence.h"
+#include "protocol/timing.h"
 #include "protocol/vote.h"
 
 namespace stayline::protocol {
@@ -18,8 +19,10 @@ namespace stayline::protocol {
 // that ends the quorum has left it before `then` is called.
 class Voting {
  public:
-  Voting(Sequence& sequence, MemberRules& rules, Membership& membership)
-      : sequence_(sequence), rules_(rules), membership_(membership) {}
+  Voting(Sequence& sequence, MemberRules& rules, Timing& timing, Membership& membership)
+      : sequence_(sequence), rules_(rules), timing_(timing), membership_(membership) {}
+
+  void SetTallySize(size_t size) { tally_size_ = size; }
 
   // For a step that has come to its end. A `trial` is meant not to commit.
   void Vote(const Intent& intent, call::Commit own, bool trial, Then<Verdict> then);
@@ -42,7 +45,9 @@ class Voting {
 
   Sequence& sequence_;
   MemberRules& rules_;
+  Timing& timing_;
   Membership& membership_;
+  size_t tally_size_ = 0;
   bool found_non_finite_ = false;
   QuorumId last_voted_in_;
 

@@ -23,11 +23,13 @@ std::optional<Rank> RankIn(const Quorum& quorum, const ReplicaName& name) {
 void WorkAssignment::Describe(const Quorum& among, const ReplicaName& self, StepInfo& step) const {
   step.quorum = among.id;
   step.rank = *RankIn(among, self);
-  step.is_leader = step.rank == among.leader;
+  step.is_leader = step.rank == among.leader && !among.leader_away;
   step.members.clear();
   step.contributors.clear();
+  step.speeds.clear();
   for (const Member& member : among.members) {
     if (HasShare(*this, member)) step.contributors.emplace_back(step.members.size());
+    if (!speeds.empty()) step.speeds.push_back(speeds[*RankIn(*quorum, member.name)]);
     step.members.push_back(member.name);
   }
   step.contributes = std::ranges::binary_search(step.contributors, step.rank);

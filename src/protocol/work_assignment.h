@@ -27,7 +27,8 @@ struct WorkAssignment {
   uint64_t Digest() const;
 
   std::shared_ptr<const Quorum> quorum;
-  bool to_all = false;  // Otherwise the quorum's joiners sit the step out.
+  bool to_all = false;           // Otherwise the quorum's joiners sit the step out.
+  std::vector<int> speeds = {};  // By rank in `quorum`. Empty if the shares are even.
 };
 
 }  // namespace stayline::protocol

@@ -52,9 +52,42 @@ class ManagedSampler final : public Sampler {
       : manager_(manager), assigner_(std::move(assigner)) {}
 
   SampleShare Share(const StepInfo& step) override {
-    SampleShare share = assigner_->Assign(step);
-    manager_.ReportSamples(std::ssize(share.indices));
-    return share;
+    step_ = step;
+    samples_ = 0;
+    return Reported(assigner_->Assign(step));
+  }
+
+  absl::StatusOr<StepInfo> ForEachBatch(
+      const StepInfo& step, const std::function<void(std::span<const int64_t>)>& compute,
+      const std::function<void()>& contribute) override {
+    manager_.SetLossPolicy(LossPolicy::kMakeUp);
+    for (SampleShare share = Share(step);;) {
+      std::span<const int64_t> rest = share.indices;
+      for (const int64_t size : share.batches) {
+        if (step.shard_count == 1 && !manager_.step_status().ok()) break;
+        compute(rest.first(size));
+        rest = rest.subspan(size);
+      }
+      contribute();
+      ASSIGN_OR_RETURN(StepInfo now, manager_.AwaitContributions());
+      if (!now.incomplete) return now;
+      ASSIGN_OR_RETURN(share, MakeUp(/*may_replay=*/false, /*whole=*/true));
+    }
+  }
+
+  absl::StatusOr<SampleShare> MakeUp(bool may_replay, bool whole) override {
+    SampleShare share;
+    const auto divide = [&](const Survivors& survivors) -> absl::Status {
+      ASSIGN_OR_RETURN(share, assigner_->MakeUp(step_, survivors));
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(manager_.MakeUp(assigner_->Note(step_, may_replay), whole, divide));
+    return share.indices.empty() ? share : Reported(std::move(share));
+  }
+
+  void LimitBatches(const BatchLimits& limits) override {
+    assigner_->LimitBatches(
+        {std::max<int64_t>(limits.least, 1), std::max<int64_t>(limits.most, 0)});
   }
 
   SampleShare ForecastShare(const StepInfo& step, int ahead) const override {
@@ -73,8 +106,16 @@ class ManagedSampler final : public Sampler {
   }
 
  private:
+  SampleShare Reported(SampleShare share) {
+    manager_.ReportSamples(samples_ += std::ssize(share.indices));
+    return share;
+  }
+
   Manager& manager_;
   const std::shared_ptr<SampleAssigner> assigner_;
+  // The latest step, as it began, and this replica's samples in it so far.
+  StepInfo step_;
+  int64_t samples_ = 0;
 };
 
 }  // namespace

@@ -19,6 +19,7 @@ ShardGroup::ShardGroup(ReplicaName replica, int shard, Connections connections,
       // Shard 0 knows which shard is late, so it is to give up first.
       timeout_(shard == 0 ? timeout : timeout + absl::Seconds(1)),
       reports_(connections.sockets.size()),
+      waits_(connections.sockets.size()),
       transport_(std::move(connections)) {}
 
 void ShardGroup::Start(Observer& observer) {
@@ -123,6 +124,17 @@ void ShardGroup::ForwardKill() {
   transport_.SendToAll(message.SerializeAsString());
 }
 
+void ShardGroup::ForwardOverdue(const std::string& reason) {
+  Message message;
+  message.set_overdue(reason);
+  transport_.SendToAll(message.SerializeAsString());
+}
+
+bool ShardGroup::siblings_wait() const {
+  const MutexLock lock(mutex_);
+  return std::ranges::count(waits_, false) == 0;
+}
+
 void ShardGroup::Halt(QuorumId quorum, const absl::Status& reason, bool tell) {
   std::stop_source interrupt(std::nostopstate);
   {
@@ -176,6 +188,7 @@ void ShardGroup::OnMessage(size_t peer, const std::string& bytes) {
   Message message;
   if (!message.ParseFromString(bytes)) return OnLost(peer, Error(kCorrupt, "it sent garbage"));
   if (message.has_kill()) return observer_->OnKill();
+  if (message.has_overdue()) return observer_->OnOverdue(message.overdue());
   if (message.has_loss()) return Lose(codec::Decode(message.loss()));
   if (message.has_request()) {
     return observer_->OnRequest({static_cast<protocol::Request::Kind>(message.request().kind()),
@@ -185,12 +198,13 @@ void ShardGroup::OnMessage(size_t peer, const std::string& bytes) {
     return Halt(codec::Decode(message.interruption().quorum()),
                 codec::Decode(message.interruption().reason()), is_first());
   }
-  if (is_first() && message.heartbeat().progress()) return NoteProgress();
+  if (is_first() && message.heartbeat().progress()) NoteProgress();
 
   std::optional<protocol::Report> report = codec::Decode(message.report());
   std::optional<protocol::SharedAction> action = codec::Decode(message.action());
   const MutexLock lock(mutex_);
   if (message.heartbeat().progress()) last_progress_ = SteadyNow();
+  if (message.has_heartbeat()) waits_[peer] = message.heartbeat().waits();
   if (message.heartbeat().deciding()) last_excuse_ = SteadyNow();
   if (report.has_value()) reports_[peer].push_back(*std::move(report));
   if (action.has_value()) NoteEnd(actions_.emplace_back(*std::move(action)));
@@ -199,6 +213,7 @@ void ShardGroup::OnMessage(size_t peer, const std::string& bytes) {
 
 void ShardGroup::OnHeartbeatDue() {
   Message message;
+  message.mutable_heartbeat()->set_waits(observer_->ProgramWaits());
   {
     const MutexLock lock(mutex_);
     message.mutable_heartbeat()->set_deciding(deciding_);

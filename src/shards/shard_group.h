@@ -39,6 +39,10 @@ class ShardGroup final : ShardTransport::Observer {
     // Once, if a shard dies, freezes, hangs or strays. The replica is over.
     virtual void OnLoss(const absl::Status& loss) = 0;
     virtual void OnKill() = 0;
+    // On a sibling: shard 0 has forwarded this.
+    virtual void OnOverdue(const std::string& reason) = 0;
+    // Whether this shard's program is in a call, or has an operation pending.
+    virtual bool ProgramWaits() = 0;
   };
 
   // A shard may keep the others waiting for `timeout`, not counting time in which state moves.
@@ -67,6 +71,9 @@ class ShardGroup final : ShardTransport::Observer {
   void Forward(const protocol::Request& request);
   // From shard 0 to all siblings.
   void ForwardKill();
+  void ForwardOverdue(const std::string& reason);
+  // On shard 0: what the siblings' last heartbeats have all said of their programs.
+  bool siblings_wait() const;
   // Ends the replica, on all shards.
   void Lose(const absl::Status& cause);
 
@@ -106,6 +113,7 @@ class ShardGroup final : ShardTransport::Observer {
   // The queues in these two are under the lock too.
   std::vector<std::deque<protocol::Report>> reports_;  // By peer.
   std::deque<protocol::SharedAction> actions_;
+  std::vector<bool> waits_ ABSL_GUARDED_BY(mutex_);  // By peer.
   absl::Status loss_ ABSL_GUARDED_BY(mutex_);
   absl::Status end_ ABSL_GUARDED_BY(mutex_);  // The loss, or the dismissal in the last Return.
   bool computing_ ABSL_GUARDED_BY(mutex_) = false;

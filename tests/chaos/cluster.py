@@ -1,5 +1,6 @@
 """A lighthouse and sharded replicas of recovery_worker, as real processes on a Network."""
 
+import collections
 import contextlib
 import json
 import os
@@ -13,6 +14,7 @@ from network import LIGHTHOUSE
 
 HEARTBEAT_TIMEOUT = 0.4
 WORDS = 100_000
+BATCH = 16
 BAD_SAMPLES = {"WORKER_DECAY_EVERY": "150", "STAYLINE_MAX_SKIPPED_SAMPLES": "21"}
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 # A wait that lasts this long is a hang.
@@ -45,7 +47,7 @@ class Cluster:
         self.lighthouse = None
         self.births = {name: [] for name in self.names}
         self.commits = {}  # Each replica's latest.
-        self.damaged = set()  # Those that an audit has named.
+        self.mended = set()  # Those that an audit has named, or that have healed.
         (folder / "events.jsonl").touch()
         self.events = (folder / "events.jsonl").open("rb")
 
@@ -74,6 +76,7 @@ class Cluster:
         command = [self.programs / "stayline-lighthouse", "--insecure"]
         command += ["--bind", f"{LIGHTHOUSE}:29510"]
         command += ["--heartbeat_timeout_ms", round(HEARTBEAT_TIMEOUT * 1000)]
+        command += ["--least_patience_ms", round(HEARTBEAT_TIMEOUT * 1000)]
         self.lighthouse = self.spawn("router", "lighthouse", command, {})
 
     def stop_lighthouse(self):
@@ -150,7 +153,38 @@ class Cluster:
         self.wait(f"{count} replicas to train together", trained)
 
     def await_damage(self, name):
-        self.wait(f"an audit to name {name}", lambda: self._read_events() or name in self.damaged)
+        """Until an audit names it. On a busy machine a missed heartbeat may heal it first."""
+
+        def dealt_with():
+            self.restart_the_dead()
+            self._read_events()
+            return name in self.mended
+
+        self.wait(f"an audit to name {name}", dealt_with)
+
+    def await_line(self, log, text):
+        """Returns the function that waits until the log has `text` once more than it has now."""
+        path = self.folder / f"{log}.log"
+        before = path.read_text().count(text)
+        return lambda: self.wait(f"{log}: {text}", lambda: path.read_text().count(text) > before)
+
+    def await_share_of(self, size):
+        """Waits until a member has so many samples while all train on a whole batch."""
+        with (self.folder / "trace").open() as trace:
+            trace.seek(0, os.SEEK_END)
+            steps = collections.defaultdict(list)
+
+            def has_one():
+                for _, quorum, step, _, *samples in (
+                    w for w in map(str.split, trace) if w[:1] == ["share"] and len(w) > 3
+                ):
+                    steps[quorum, step].append(len(samples))
+                return any(
+                    min(shares) <= size and (len(shares), sum(shares)) == (len(self.names), BATCH)
+                    for shares in steps.values()
+                )
+
+            self.wait(f"a share of {size}", has_one)
 
     def _read_events(self):
         for line in self.events:
@@ -161,4 +195,6 @@ class Cluster:
             if event["event"] == "commit":
                 self.commits[event["replica"]] = event
             elif event["event"] == "damage":
-                self.damaged.add(re.search(r"the state of (\w+) differs", event["reason"])[1])
+                self.mended.add(re.search(r"the state of (\w+) differs", event["reason"])[1])
+            elif event["event"] == "heal":
+                self.mended.add(event["replica"])

@@ -12,6 +12,7 @@ class Faults:
     def __init__(self, cluster, random):
         self.cluster, self.network, self.random = cluster, cluster.network, random
         self.flipped = set()
+        self.draining = []
 
     def kill_shard(self):
         self.random.choice(self.cluster.replicas[self._mortal()]).kill()
@@ -21,9 +22,20 @@ class Faults:
 
     def drain(self):
         name, number = self._mortal(), self.random.choice(STOP_SIGNALS)
+        self.draining += self.cluster.replicas[name]
         self.cluster.signal(name, number)
         if number != signal.SIGINT:
             self.cluster.signal(name, number)
+
+    def await_drains(self):
+        """A replica may commit another step before it leaves, and so seem to be back already."""
+
+        def over():
+            self.cluster.restart_the_dead()
+            return all(process.poll() is not None for process in self.draining)
+
+        self.cluster.wait("the drained to exit", over)
+        self.draining = []
 
     def full_disk(self):
         return self.cluster.fill_disk()
@@ -41,9 +53,27 @@ class Faults:
             self.cluster.end(name)
             self.cluster.await_training(len(self.cluster.names))
         self.flipped.add(self.cluster.replicas[name][0].pid)
-        self.cluster.damaged.discard(name)
+        self.cluster.mended.discard(name)
         self.random.choice(self.cluster.replicas[name]).send_signal(signal.SIGXCPU)
         self.cluster.await_damage(name)
+
+    def hang(self):
+        """The training thread of one shard. The others must leave its replica out, and commit."""
+        name = self._any()
+        shard = self.random.choice(self.cluster.replicas[name])
+        left_out = self.cluster.await_line("lighthouse", f"{name} is left out: it has kept")
+        shard.send_signal(signal.SIGPROF)
+        left_out()
+        self.cluster.await_training(len(self.cluster.names) - 1)
+        return lambda: shard.send_signal(signal.SIGPWR)
+
+    def straggle(self):
+        """Its share must shrink."""
+        shard = self.random.choice(self.cluster.replicas[self._any()])
+        shard.send_signal(signal.SIGSTKFLT)
+        if not self.cluster.keep_steps:
+            self.cluster.await_share_of(2)
+        return lambda: shard.send_signal(signal.SIGSTKFLT)
 
     def freeze_shard(self):
         return self._freeze([self.random.choice(self.cluster.replicas[self._mortal()])])
@@ -109,6 +139,8 @@ KINDS = {
     "veto": (4, "step"),
     "non_finite_gradient": (4, "gradient"),
     "flip_bit": (4, "all"),
+    "hang": (1, "all"),
+    "straggle": (1, "all"),
     "freeze_shard": (6, "freezer"),
     "freeze_replica": (10, "freezer"),
     "pause_lighthouse": (4, "lighthouse"),

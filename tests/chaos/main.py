@@ -49,6 +49,7 @@ def inject(cluster, rng, total):
         for lift in filter(None, lifts):
             lift()
         tally.update(kinds)
+        faults.await_drains()
         cluster.await_training(len(cluster.names))
         assert cluster.replicas[ELDER] is elder, f"replica {ELDER} ended, though nothing killed it"
         if "restart_lighthouse" in kinds:
@@ -154,11 +155,10 @@ def run(options, folder):
     check_findings(events, tally)
     for kind, count in sorted(tally.items()):
         print(f"{count:6}  {kind}")
-    if options.keep_steps:
-        keepers = {e["quorum"] for e in events if e.get("reason", "").startswith("keeps the step")}
-        kept = keepers & {e["quorum"] for e in events if e["event"] == "commit"}
-        checker.require(kept, "no step was kept")
-        print(f"{len(kept)} steps were kept.")
+    keepers = {e["quorum"] for e in events if e.get("reason", "").startswith("keeps the step")}
+    kept = keepers & {e["quorum"] for e in events if e["event"] == "commit"}
+    checker.require(kept, "no step was kept")
+    print(f"{len(kept)} steps were {'kept' if options.keep_steps else 'made up'}.")
     check_flat(footprints)
     quorums = len({event["quorum"] for event in events if event["event"] == "quorum"})
     print(

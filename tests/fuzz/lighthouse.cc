@@ -76,11 +76,12 @@ class Dice {
         return protocol::Leave{Exit(), Below(4) == 3 ? MaybeVersion() : std::nullopt};
       default:
         return protocol::Ready{
-            ++sequence_,
-            MaybeVersion(),
-            {static_cast<protocol::StepKind>(Below(4)), "", MaybeId(), Below(3) == 2},
-            std::vector<protocol::Handles>(1 + (Below(4) / 3)),
-            Exit()};
+            .sequence = ++sequence_,
+            .version = MaybeVersion(),
+            .intent = {static_cast<protocol::StepKind>(Below(4)), "", MaybeId(), Below(3) == 2},
+            .shards = std::vector<protocol::Handles>(1 + (Below(4) / 3)),
+            .exit = Exit(),
+            .may_resume = Below(4) == 3};
     }
   }
 

@@ -12,6 +12,8 @@
 #include "base/fd.h"
 #include "base/random.h"
 #include "checkpoint/file.h"
+#include "checkpoint/shard_files.h"
+#include "heal/capture.h"
 #include "heal/registry.h"
 #include "heal/transfer.h"
 #include "tests/fuzz/input.h"
@@ -27,7 +29,9 @@ struct Model {
     registry.AddBuffer("counts", Buffer::Of(counts), StateKind::kCopied).IgnoreError();
   }
 
-  heal::Snapshot Capture() const { return registry.Capture({Step(7), {1, 2}}).value(); }
+  heal::Snapshot Capture() const {
+    return heal::StateCapture(registry).Whole({Step(7), {1, 2}}).value();
+  }
 
   std::vector<int32_t> weights;
   std::vector<int64_t> counts;
@@ -72,6 +76,18 @@ void FuzzCheckpoint(FuzzedDataProvider& input) {
   const Fd file(memfd_create("checkpoint", MFD_CLOEXEC));
   const std::string path = absl::StrCat("/proc/self/fd/", file.get());
   std::ofstream(path) << (input.ConsumeBool() ? SpoilHeader(input, kValid) : Spoil(input, kValid));
+
+  // As a reader with no job does, which allocates whatever the header says.
+  if (const auto files = checkpoint::OpenShardFiles(path); files.ok()) {
+    const checkpoint::Reader& alone = files->front().reader;
+    const std::vector<StateBuffer> buffers = alone.manifest().Buffers();
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      Require(buffers[i].buffer.bytes() < std::filesystem::file_size(path),
+              "a buffer is in its file");
+      std::vector<std::byte> bytes(buffers[i].buffer.bytes());
+      alone.Read(i, bytes).IgnoreError();
+    }
+  }
 
   const Model model(0);
   const auto reader = checkpoint::Reader::Open(path, kOwner);

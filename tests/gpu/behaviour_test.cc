@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <random>
 
+#include "absl/time/clock.h"
+
+#include "base/clock.h"
+#include "manager/compute_timer.h"
 #include "tests/gpu/ranks.h"
 #include "tests/support/census.h"
 #include "tests/support/mirror.h"
@@ -65,6 +69,26 @@ TEST_P(GpuBehaviour, AnOperationComesAfterItsStreamAndBeforeOneThatWaits) {
     EXPECT_THAT(result.Read(), Each(6));
     EXPECT_OK(work.Wait());
   });
+}
+
+TEST(GpuComputeTime, LastsUntilTheStreamIsDoneAndCountsAnOverlapOnce) {
+  SKIP_WITHOUT_GPU();
+  Gpu& gpu = *Must(Gpu::Open(0));
+  const Numbers numbers(1, 0);
+  Gate gate(gpu);
+  ComputeTimer timer;
+  const absl::Time before = SteadyNow();
+  timer.Start();
+  timer.Follow(numbers.buffer(gate.stream()));
+  timer.Pause();
+  timer.Resume();
+  timer.Stop();
+  absl::SleepFor(absl::Milliseconds(50));
+  gate.Open();
+  ASSERT_OK(gpu.Synchronize(gate.stream()));
+  const absl::Duration total = timer.Total();
+  EXPECT_GE(total, absl::Milliseconds(50));
+  EXPECT_LE(total, SteadyNow() - before);
 }
 
 TEST_P(GpuBehaviour, AStreamThatNeverEndsIsATimeout) {

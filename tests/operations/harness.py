@@ -6,7 +6,6 @@ import os
 import queue
 import re
 import subprocess
-import threading
 import time
 import urllib.error
 import urllib.parse
@@ -72,20 +71,6 @@ class Machine(contextlib.ExitStack):
         self.processes.append(self.enter_context(Process(command, log, **variables)))
         self.callback(self.processes[-1].kill)
         return self.processes[-1]
-
-    @contextlib.contextmanager
-    def every(self, seconds, action):
-        over = threading.Event()
-
-        def repeat():
-            while not over.wait(seconds):
-                action()
-
-        threading.Thread(target=repeat).start()
-        try:
-            yield
-        finally:
-            over.set()
 
     def lighthouse(self, *flags, **options):
         return Lighthouse(self, *flags, **options)

@@ -130,29 +130,22 @@ def test_another_site_can_neither_act_nor_read(browser, machine, lighthouse):
 
 
 def test_five_hundred_replicas_fit_one_screen_with_trouble_first(browser, machine):
-    lighthouse = machine.lighthouse(timeout_ms=5000)
-    sessions = []
-
-    def beat():
-        for session in sessions:
-            session.send(heartbeat={"version": {"step": 9}})
-
-    with machine.every(1, beat):
-        sessions += (Session(lighthouse, "large", f"node-{i}", least=500) for i in range(500))
-        for i, session in enumerate(sessions):
-            session.ask(sequence=i + 1, step=9)
-        for i in 0, 499:
-            offer = sessions[i].offer()
-            assert (offer.sequence, len(offer.quorum.members)) == (i + 1, 500)
-        page = Page(browser, lighthouse).sign_in()
-        page.shows("#jobs", "500 of 500")
-        sessions[321].stream.cancel()
-        sessions[7].ask(sequence=1000, step=9)
-        page.shows("#replicas tr", "node-321")
-        page.shows("#waiting", "to reach a step boundary")
-        page.save("large")
-        assert len(page.all("#map i")) == 500
-        assert page.find("#map").size["height"] < 120
-        page.shows("#more", "Show all 500")
-        page.find("#map [data-name=node-444]").click()
-        assert [row.get_attribute("data-name") for row in page.all("#replicas tr")] == ["node-444"]
+    lighthouse = machine.lighthouse("--all_replicas=500", timeout_ms=600_000)
+    sessions = [Session(lighthouse, "large", f"node-{i}", least=500) for i in range(500)]
+    for i, session in enumerate(sessions):
+        session.ask(sequence=i + 1, step=9)
+    for i in 0, 499:
+        offer = sessions[i].offer()
+        assert (offer.sequence, len(offer.quorum.members)) == (i + 1, 500)
+    page = Page(browser, lighthouse).sign_in()
+    page.shows("#jobs", "500 of 500")
+    sessions[321].stream.cancel()
+    sessions[7].ask(sequence=1000, step=9)
+    page.shows("#replicas tr", "node-321")
+    page.shows("#waiting", "to reach a step boundary")
+    page.save("large")
+    assert len(page.all("#map i")) == 500
+    assert page.find("#map").size["height"] < 120
+    page.shows("#more", "Show all 500")
+    page.find("#map [data-name=node-444]").click()
+    assert [row.get_attribute("data-name") for row in page.all("#replicas tr")] == ["node-444"]

@@ -61,7 +61,16 @@ def test_the_baby_helper_is_found():
 
 def test_the_example_runs(tmp_path):
     script = [sys.executable, EXAMPLE, "--steps=20", f"--out={tmp_path / 'model.pt'}"]
-    output = output_of("stayline", "run", "--replicas=2", "--min_replicas=2", "--", *script)
+    output = output_of(
+        "stayline",
+        "run",
+        "--replicas=2",
+        "--min_replicas=2",
+        f"--checkpoint_dir={tmp_path}",
+        "--",
+        *script,
+    )
     first, second = re.findall(r"weights (\w+)", output)
     assert first == second
-    assert torch.load(tmp_path / "model.pt")
+    output_of("stayline", "export", tmp_path, "model", "-o", tmp_path / "exported.pt")
+    torch.testing.assert_close(*(torch.load(tmp_path / n) for n in ("model.pt", "exported.pt")))

@@ -488,22 +488,16 @@ def test_a_kept_step_with_no_sample_left_is_retried(job):
 
 
 @cuts
-def test_one_pass_takes_one_bucket_and_one_small_collective(job, micro_batch, monkeypatch):
-    submitted, submit = [], stayline._step._loop.Loop.submit
-
-    def record(loop, operation, **options):
-        submitted.append(loop)
-        return submit(loop, operation, **options)
-
+def test_one_pass_takes_one_bucket_and_no_other_collective(job, micro_batch):
     def body(step, model, loader):
-        before = submitted.count(model._replica.loop)
+        record = model._replica.loop.core.flight_record
+        before = len(record().splitlines())
         for batch in loader:
             loss_of(model, batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         model._replica.gradients.before_vote()
-        assert step.number == 0 or submitted.count(model._replica.loop) == before + 2
+        assert step.number == 0 or len(record().splitlines()) == before + 1
 
-    monkeypatch.setattr(stayline._step._loop.Loop, "submit", record)
     one_step(job, body, steps=2, global_batch=7, micro_batch=micro_batch)
 
 

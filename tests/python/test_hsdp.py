@@ -129,10 +129,11 @@ def with_a_loader(rank, shard, micro_batch, keep_steps=False):
             with step:
                 for batch in loader:
                     loss = loss_of(model, batch)
-                    if keep_steps and step.number == DIE_AT:
+                    if step.number == DIE_AT:
                         shard.meet("opened")
                     shard.may_die(step.number)
                     loss.backward()
+            assert step.committed or shard.index == 1, step.reason
             if step.committed:
                 update(model, optimizer)
                 sizes.append(len(step.members))
@@ -143,7 +144,7 @@ def with_a_loader(rank, shard, micro_batch, keep_steps=False):
 
 # An epoch is two steps of 11 samples and one of a single sample, so that most shards have none.
 @pytest.mark.parametrize("micro_batch", [None, 2])
-def test_a_shard_dies_and_the_result_is_that_of_plain_pytorch(run, micro_batch):
+def test_a_shard_dies_and_its_share_is_made_up(run, micro_batch):
     found, totals, sizes = zip(*run(with_a_loader, micro_batch), strict=True)
     assert sizes[-1] == [2, 2, 2, 1, 1, 1, 2, 2, 2, 2]
     assert_identical(found)

@@ -1,5 +1,7 @@
 """A loop that would let replicas drift apart raises, and says what to do."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -230,3 +232,31 @@ def test_settings_that_are_wrong(job):
     manager.shutdown()
     with pytest.raises(stayline.BadArgumentError, match="shut down"):
         next(manager.steps())
+
+
+def test_another_thread_may_have_optimizers_and_managers_of_its_own(job, manager):
+    """The package hashes the optimizer in its hook, and where it goes through all that it knows."""
+    others, racing = [], False
+
+    def elsewhere():
+        others.append(torch.optim.SGD([torch.zeros(1)]))
+        others[-1].step()
+        if len(others) % 4 == 1:
+            job.manager(job=f"{job.options['job']}-{len(others)}")
+
+    class Interrupted(torch.optim.SGD):
+        def __hash__(self):
+            if racing:
+                thread.submit(elsewhere).result()
+            return 1
+
+    model = make_model()
+    manager.register(model=model, optimizer=(optimizer := Interrupted(model.parameters())))
+    with ThreadPoolExecutor(1) as thread:
+        for step in manager.steps(2):
+            with step:
+                racing = True
+            assert step.committed
+            optimizer.step()
+        racing = False
+    assert len(others) > 4

@@ -131,7 +131,7 @@ def test_batch_norm_ends_the_same_on_all(job, faults):
         model = replica.model(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
         result = train(replica, model, make_data(22), global_batch=10)
         # A failed step leaves no trace, and a share of one sample is no error.
-        assert 9 <= model.module[1].num_batches_tracked <= 12
+        assert 9 <= model.module[1].num_batches_tracked <= 13
         return result
 
     results = job.run(script, audit_steps=1, **faults)

@@ -270,7 +270,8 @@ TEST_F(Endings, AnErrorThatEndsEachLeaderInTurnLeavesTheStateSaved) {
   // A replica that is slow to come back, as one in Python is.
   LaunchScript(R"(mkdir "$GATE-$STAYLINE_REPLICA" 2>/dev/null && exec "$WORKER" 10 200; exit 3)");
   EXPECT_EQ(run_->Wait().code, 1);
-  EXPECT_THAT(run_->output(), HasSubstr("saved          step 52,"));
+  // The second leader does not know that it is one in a step that it has made up.
+  EXPECT_THAT(run_->output(), testing::ContainsRegex("saved          step 5[23],"));
 }
 
 TEST_F(Endings, SurvivorsThatAreTooFewSave) {

@@ -52,7 +52,9 @@ TEST(FashionMnist, KillsDoNotChangeTheModel) {
   EXPECT_EQ(results[0]["step"], kSteps);
   EXPECT_PRED2(SameModel, results[0]["test_loss"], UndisturbedLoss());
 
-  EXPECT_THAT(events.All(Event::Kind::kAbort), Not(testing::IsEmpty()));
+  EXPECT_THAT(
+      events.All(Event::Kind::kQuorum),
+      testing::Contains(testing::Field(&Event::reason, testing::HasSubstr("keeps the step"))));
   EXPECT_GT(events.All(Event::Kind::kHeal).back().step, 0);
 }
 

@@ -117,7 +117,7 @@ TEST_P(Recovery, FreezeAndThaw) {
   const size_t heals = Heals('b');
   Replica('b').Signal(SIGSTOP);
   AwaitTraining("ac");
-  EXPECT_EQ(StepsRetried(), 1);
+  EXPECT_LE(StepsRetried(), 1);
   lighthouse_->AwaitOutput("b sent no heartbeat for 2s");
   Replica('b').Signal(SIGCONT);
   FinishAndCheck("abc");

@@ -164,9 +164,10 @@ class Shown {
 // The gradient's part that can be NaN.
 class RealGradient {
  public:
+  void Clear() { own_ = 1; }
   void Compute(int64_t step, bool has_samples) {
     const bool told = has_samples && signalled[kNanSignal].exchange(false);
-    own_ = told || absl::StrCat(step) == nan_at_ ? NAN : 1;
+    if (told || absl::StrCat(step) == nan_at_) own_ = NAN;
     shown_own_.Put();
   }
   void Contribute(Manager& manager) const {
@@ -227,6 +228,13 @@ void ObeyExit(Manager& manager, absl::string_view where, int64_t step) {
   _exit(std::stoi(order.at(2)));
 }
 
+// It adds up over the members, to show which samples a step has used.
+uint64_t SumOfCubes(std::span<const int64_t> share) {
+  uint64_t sum = 0;
+  for (const int64_t sample : share) sum += (sample + 1) * (sample + 1) * (sample + 1);
+  return sum;
+}
+
 absl::Status Train(size_t words, int64_t steps) {
   Model model(words);
   uint64_t stopping = 0;
@@ -254,6 +262,7 @@ absl::Status Train(size_t words, int64_t steps) {
           << std::flush;
   };
 
+  bool straggles = false;
   for (int64_t done = 0;;) {
     ObeyBetweenSteps(*manager, model);
     const absl::StatusOr<StepInfo> started = StartStep(*manager);
@@ -265,20 +274,28 @@ absl::Status Train(size_t words, int64_t steps) {
     if (stopping > 0 || step.number == steps) break;
 
     if (step.healed) state.Get();
-    const std::vector<int64_t> share = sampler->Share(step).indices;
-    own = {Model::Gradient(share), signalled[kStopSignal]};
-    for (const int64_t sample : share) own[2] += (sample + 1) * (sample + 1) * (sample + 1);
-    gradient.Put();
-    real.Compute(done, !share.empty());
-    absl::SleepFor(step_time);
-    ObeyInStep(*manager, *group);
-    ObeySamples(*manager, share, done);
-    ObeyExit(*manager, "in", done);
-    ObeyGpuHang([&, &replica = *manager] {
-      replica.Contribute(gradient.buffer(), total.buffer(), Average::kNone);
-      real.Contribute(replica);
-    });
-    const StepInfo voted = step.keepable ? manager->AwaitContributions().value_or(step) : step;
+    straggles ^= signalled[kStraggleSignal].exchange(false);
+    std::vector<int64_t> share;
+    const auto compute = [&](std::span<const int64_t> batch) {
+      share.insert(share.end(), batch.begin(), batch.end());
+      if (straggles) absl::SleepFor(2 * step_time * std::ssize(batch));
+    };
+    absl::Duration rest = step_time;
+    real.Clear();
+    const auto contribute = [&, &replica = *manager] {
+      own = {Model::Gradient(share), signalled[kStopSignal], SumOfCubes(share)};
+      gradient.Put();
+      real.Compute(done, !share.empty());
+      absl::SleepFor(std::exchange(rest, {}));
+      ObeyInStep(replica, *group);
+      ObeySamples(replica, share, done);
+      ObeyExit(replica, "in", done);
+      ObeyGpuHang([&] {
+        replica.Contribute(gradient.buffer(), total.buffer(), Average::kNone);
+        real.Contribute(replica);
+      });
+    };
+    const StepInfo voted = sampler->ForEachBatch(step, compute, contribute).value_or(step);
     if (shard == 0) note("share", voted, sampler->epoch(), " ", absl::StrJoin(share, " "));
     ASSIGN_OR_RETURN(const StepOutcome outcome, manager->Commit());
     if (outcome.committed) {
@@ -306,9 +323,9 @@ int Main(const std::vector<std::string>& arguments) {
   struct sigaction action = {};
   action.sa_sigaction = OnSignal;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (const int signal :
-       {kStopSignal, kLeaveSignal, kVetoSignal, kResetSignal, kTrapSignal, kReleaseSignal,
-        kSlowSignal, kHangSignal, kGpuHangSignal, kCorruptSignal, kNanSignal, SIGSEGV}) {
+  for (const int signal : {kStopSignal, kLeaveSignal, kVetoSignal, kResetSignal, kTrapSignal,
+                           kReleaseSignal, kSlowSignal, kHangSignal, kGpuHangSignal, kCorruptSignal,
+                           kNanSignal, kStraggleSignal, SIGSEGV}) {
     sigaction(signal, &action, nullptr);
   }
   const absl::Status status = Train(arguments.size() > 1 ? std::stoul(arguments[1]) : 1000,

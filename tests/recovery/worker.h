@@ -18,6 +18,7 @@ inline constexpr int kReleaseSignal = SIGPWR;
 inline constexpr int kSlowSignal = SIGVTALRM;
 // Print "hanging" in the next step, and await release.
 inline constexpr int kHangSignal = SIGPROF;
+inline constexpr int kStraggleSignal = SIGSTKFLT;  // Become slow at computing, or quick again.
 // Its GPU hangs ahead of the next step's contributions, and it then waits for the GPU: after them,
 // or with WORKER_WAITS_EARLY before.
 inline constexpr int kGpuHangSignal = SIGXFSZ;

@@ -27,7 +27,7 @@ function(mutant name)
   target_link_libraries(simulate_without_${name} PRIVATE simulation)
   add_test(NAME Simulation.CatchesTheLossOf/${name} COMMAND simulate_without_${name})
   set_tests_properties(Simulation.CatchesTheLossOf/${name}
-    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([123479]|10):")
+    PROPERTIES PASS_REGULAR_EXPRESSION "violation of G([123479]|1[01]):")
 endfunction()
 
 mutant(nonce
@@ -37,6 +37,8 @@ mutant(version_check
   src/protocol/vote.cc "ballots[rank].version != ballots[0].version" "false")
 mutant(assigned_ranks
   src/protocol/member_rules.cc "if (keeping()) {" "if (false) {")
+mutant(making_up
+  src/sampler/step_plan.cc "DealFinely(lost, cutter, takers)" "void()")
 mutant(joiner_audit
   src/protocol/member_rules.cc "audit_.is_new()" "false")
 mutant(finite_check

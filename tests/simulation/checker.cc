@@ -1,5 +1,8 @@
 #include "tests/simulation/checker.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "absl/strings/str_cat.h"
 
 namespace stayline::simulation {
@@ -45,6 +48,11 @@ void Checker::OnQuorum(const protocol::Quorum& quorum, int64_t heard) {
                                  " while a connected replica is at ", heard));
   }
   if (step < heard && quorum.lost_step < heard) throw Violation("G4: a loss goes unreported");
+}
+
+void Checker::OnWholeBatch(const std::vector<Gradient>& gradients, int64_t size) {
+  for (const Gradient& gradient : gradients) size -= std::popcount(gradient.samples);
+  if (size != 0) throw Violation("G11: a step committed with a part of its batch");
 }
 
 uint64_t Checker::CountSamples(uint64_t seen, const std::vector<Gradient>& gradients,

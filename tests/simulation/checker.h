@@ -51,6 +51,9 @@ using Round = std::pair<QuorumId, int>;
 
 class Checker {
  public:
+  // A member begins to send its gradient.
+  void OnSent(const Round& round) { ++senders_[round]; }
+  size_t senders(const Round& round) { return senders_[round]; }
   // A member has finished its collectives, and has not vetoed.
   void OnFinishedWork(const Round& round, const ReplicaName& member);
   // A member votes, with a state that has `damage`.
@@ -65,6 +68,8 @@ class Checker {
   static void OnHeal(const std::optional<Version>& from, const Version& to);
   // `heard` is the step that the lighthouse was last told by a replica which is connected.
   static void OnQuorum(const protocol::Quorum& quorum, int64_t heard);
+  // A step that has committed must have had this many samples, whoever was lost in it.
+  static void OnWholeBatch(const std::vector<Gradient>& gradients, int64_t size);
   // Returns `seen` after a step on `gradients`.
   static uint64_t CountSamples(uint64_t seen, const std::vector<Gradient>& gradients,
                                const Position& position, bool epoch_ended);
@@ -77,6 +82,7 @@ class Checker {
   void OnFinish(Step step) const;
 
  private:
+  std::map<Round, size_t> senders_;
   std::map<Version, std::pair<uint64_t, Position>> states_;
   std::map<const void*, Step> held_;  // By the lives that have not departed in good order.
   Step saved_;

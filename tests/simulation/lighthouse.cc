@@ -15,7 +15,7 @@ namespace stayline::simulation {
 namespace {
 
 // The lighthouse's rare branches show in its log.
-constexpr std::array<std::pair<const char*, const char*>, 16> kLoggedBranches = {{
+constexpr std::array<std::pair<const char*, const char*>, 20> kLoggedBranches = {{
     {"took over quorum", "a lighthouse takes over a quorum"},
     {"did not reconnect", "a member never reaches the new lighthouse"},
     {"is in a newer quorum", "two quorums meet"},
@@ -23,6 +23,9 @@ constexpr std::array<std::pair<const char*, const char*>, 16> kLoggedBranches = 
     {"waiting for the newer state", "a quorum waits for a longer history"},
     {"within the join timeout", "the join timeout runs out"},
     {"is left out: it lives", "a hung member is left out"},
+    {"has kept the others waiting for", "a late member is left out"},
+    {"is told to end", "a replica that stays late is ended"},
+    {"waiting for the leader", "a validation waits for a late leader"},
     {"standby: it is a spare", "a spare waits"},
     {"set shrink_only", "a joiner is held off"},
     {"cannot reach", "a broken link leaves one out"},
@@ -32,6 +35,7 @@ constexpr std::array<std::pair<const char*, const char*>, 16> kLoggedBranches = 
     {"its step: the step is over on", "a step is over on one member, and so on all"},
     {"its step: this replica is no longer", "an evicted replica asks to keep its step"},
     {"its step: fewer than", "too few are left to keep a step"},
+    {"cannot finish its heal", "a half healed replica has to look for a checkpoint"},
 }};
 
 void NoteStep(Stream& stream, const protocol::Upward& message) {

@@ -40,6 +40,12 @@ constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a heal leaves no version",
                                   "a heal outlasts its quorum",
                                   "a kept step commits",
+                                  "a joiner takes a share",
+                                  "a lost share is split",
+                                  "a share cannot be made up",
+                                  "a step has no leader",
+                                  "lost batches are replayed",
+                                  "shares follow speed",
                                   "a replica begins a step that others keep",
                                   "an offer is turned down",
                                   "damage is found before a save",
@@ -55,7 +61,7 @@ bool IsSteady(World& world) {
            const protocol::MemberRules& rules = replica->rules();
            return replica->alive() && !rules.change_is_due() &&
                   std::ssize(rules.slot()->quorum->members) == places &&
-                  rules.version().has_value() &&
+                  !rules.slot()->quorum->leader_away && rules.version().has_value() &&
                   rules.version()->committed_by == rules.slot()->quorum->id;
          });
 }
@@ -68,6 +74,22 @@ bool AreAlike(const World& world) {
     }
   }
   return std::ssize(damage) == world.scenario.shards;
+}
+
+// A member hangs for good. The others are to go on, and it is to be replaced.
+void HangOne(World& world) {
+  Scheduler& scheduler = world.scheduler;
+  const auto is_member = [](Replica* replica) { return replica->rules().slot().has_value(); };
+  if (std::ranges::count_if(world.replicas, is_member) <= world.scenario.min_replicas) return;
+  Replica& victim = **std::ranges::find_if(world.replicas, is_member);
+  scheduler.Trace("the training thread of ", victim.name().text, " hangs for good");
+  victim.shard(0).Hang(10 * kPatience);
+  if (!scheduler.Run(kPatience, [&] { return world.finished || !victim.alive(); })) {
+    throw Violation("G11: a replica that hangs is never ended");
+  }
+  if (!scheduler.Run(kPatience, [&] { return world.finished || IsSteady(world); })) {
+    throw Violation("G11: a replica that was ended never gets back in");
+  }
 }
 
 void Simulate(uint64_t seed, bool trace, Tally& tally) {
@@ -93,6 +115,7 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
   }
   const auto sound = [&] { return world.finished || (IsSteady(world) && AreAlike(world)); };
   if (!scheduler.Run(kPatience, sound)) throw Violation("G10: damage is never found");
+  if (!world.finished && scheduler.Chance(20)) HangOne(world);
 
   // A quorum that has been asked to end before the job does needs the lighthouse for the next.
   const auto awaits_joiner = [](Replica* replica) {
@@ -145,7 +168,7 @@ int Main() {
       return EXIT_FAILURE;
     }
   }
-  std::cout << "G1 to G10 held for " << seeds << " seeds from " << first << ".\n";
+  std::cout << "G1 to G11 held for " << seeds << " seeds from " << first << ".\n";
   if (replay >= 0) return EXIT_SUCCESS;
   for (const auto& [branch, count] : tally) {
     std::cout << absl::StrFormat("%10d  %s\n", count, branch);

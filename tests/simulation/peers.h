@@ -22,6 +22,7 @@ class Peers {
     bool connected = false;
     std::vector<Gradient> gradients;  // By round.
     std::vector<protocol::Ballot> ballots;
+    std::optional<Survivors> note;  // Of that peer alone, before a share is made up.
     bool group_closed = false;
     bool votes_closed = false;
     // The way back.

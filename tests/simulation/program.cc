@@ -44,12 +44,15 @@ bool Program::Advance() {
     case Phase::kBetween: {
       const protocol::Intent intent = NextIntent();
       const bool finishes = intent.kind == StepKind::kFinish;
-      Call(call::Start{intent}, finishes ? &Program::OnFinished : &Program::OnStarted);
+      Call(call::Start{.intent = intent, .on_loss = scenario.on_loss},
+           finishes ? &Program::OnFinished : &Program::OnStarted);
       break;
     }
     case Phase::kComputing:
       Compute();
       break;
+    case Phase::kRegrouping:
+      return Regroup();
     default:
       return Reduce();
   }
@@ -103,22 +106,36 @@ void Program::OnStarted(const Return& answer) {
   }
   keepable_ = step_.keepable;
   moved_ = answer.moved;
+  incomplete_ = moved_ && world_.scenario.on_loss == LossPolicy::kMakeUp;
+  partly_averaged_ = false;
+  if (!step_.speeds.empty()) world_.Reach("shares follow speed");
+  if (!step_.is_leader && peers_.quorum().leader_away) world_.Reach("a step has no leader");
+  if (step_.healed && step_.contributes && step_.number > 0 && !step_.read_only &&
+      step_.contributors.size() > 1) {
+    world_.Reach("a joiner takes a share");
+  }
   if (moved_) world_.Reach("a replica begins a step that others keep");
   Scheduler& scheduler = world_.scheduler;
   const int stretch = scheduler.Chance(world_.odds.long_step) ? 20 : 1;
-  const Millis span = stretch * scheduler.Between(10, world_.scenario.longest_step);
+  const int slowdown = replica_.index() == world_.scenario.slow ? 6 : 1;
+  const Millis span = stretch * slowdown * scheduler.Between(10, world_.scenario.longest_step);
   Enter(Phase::kComputing, stretch > 1 ? world_.Lasting(span) : span);
   computed_at_ = busy_until_;
 
   // All shards take the replica's samples, or hand them back.
   gradient_ = {.from_weights = model_.weights};
   if (!step_.read_only && !replica_.hands_back()) {
-    for (const int64_t sample : model_.assigner.Assign(step_).indices) {
-      gradient_.samples |= uint64_t{1} << sample;
-    }
+    Take(model_.assigner.Assign(step_));
     if (scheduler.Chance(world_.odds.nan)) gradient_.nan_at = scheduler.Between(1, 60);
   }
-  result_ = {.evidence = {.samples = std::popcount(gradient_.samples)}};
+  result_ = {.evidence = {.compute_us = static_cast<uint32_t>(1000 * span)}};
+}
+
+void Program::Take(const SampleShare& share) {
+  for (const int64_t sample : share.indices) {
+    if ((gradient_.samples >> sample & 1) != 0) throw Violation("G7: a member has a sample twice");
+    gradient_.samples |= uint64_t{1} << sample;
+  }
 }
 
 void Program::Compute() {
@@ -133,7 +150,9 @@ void Program::Compute() {
     result_.evidence.choice = Choice::kVeto;
     return EndContributions(absl::AbortedError("vetoed"));
   }
+  if (incomplete_) return BeginRegrouping();
   if (moved_) world_.Reach("a gradient is reduced again");
+  checker().OnSent(round());
   peers_.PostToAll([gradient = gradient_](auto& inbox) { inbox.gradients.push_back(gradient); });
   Enter(Phase::kReducing);
 }
@@ -146,25 +165,76 @@ bool Program::Reduce() {
   return ended.has_value();
 }
 
+void Program::BeginRegrouping() {
+  const Survivors own = {
+      .members = {{replica_.name(), gradient_.samples != 0, model_.assigner.Note(step_, true)}},
+      .partly_averaged = partly_averaged_};
+  peers_.PostToAll([own](auto& inbox) { inbox.note = own; });
+  Enter(Phase::kRegrouping);
+}
+
+bool Program::Regroup() {
+  const std::optional<absl::Status> ended =
+      peers_.Await([](const auto& inbox) { return inbox.note.has_value(); },
+                   &Peers::Inbox::group_closed, busy_until_ + world_.scenario.timeout);
+  if (!ended.has_value()) return false;
+  if (!ended->ok()) {
+    EndContributions(*ended);
+    return true;
+  }
+  Call(call::SettleContributions{{}, true, partly_averaged_, true, !replica_.hands_back()},
+       &Program::OnRegrouped);
+  return true;
+}
+
+void Program::OnRegrouped(const Return& answer) {
+  if (!answer.makes_up) return OnSettled(answer);
+  Survivors survivors;
+  for (const Member& member : peers_.quorum().members) {
+    const Survivors& one = *peers_.From(member).note;
+    survivors.members.push_back(one.members[0]);
+    survivors.partly_averaged |= one.partly_averaged;
+  }
+  const absl::StatusOr<SampleShare> share = model_.assigner.MakeUp(step_, survivors);
+  incomplete_ = false;
+  if (!share.ok()) {
+    world_.Reach("a share cannot be made up");
+    keepable_ = false;
+    return EndContributions(share.status());
+  }
+  world_.Reach(survivors.partly_averaged ? "lost batches are replayed" : "a lost share is split");
+  Take(*share);
+  Enter(Phase::kComputing, world_.scheduler.Between(1, world_.scenario.longest_step / 2));
+  computed_at_ = busy_until_;
+}
+
 void Program::EndContributions(const absl::Status& failure) {
+  // Some of the buckets may have got through, if every member has begun to send them.
+  partly_averaged_ |= phase_ == Phase::kReducing && world_.scheduler.Chance(30) &&
+                      checker().senders(round()) == peers_.quorum().members.size();
   result_.error = failure;
   if (!failure.ok()) peers_.CloseGroup();
   if (!keepable_) return Commit();
   const bool keepable =
       result_.evidence.choice != Choice::kVeto && (failure.ok() || protocol::IsLoss(failure));
-  Call(call::SettleContributions{failure, keepable}, &Program::OnSettled);
+  Call(call::SettleContributions{failure, keepable, partly_averaged_}, &Program::OnSettled);
 }
 
 void Program::OnSettled(const Return& answer) {
   keepable_ = answer.moved;
   moved_ |= answer.moved;
+  partly_averaged_ = answer.partly_averaged;
   if (answer.moved || !answer.status.ok()) result_.error = answer.status;
+  if (answer.moved) incomplete_ = world_.scenario.on_loss == LossPolicy::kMakeUp;
+  if (!answer.moved && incomplete_) result_.error.Update(absl::AbortedError("it was not made up"));
+  if (!answer.moved && !result_.error.ok()) peers_.CloseGroup();
   if (!answer.moved && result_.error.ok()) return Commit();
   Enter(Phase::kComputing, std::max<Millis>(computed_at_ - world_.scheduler.now(), 0));
 }
 
 void Program::Commit() {
   protocol::Evidence& evidence = result_.evidence;
+  evidence.samples = std::popcount(gradient_.samples);
   evidence.affordable_kib = world_.scheduler.Between(0, 9);
   if (result_.error.ok()) {
     evidence.gradient = SearchGradient();
@@ -208,6 +278,10 @@ void Program::Apply(const StepOutcome& outcome) {
     return;
   }
   if (moved_) world_.Reach("a kept step commits");
+  if (world_.scenario.on_loss == LossPolicy::kMakeUp && !world_.hands_back &&
+      step_.skipped.empty() && model_.assigner.position().skipped().empty()) {
+    Checker::OnWholeBatch(gradients, model_.assigner.Assign(step_).batch_size);
+  }
   if (!step_.skipped.empty()) world_.Reach("a bad sample is skipped");
   const Position& position = model_.assigner.position();
   const int64_t epoch = position.epoch();

@@ -24,11 +24,24 @@ class Program {
   void OnQuorum() { round_ = 0; }
 
   bool ended() const { return phase_ == Phase::kEnded; }
+  bool waits() const {
+    return phase_ == Phase::kReducing || phase_ == Phase::kRegrouping ||
+           (phase_ == Phase::kInCall && !in_background_);
+  }
   // Whether the thread that keeps steps is at work, or has some to do.
   bool keeps_step() const;
 
  private:
-  enum class Phase : uint8_t { kNew, kLoading, kBetween, kComputing, kReducing, kInCall, kEnded };
+  enum class Phase : uint8_t {
+    kNew,
+    kLoading,
+    kBetween,
+    kComputing,
+    kReducing,
+    kRegrouping,
+    kInCall,
+    kEnded
+  };
   using Continuation = void (Program::*)(const protocol::action::Return&);
 
   void Call(protocol::Report call, Continuation then);
@@ -40,6 +53,10 @@ class Program {
   void OnStarted(const protocol::action::Return& answer);
   void Compute();
   bool Reduce();
+  void Take(const SampleShare& share);
+  void BeginRegrouping();
+  bool Regroup();
+  void OnRegrouped(const protocol::action::Return& answer);
   void EndContributions(const absl::Status& failure);
   void OnSettled(const protocol::action::Return& answer);
   void Commit();
@@ -71,6 +88,8 @@ class Program {
   protocol::call::Commit result_;
   bool keepable_ = false;
   bool moved_ = false;
+  bool incomplete_ = false;
+  bool partly_averaged_ = false;
   bool in_background_ = false;  // The call in progress.
 };
 

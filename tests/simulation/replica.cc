@@ -53,7 +53,6 @@ protocol::ReplicaMachine::Options OptionsOf(World& world, int index,
                        .predecessor = predecessor},
           .timeout = absl::Milliseconds(scenario.timeout),
           .max_vetoes = 3,
-          .keep_steps = scenario.keep_steps,
           .checkpoints = {.steps = scenario.checkpoints ? 8 : 0, .keep = 2}};
 }
 
@@ -136,6 +135,7 @@ void Replica::Observe(const protocol::Action& action) {
   const Overloaded observe = {
       [&](const action::Return& answer) {
         hands_back_ = scheduler_.Chance(world_.odds.hand_back);
+        world_.hands_back |= hands_back_;
         if (!answer.status.ok()) Hear(world_, answer.status.message());
       },
       [&](const action::OpenPeers&) { before_restoring_ = rules().version(); },
@@ -233,7 +233,10 @@ void Replica::Beat() {
   scheduler_.After(kBeat, [this] { Beat(); });
   if (frozen()) return;
   Do([this] {
-    if (stream_ != nullptr) return machine_.OnHeartbeatDue();
+    if (stream_ != nullptr) {
+      const bool waits = std::ranges::all_of(shards_, &Shard::program_waits);
+      return machine_.OnHeartbeatDue(waits, scheduler_.time());
+    }
     if (!world_.homes[index_]->alive() || !rules().dismissal().ok()) return;
     stream_ = &world_.homes[index_]->Accept(*this);
     machine_.OnConnected();
@@ -261,6 +264,10 @@ void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
     if (const auto* released = std::get_if<protocol::Released>(&message)) {
       world_.Reach(released->saver.text.empty() ? "a quorum carries a leaver's state on"
                                                 : "another replica has saved for a leaver");
+    }
+    if (std::holds_alternative<protocol::Overdue>(message)) {
+      world_.checkers[0].OnDeparture(this, rules().version().value_or(Version()).step);
+      return Crash(false);
     }
     machine_.OnMessage(message, scheduler_.time());
   });

@@ -29,6 +29,8 @@ class Shard {
   Peers& peers() { return peers_; }
   Model& model() { return model_; }
   const Program& program() const { return program_; }
+  // A training thread that hangs is not in a call, whatever it was about to do.
+  bool program_waits() const { return world_.scheduler.now() >= hung_until_ && program_.waits(); }
   // The damage that the state had when it was last updated, loaded or hashed.
   uint64_t damage_to_find() const { return damage_to_find_; }
 

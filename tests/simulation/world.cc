@@ -16,7 +16,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   scenario.await_first = scenario.init_sync && scheduler.Chance(50);
   scenario.checkpoints = scheduler.Chance(60);
   if (scheduler.Chance(25)) scenario.poison = static_cast<Poison>(scheduler.Between(1, 3));
-  scenario.keep_steps = scheduler.Chance(50);
+  scenario.on_loss = static_cast<LossPolicy>(std::min(scheduler.Between(0, 3), 2));
   if (scheduler.Chance(30)) scenario.validate_every = scheduler.Between(2, 6);
   if (scheduler.Chance(20)) scenario.last_step = scheduler.Between(5, 40);
   scenario.sampler = {.size = kSamples};
@@ -26,10 +26,15 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   scenario.settings = {
       .join_timeout = absl::Milliseconds(scheduler.Chance(40) ? scheduler.Between(0, 50)
                                                               : scheduler.Between(300, 2000)),
-      .heartbeat_timeout = absl::Milliseconds(kHeartbeatTimeout)};
+      .heartbeat_timeout = absl::Milliseconds(kHeartbeatTimeout),
+      .least_patience = absl::Milliseconds(3 * kBeat)};
   scenario.longest_step = scheduler.Between(40, 200);
   scenario.longest_hop = scheduler.Between(0, 15);
   scenario.straggler = scheduler.Between(0, 2 * scenario.replicas);
+  if (scheduler.Chance(20)) {
+    scenario.slow = scheduler.Between(0, scenario.replicas - 1);
+    scenario.longest_step = 20;
+  }
   return scenario;
 }
 

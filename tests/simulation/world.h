@@ -43,7 +43,7 @@ struct Scenario {
   int max_replicas = 0;
   bool init_sync = false;
   bool checkpoints = false;
-  bool keep_steps = false;
+  LossPolicy on_loss = LossPolicy::kRetry;
   bool await_first = false;  // The replicas know which of them is replica 0.
   // What the sample kBadSample does to whoever takes it.
   enum class Poison : uint8_t { kNone, kVeto, kNan, kCrash } poison = Poison::kNone;
@@ -56,6 +56,7 @@ struct Scenario {
   int longest_step = 0;
   int longest_hop = 0;
   int straggler = 0;  // The replica whose messages take several times as long.
+  int slow = -1;      // The one whose computing does.
 };
 
 // The faults that strike single messages and steps, in percent.
@@ -116,6 +117,7 @@ struct World {
 
   Millis faults_end_at = 0;
   int64_t commits = 0;
+  bool hands_back = false;  // Some program has reported no samples for its share.
   bool finished = false;
   bool cured = false;    // The bad sample does no more harm.
   bool skipped = false;  // A step that leaves it out has committed.

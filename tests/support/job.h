@@ -20,8 +20,9 @@ namespace stayline::test {
 class Job {
  public:
   // The first quorum waits for `expected` replicas, if more than `count` are to be added.
-  explicit Job(int count, const ManagerOptions& options = {}, int expected = 0)
-      : lighthouse_(std::max(count, expected)) {
+  explicit Job(int count, const ManagerOptions& options = {}, int expected = 0,
+               absl::Duration least_patience = absl::Hours(1))
+      : lighthouse_(std::max(count, expected), least_patience) {
     for (int i = 0; i < count; ++i) Add(options);
   }
 

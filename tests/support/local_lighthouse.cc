@@ -42,9 +42,10 @@ class LocalLighthouse::Link final : public client::Link {
   lighthouse::SessionId session_;
 };
 
-LocalLighthouse::LocalLighthouse(int replicas)
+LocalLighthouse::LocalLighthouse(int replicas, absl::Duration least_patience)
     : rules_({.join_timeout = absl::Hours(1),
               .heartbeat_timeout = absl::Hours(1),
+              .least_patience = least_patience,
               .all_replicas = replicas},
              RandomNonce, SteadyNow()),
       thread_([this] { Serve(); }) {}

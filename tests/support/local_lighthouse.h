@@ -21,7 +21,8 @@ namespace stayline::test {
 class LocalLighthouse {
  public:
   // The first quorum waits for `replicas` replicas, and nobody is ever timed out.
-  explicit LocalLighthouse(int replicas);
+  // By default nobody is ever late, as tests hold members up on purpose.
+  explicit LocalLighthouse(int replicas, absl::Duration least_patience = absl::Hours(1));
   ~LocalLighthouse();
 
   // A Manager named `name`, on `group` or else a new ProcessGroupWrapper.

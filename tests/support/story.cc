@@ -24,7 +24,12 @@ void Story::StartLighthouse() {
 void Story::Wait(absl::Duration duration) {
   for (const absl::Time end = now_ + duration; now_ < end;) {
     now_ += lighthouse::Rules::kTick;
-    for (auto& [letter, process] : processes_) Send(letter, process.rules->MakeHeartbeat());
+    for (auto& [letter, process] : processes_) {
+      protocol::Heartbeat heartbeat = process.rules->MakeHeartbeat();
+      if (process.pace.has_value()) process.pace->span += lighthouse::Rules::kTick;
+      heartbeat.pace = process.pace;
+      Send(letter, heartbeat);
+    }
     Apply(lighthouse_->OnTick(now_));
   }
 }
@@ -69,6 +74,10 @@ void Story::Thaw(const std::string& replicas) {
     processes_.at(letter).frozen = false;
     if (!processes_.at(letter).session.has_value()) Connect({letter});
   }
+}
+
+void Story::SetPace(const std::string& replicas, const protocol::Pace& pace) {
+  for (const char letter : replicas) processes_.at(letter).pace = pace;
 }
 
 void Story::Ask(const std::string& replicas, const protocol::Intent& intent) {

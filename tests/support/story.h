@@ -36,6 +36,9 @@ class Story : public testing::Test {
   void Freeze(const std::string& replicas);
   void Thaw(const std::string& replicas);
 
+  // What their heartbeats say from now on. The span counts from here.
+  void SetPace(const std::string& replicas, const protocol::Pace& pace);
+
   // Gives up any slot, and asks for a quorum.
   void Ask(const std::string& replicas, const protocol::Intent& intent = {});
   // Gives up the slot for a lost connection or a timeout, and asks for a quorum.
@@ -67,6 +70,7 @@ class Story : public testing::Test {
     std::unique_ptr<protocol::MemberRules> rules;
     std::optional<lighthouse::SessionId> session;
     bool frozen = false;
+    std::optional<protocol::Pace> pace;
   };
 
   void Apply(const lighthouse::Effects& effects);

@@ -1,14 +1,21 @@
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <future>
 #include <mutex>
 #include <numeric>
 
 #include "base/status.h"
+#include "checkpoint/folder.h"
+#include "device/checksum.h"
 #include "device/memory.h"
+#include "heal/capture.h"
 #include "heal/restoration.h"
 #include "heal/source.h"
 #include "heal/transfer.h"
+#include "tests/support/job.h"
 #include "tests/support/matchers.h"
+#include "tests/support/process.h"
 #include "tests/support/threads.h"
 
 namespace stayline::heal {
@@ -29,13 +36,13 @@ struct Replica {
   }
 
   void Serve(Version version = kVersion) {
-    source.emplace(listener, kQuorum, Must(registry.Capture(version)), std::nullopt,
+    source.emplace(listener, kQuorum, Must(StateCapture(registry).Whole(version)), std::nullopt,
                    [](const absl::Status& error) { ADD_FAILURE() << error; });
   }
 
   absl::Status Restore(const PullOptions& options, bool stage,
                        const std::function<void()>& before_overwrite) const {
-    ASSIGN_OR_RETURN(const auto restoration, Restoration::FromPeers(registry, options));
+    ASSIGN_OR_RETURN(const auto restoration, Restoration::FromPeers(registry, options, progress));
     RETURN_IF_ERROR(restoration->Check());
     if (stage) RETURN_IF_ERROR(restoration->Copy());
     before_overwrite();
@@ -56,14 +63,15 @@ struct Replica {
   std::vector<int> weights;
   std::vector<int> statistics;
   Registry registry;
+  mutable Progress progress;
   net::Listener listener = Must(net::Listener::Open({}));
   std::optional<Source> source;
 };
 
 // Sends the manifest, and leaves the rest to the test.
-net::Socket AnswerAs(Replica& source, const net::Waiter& waiter) {
+net::Socket AnswerAs(Replica& source, const net::Waiter& waiter, Version version = kVersion) {
   net::Socket socket = Must(source.listener.Accept(SessionOf(kQuorum), waiter)).socket;
-  const std::string manifest = EncodeManifest(Must(source.registry.Capture(kVersion)));
+  const std::string manifest = EncodeManifest(Must(StateCapture(source.registry).Whole(version)));
   EXPECT_OK(socket.Send(BytesOf(ChunkHeader::Of(BytesOf(manifest))), waiter));
   EXPECT_OK(socket.Send(BytesOf(manifest), waiter));
   return socket;
@@ -170,6 +178,126 @@ TEST(Heal, GoesOnFromTheRestIfASourceIsLostOrFallsSilent) {
   EXPECT_THAT(joiner.weights, Each(1));
 }
 
+// A joiner, and a source that counts the bytes which it sends. The parameter says whether the first
+// heal goes into a second copy.
+class InterruptedHeal : public testing::TestWithParam<bool> {
+ protected:
+  static constexpr size_t kBufferBytes = kCount * sizeof(int);
+  static constexpr size_t kKeptBytes = 4 * kChunkBytes;
+
+  InterruptedHeal() { std::iota(source_.weights.begin(), source_.weights.end(), 0); }
+
+  // All of the statistics come, and the first chunks of the weights.
+  void Interrupt() {
+    EXPECT_THAT(Heal(GetParam(), kVersion, kBufferBytes + kKeptBytes), Fails(kPeerLost, "peer"));
+    EXPECT_EQ(joiner_.progress.bytes(), kKeptBytes);
+    std::ranges::fill(source_.statistics, 5);
+  }
+
+  void ExpectToHealBySending(size_t bytes, bool stage, Version version = kVersion) {
+    ASSERT_OK(Heal(stage, version, SIZE_MAX));
+    EXPECT_EQ(sent_, bytes);
+    EXPECT_EQ(joiner_.weights, source_.weights);
+    EXPECT_THAT(joiner_.statistics, Each(5));
+    EXPECT_EQ(joiner_.progress.bytes(), 0);
+    EXPECT_FALSE(joiner_.progress.has_copy());
+  }
+
+  // The source closes its end once it has sent `limit` bytes.
+  absl::Status Heal(bool stage, Version version, size_t limit) {
+    const std::jthread server([=, this] { Serve(version, limit); });
+    return joiner_.Restore({.sources = {{{"peer"}, source_.listener.handle()}},
+                            .quorum = kQuorum,
+                            .version = version,
+                            .timeout = test::kPatience},
+                           stage, [] {});
+  }
+
+  void Serve(Version version, size_t limit) {
+    const net::Waiter waiter = Must(net::Waiter::Create(test::kPatience, {}));
+    const net::Socket socket = AnswerAs(source_, waiter, version);
+    const Snapshot snapshot = Must(StateCapture(source_.registry).Whole(version));
+    sent_ = 0;
+    for (WireRequest ask; socket.Receive(MutableBytesOf(ask), waiter).ok();) {
+      if (sent_ == limit) continue;
+      const Buffer chunk = ChunkOf(snapshot.Buffers(), ask.request);
+      if (ask.checksum_only != 0) {
+        ASSERT_OK(socket.Send(BytesOf(ChunkHeader{chunk.bytes(), Must(Checksum(chunk))}), waiter));
+        continue;
+      }
+      ASSERT_OK(socket.Send(BytesOf(ChunkHeader::Of(MemoryOf(chunk), ask.request)), waiter));
+      ASSERT_OK(socket.Send(MemoryOf(chunk), waiter));
+      sent_ += chunk.bytes();
+      if (sent_ == limit) shutdown(socket.fd(), SHUT_WR);
+    }
+  }
+
+  Replica source_{1};
+  Replica joiner_{0};
+  size_t sent_ = 0;
+};
+
+TEST_P(InterruptedHeal, MovesOnlyTheMissingChunksAndTheCopiedBuffers) {
+  Interrupt();
+  ExpectToHealBySending((2 * kBufferBytes) - kKeptBytes, GetParam());
+}
+
+TEST_P(InterruptedHeal, GoesOnInTheCopyButNotIntoANewOne) {
+  Interrupt();
+  ExpectToHealBySending((2 * kBufferBytes) - (GetParam() ? kKeptBytes : 0), !GetParam());
+}
+
+TEST_P(InterruptedHeal, BeginsAgainAtAnotherVersion) {
+  Interrupt();
+  ExpectToHealBySending(2 * kBufferBytes, GetParam(), {Step(8), kQuorum});
+}
+
+TEST_P(InterruptedHeal, BeginsAgainWithOtherBuffers) {
+  Interrupt();
+  for (Replica* replica : {&source_, &joiner_}) {
+    ASSERT_OK(replica->registry.AddBuffer("zero", {}, StateKind::kReplicated));
+  }
+  ExpectToHealBySending(2 * kBufferBytes, GetParam());
+}
+
+TEST_P(InterruptedHeal, ReplacesAKeptRangeThatDiffersFromTheSources) {
+  Interrupt();
+  source_.weights[kChunkBytes / sizeof(int)] = -1;
+  ExpectToHealBySending(2 * kBufferBytes, GetParam());
+}
+
+TEST_P(InterruptedHeal, SurvivesAnAllocateHookThatClearsItsBuffers) {
+  std::vector<int> moments(10, 7);
+  std::vector<int> created;
+  ASSERT_OK(
+      source_.registry.Add("a", {.save = [&] { return State{{{"m", Buffer::Of(moments)}}}; }}));
+  const auto allocate = [&](const State& /*incoming*/) {
+    created.assign(moments.size(), 0);
+    return State{{{"m", Buffer::Of(created)}}};
+  };
+  ASSERT_OK(joiner_.registry.Add("a", {.save = [] { return State{}; }, .allocate = allocate}));
+  const size_t size = Buffer::Of(moments).bytes();
+  ASSERT_THAT(Heal(GetParam(), kVersion, kBufferBytes + size), Fails(kPeerLost, "peer"));
+  ASSERT_EQ(joiner_.progress.bytes(), size);
+  std::ranges::fill(source_.statistics, 5);
+  ExpectToHealBySending((2 * kBufferBytes) + (GetParam() ? 0 : size), GetParam());
+  EXPECT_EQ(created, moments);
+}
+
+TEST_P(InterruptedHeal, GoesOnFromSeveralSources) {
+  Interrupt();
+  Replica other(5);
+  std::ranges::copy(source_.weights, other.weights.begin());
+  source_.Serve();
+  other.Serve();
+  joiner_.weights[0] = -1;
+  ASSERT_OK(joiner_.HealFrom({&other, &source_}, false));
+  EXPECT_EQ(joiner_.weights, source_.weights);
+}
+
+INSTANTIATE_TEST_SUITE_P(, InterruptedHeal, testing::Bool(),
+                         [](const auto& staged) { return staged.param ? "Staged" : "InPlace"; });
+
 TEST(Heal, RefusesAnotherVersionOrShapeBeforeTouchingAnything) {
   const auto untouched = [] { ADD_FAILURE() << "the old state was given up"; };
   Replica a(1);
@@ -213,6 +341,51 @@ TEST(Heal, AFlippedBitFailsAndAStagedReplicaKeepsItsState) {
   EXPECT_THAT(joiner.statistics, Each(0));
 }
 
+TEST(StateCapture, RunsTheHooksOnceAndCopiesOnlyWhatChangesInAStep) {
+  Replica a(1);
+  int calls = 0;
+  ASSERT_OK(
+      a.registry.Add("x", {.save = [&] { return State{.metadata = absl::StrCat(++calls)}; }}));
+  StateCapture capture(a.registry);
+  const std::vector<StateCapture::Entry> audited = Must(capture.Replicated());
+  ASSERT_EQ(audited.size(), 1);
+  EXPECT_EQ(audited[0].buffer->buffer.data, a.weights.data());
+  const Snapshot served = Must(capture.Whole(kVersion));
+  const Snapshot saved = Must(capture.Whole(kVersion));
+  EXPECT_EQ(calls, 1);
+  EXPECT_NE(served.Buffers()[0].buffer.data, a.statistics.data());
+  EXPECT_EQ(served.Buffers()[0].buffer.data, saved.Buffers()[0].buffer.data);
+  EXPECT_EQ(served.Buffers()[1].buffer.data, a.weights.data());
+  capture.Reset();
+  EXPECT_EQ(Must(capture.Whole(kVersion)).pieces.back().state.metadata, "2");
+}
+
+TEST(StateCapture, FeedsAJoinerAndACheckpointAtOneStepStart) {
+  const test::TempFolder parent;
+  const ManagerOptions options = {.checkpoints = {.folder = parent / "saved", .steps = 1}};
+  test::Job job(1, options);
+  int calls = 0;
+  const auto counting_hook = [&] {
+    ++calls;
+    return State{};
+  };
+  ASSERT_OK(job[0].RegisterState("x", {.save = counting_hook}));
+  test::Pass(job[0]);
+  ASSERT_OK(job.Add(options).RegisterState("x", {.save = [] { return State{}; }}));
+  job.Run([&](Manager& manager, int i) {
+    if (i == 1) return test::Pass(manager);
+    ASSERT_OK(manager.AwaitChange());
+    do {
+      calls = 0;
+      const StepInfo step = Must(manager.StartStep());
+      EXPECT_EQ(calls, 1);
+      EXPECT_THAT(Must(checkpoint::Folder(options.checkpoints.folder, {}).List()),
+                  testing::Contains(testing::Field(&Version::step, step.number)));
+      EXPECT_OK(Must(manager.Commit()).reason);
+    } while (manager.step().members.size() == 1);
+  });
+}
+
 TEST(Registry, SaysWhatIsWrongWithARegistration) {
   Replica a(0);
   EXPECT_THAT(a.registry.AddBuffer("weights", {}, StateKind::kCopied),
@@ -222,7 +395,7 @@ TEST(Registry, SaysWhatIsWrongWithARegistration) {
   EXPECT_THAT(a.registry.Add("empty", {}), Fails(kBadArgument, "no save hook"));
   ASSERT_OK(a.registry.Add(
       "big", {.save = [] { return State{.metadata = std::string(kMaxMetadataBytes + 1, 'x')}; }}));
-  EXPECT_THAT(a.registry.Capture(kVersion).status(),
+  EXPECT_THAT(StateCapture(a.registry).Whole(kVersion).status(),
               Fails(kBadArgument, "metadata exceeds the limit"));
 }
 

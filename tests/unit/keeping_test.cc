@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 
+#include "lighthouse/quorum/fault_search.h"
 #include "tests/support/event_file.h"
 #include "tests/support/job.h"
 
@@ -219,6 +220,46 @@ TEST_F(Keeping, AProgramMayFinishOrEndInTheMiddleOfIt) {
   job_.lighthouse().AwaitWaiting("2");
   job_.Kill(1);
   On({2, 3}, [](Manager& manager, int) { EXPECT_OK(manager.Finish()); });
+}
+
+// Samples that are handed back may be what kills, and only a retry can find that out.
+TEST(KeepingSteps, EndsAfterADeathInEachOfThreeUnlessTheyWereMadeUp) {
+  for (const bool makes_up : {false, true}) {
+    lighthouse::FaultSearch search;
+    for (int step = 0; step < 3; ++step) {
+      EXPECT_TRUE(search.MayKeep(Step(step)));
+      const protocol::Quorum quorum = {
+          .version = {Step(step), {1, 1}},
+          .members = {{{"a"}, {}, true, true}, {{"b"}, {}, true, true}}};
+      search.OnQuorum(std::make_shared<protocol::Quorum>(quorum));
+      search.OnDeath({"b"});
+      search.Conclude(quorum, {.assigns_samples = true, .makes_up = makes_up});
+    }
+    EXPECT_EQ(search.MayKeep(Step(3)), makes_up);
+    EXPECT_TRUE(search.MayKeep(Step(4)));
+  }
+}
+
+TEST(KeepingSteps, GoesOnThroughAnyDeathsUntilAStepThatIsMadeUpHasBeenRetried) {
+  const protocol::Quorum plain = {.version = {Step(0), {1, 1}},
+                                  .members = {{{"a"}, {}, true, true}, {{"b"}, {}, true, true}}};
+  protocol::Quorum kept = plain;
+  kept.intent.assigned_by = QuorumId{1, 1};
+  const lighthouse::FaultSearch::Program program = {.assigns_samples = true, .makes_up = true};
+  lighthouse::FaultSearch search;
+  for (int deaths = 0; deaths < 5; ++deaths) {
+    search.OnQuorum(std::make_shared<protocol::Quorum>(deaths == 0 ? plain : kept));
+    search.OnDeath({"b"});
+    EXPECT_TRUE(search.MayKeep(Step(0)));
+    EXPECT_FALSE(search.Conclude(kept, program).has_value());
+  }
+  search.OnQuorum(std::make_shared<protocol::Quorum>(kept));
+  search.Conclude(plain, program);
+
+  search.OnQuorum(std::make_shared<protocol::Quorum>(plain));
+  search.OnDeath({"b"});
+  EXPECT_FALSE(search.MayKeep(Step(0)));
+  EXPECT_THAT(search.Conclude(plain, program).value().text, testing::HasSubstr("keeps failing"));
 }
 
 TEST_F(Keeping, AContributionInPlaceIsRefused) {

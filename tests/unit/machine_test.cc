@@ -111,6 +111,33 @@ TEST_F(Machine, BacksOffOnceForAFailureAndNotAgainAfterATimeout) {
   EXPECT_TRUE(asks());
 }
 
+TEST_F(Machine, AHalfHealedReplicaLooksForACheckpointOnlyOnceNobodyCanHealIt) {
+  const Ready first = Ask({.folders = {Folder::kJob}});
+  const Quorum quorum = {
+      .id = {1, 1},
+      .version = {Step(9), {1, 1}},
+      .members = {{{"a"}, {Handles()}, false, false}, {{"b"}, {Handles()}, true, true}},
+      .leader = Rank(1)};
+  Hear(Offer{first.sequence, std::make_shared<Quorum>(quorum)});
+  Tell(result::Checkpoints{});
+  // Connecting, opening the peers, and checking the layout.
+  for (int i = 0; i < 3; ++i) Tell(result::Done{});
+  ASSERT_EQ(machine_.rules().version(), std::nullopt);
+  ASSERT_TRUE(Next<action::ListCheckpoints>().has_value());
+
+  Tell(result::Done{absl::UnavailableError("the source is lost")});
+  EXPECT_FALSE(Next<action::ListCheckpoints>().has_value());
+  EXPECT_TRUE(std::get<Ready>(machine_.TakeEffects().messages.back()).may_resume);
+  machine_.OnConnected();  // To a new lighthouse.
+  const Ready second = std::get<Ready>(machine_.TakeEffects().messages.back());
+  EXPECT_TRUE(second.may_resume);
+
+  Hear(Declined{second.sequence, "nobody is there to heal from"});
+  ASSERT_TRUE(Next<action::ListCheckpoints>().has_value());
+  Tell(result::Checkpoints{});
+  EXPECT_FALSE(std::get<Ready>(machine_.TakeEffects().messages.back()).may_resume);
+}
+
 TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
   CommitOneStepAlone();
   Tell(call::Abandon{absl::InternalError("a bug"), call::Abandon::Whole::kYes});

@@ -99,7 +99,10 @@ TEST(SampleAssigner, HasASignatureThatNamesFixedBatchesOnlyIfThereAreAny) {
 std::vector<SampleShare> AssignAtRandom(SampleAssigner& assigner, std::mt19937& random) {
   StepInfo step = {.number = Step(static_cast<int64_t>(random() % 100))};
   const auto size = static_cast<int>(1 + (random() % 7));
-  for (int rank = 0; rank < size; ++rank) step.contributors.emplace_back(rank);
+  for (int rank = 0; rank < size; ++rank) {
+    step.members.emplace_back(std::to_string(rank));
+    step.contributors.emplace_back(rank);
+  }
   StepOutcome outcome;
   std::vector<SampleShare> used;
   for (const Rank rank : step.contributors) {

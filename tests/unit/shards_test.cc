@@ -198,6 +198,8 @@ class Unobserved final : public shards::ShardGroup::Observer {
   void OnInterruption(QuorumId /*quorum*/, const absl::Status& /*reason*/) override {}
   void OnLoss(const absl::Status& /*loss*/) override {}
   void OnKill() override {}
+  void OnOverdue(const std::string& /*reason*/) override {}
+  bool ProgramWaits() override { return false; }
 };
 
 TEST(ShardGroup, AnInterruptionMayComeLateOrEarly) {

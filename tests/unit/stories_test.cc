@@ -171,6 +171,22 @@ TEST_F(Story, TimeInAStepThatAFreezeSpoilsIsLost) {
   EXPECT_EQ(after.failures, 1);
 }
 
+TEST_F(Story, TheWaitForAFrozenMemberIsLostThoughTheStepIsKept) {
+  Train("ab", 1);
+  Wait(absl::Seconds(8));
+  Commit("ab");
+  SetPace("ab", {.compute_time = settings_.heartbeat_timeout / 2});
+  Wait(settings_.heartbeat_interval());
+  const protocol::Figures before = Status().figures;
+  const QuorumId assigned_by = Rules('a').slot()->quorum->id;
+  Freeze("b");
+  Wait(settings_.heartbeat_timeout);
+  Ask("a", {.assigned_by = assigned_by, .underway = true});
+  ASSERT_THAT(log_, testing::HasSubstr("to keep that step"));
+  const absl::Duration lost = Status().figures.lost - before.lost;
+  EXPECT_NEAR(absl::FDivDuration(lost, settings_.heartbeat_timeout), 1.5, 0.3);
+}
+
 TEST_F(Story, TwoPairsOutOfPhaseMakeOneHistory) {
   settings_.join_timeout = absl::Milliseconds(100);
   StartLighthouse();

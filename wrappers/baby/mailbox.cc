@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 #include <tuple>
 #include <utility>
@@ -16,10 +17,6 @@ namespace {
 
 // Each message follows its length.
 using Length = uint32_t;
-
-void WakeReader(Ring& ring, const Fd& doorbell) {
-  if (ring.asleep && ring.asleep.exchange(false)) eventfd_write(doorbell.get(), 1);
-}
 
 // How many of `wanted` bytes from `position` on come before the ring wraps.
 size_t Unbroken(const Ring& ring, uint64_t position, uint64_t wanted) {
@@ -37,14 +34,14 @@ void Outbox::Post(const google::protobuf::MessageLite& message) {
 
 bool Outbox::Flush() {
   while (!unsent_.empty()) {
-    const uint64_t written = ring_.written;
-    const uint64_t room = ring_.bytes.size() - (written - ring_.read);
+    const uint64_t written = ring_.writer.written();
+    const uint64_t room = ring_.bytes.size() - (written - ring_.reader.read());
     const size_t size = Unbroken(ring_, written, std::min(room, unsent_.size()));
     if (size == 0) return false;
     unsent_.copy(&ring_.bytes[written % ring_.bytes.size()], size);
     unsent_.erase(0, size);
-    ring_.written = written + size;
-    WakeReader(ring_, doorbell_);
+    if (ring_.writer.PublishWritten(written + size, ring_.reader))
+      eventfd_write(doorbell_.get(), 1);
   }
   return true;
 }
@@ -60,23 +57,25 @@ absl::StatusOr<bool> Inbox::Take(google::protobuf::MessageLite& message) {
       if (message.ParseFromArray(start, static_cast<int>(length))) return true;
       return Error(kCorrupt, "a message between the group and its child makes no sense");
     }
-    const uint64_t read = ring_.read;
-    const size_t size = Unbroken(ring_, read, ring_.written - read);
+    const uint64_t read = ring_.reader.read();
+    const size_t size = Unbroken(ring_, read, ring_.writer.written() - read);
     if (size == 0) return false;
     received_.erase(0, std::exchange(taken_, 0));
     received_.append(&ring_.bytes[read % ring_.bytes.size()], size);
-    ring_.read = read + size;
+    std::ignore = ring_.reader.PublishRead(read + size, ring_.writer);
   }
 }
 
 bool Inbox::Sleep(absl::Time deadline, int other) {
   std::vector<pollfd> fds = {{doorbell_.get(), POLLIN}, {other, POLLIN}};
-  if (ring_.written == ring_.read) net::PollUntil(fds, deadline);
-  ring_.asleep = false;
+  if (ring_.writer.written() == ring_.reader.read()) net::PollUntil(fds, deadline);
+  ring_.reader.EndSleep();
   if (eventfd_t rings = 0; fds[0].revents != 0) eventfd_read(doorbell_.get(), &rings);
   return fds[1].revents != 0;
 }
 
-void Inbox::Wake() { WakeReader(ring_, doorbell_); }
+void Inbox::Wake() {
+  if (ring_.reader.ClaimWakeUp()) eventfd_write(doorbell_.get(), 1);
+}
 
 }  // namespace stayline::baby

@@ -1,16 +1,11 @@
 // Messages one way between two processes, through a ring in memory that they share. Neither end
 // ever waits for the other.
-//
-// No wake-up is lost: the reader sets `asleep` and then looks at `written`, the writer moves
-// `written` and then looks at `asleep`, and all of these accesses are sequentially consistent.
 
 #ifndef STAYLINE_WRAPPERS_BABY_MAILBOX_H_
 #define STAYLINE_WRAPPERS_BABY_MAILBOX_H_
 
 #include <array>
-#include <atomic>
 #include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -18,15 +13,15 @@
 #include "google/protobuf/message_lite.h"
 
 #include "base/fd.h"
+#include "base/ring_end.h"
 
 namespace stayline::baby {
 
 // All zeros when new.
 struct Ring {
-  alignas(128) std::atomic<uint64_t> written;
-  alignas(128) std::atomic<uint64_t> read;
-  alignas(128) std::atomic<bool> asleep;
-  alignas(128) std::array<char, size_t{32} << 10> bytes;
+  RingEnd writer;  // It never sleeps.
+  RingEnd reader;
+  std::array<char, size_t{32} << 10> bytes;
 };
 
 // For one thread at a time. `doorbell` is an eventfd; it and `ring` outlive both ends.
@@ -55,7 +50,7 @@ class Inbox {
 
   // To sleep: call Doze, look for anything that a Wake would be about, and call Sleep. That returns
   // at a message, a Wake or `deadline`; or, with true, when `other` can be read.
-  void Doze() { ring_.asleep = true; }
+  void Doze() { ring_.reader.BeginSleep(); }
   bool Sleep(absl::Time deadline, int other = -1);
   void Wake();
 

@@ -4,7 +4,7 @@ const POLL_MS = 1000;
 const ROWS_AT_FIRST = 25;
 const GONE = ["failed", "left"];
 // The order of the rows: what may need a look comes first.
-const URGENCY = ["duplicate", "failed", "idle", "healing", "starting", "waiting", "standby", "training", "left"];
+const URGENCY = ["duplicate", "failed", "late", "idle", "straggler", "healing", "starting", "waiting", "standby", "training", "left"];
 const ALWAYS_IN_LEGEND = ["failed", "healing", "waiting", "standby", "training"];
 
 const $ = (id) => document.getElementById(id);
@@ -76,12 +76,17 @@ function showJob(row, job) {
   ].forEach((text, index) => setText(cells[index], text));
 }
 
+function stateOf({ state, healing, slowdown }) {
+  if (healing) return "healing";
+  return state === "training" && slowdown ? "straggler" : state;
+}
+
 // Those that are connected, and those that have gone within the timeline's span.
 function replicasOf(job, timeline) {
   const changes = new Map(timeline.replicas.map((replica) => [replica.name, replica.changes]));
   const replicas = job.replicas.map((replica) => ({
     ...replica,
-    state: replica.healing ? "healing" : replica.state,
+    state: stateOf(replica),
     changes: replica.state === "duplicate" ? [] : changes.get(replica.name) ?? [],
   }));
   for (const { name } of replicas) changes.delete(name);
@@ -111,7 +116,9 @@ function showReplica(row, replica) {
   const gone = GONE.includes(replica.state);
   setText(name, (name.title = row.dataset.name = replica.name));
   setState(state.firstChild, replica.state);
-  state.title = replica.changes.at(-1)?.reason ?? "";
+  state.title = replica.slowdown
+    ? `takes ${replica.slowdown.toFixed(1)} times as long as the others`
+    : replica.changes.at(-1)?.reason ?? "";
   setText(step, replica.step?.toLocaleString() ?? "");
   setText(heard, gone ? "" : duration(replica.silent_ms));
   showLane(timeline.firstChild, replica.changes);

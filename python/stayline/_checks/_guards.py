@@ -28,6 +28,18 @@ _CHECKED_STEPS = 3
 _REGISTER = "give it to Manager.register, or put it in the Manager's state_dict"
 
 
+_open_guards: set["Guards"] = set()
+
+
+def _tell_guards(optimizer: Optimizer, *_: Any) -> None:
+    for guards in _open_guards.copy():
+        guards._before_optimizer_step(optimizer)
+
+
+# Once and for good, since PyTorch's list of hooks must not change while another thread steps.
+register_optimizer_step_pre_hook(_tell_guards)
+
+
 class Guards(Participant):
     def __init__(self, loop: Loop, registry: Registry, gradients: Gradients) -> None:
         self._loop = loop
@@ -53,10 +65,10 @@ class Guards(Participant):
         self._group_counts: list[int] = []
         self._unwrapped: list[Tensor] = []
         self._after_loop: dict[str, Memento] = {}
-        self._hook = register_optimizer_step_pre_hook(self._before_optimizer_step)
+        _open_guards.add(self)
 
     def close(self) -> None:
-        self._hook.remove()
+        _open_guards.discard(self)
         if self.unregistered is not None:
             self.unregistered.close()
 
@@ -129,7 +141,9 @@ class Guards(Participant):
         return {p for module in self._registry.modules for p in module.parameters()}
 
     def _all_optimizers(self) -> set[Optimizer]:
-        return {*self.optimizers, *(o for o, ours in self._seen.items() if ours)}
+        # Any thread's optimizer adds to those, so this takes a copy.
+        seen = (reference() for reference in self._seen.keyrefs())
+        return {*self.optimizers, *(o for o in seen if o is not None and self._seen[o])}
 
     def _find_unwrapped(self) -> list[Tensor]:
         """A teacher may get gradients that nobody uses. An optimizer tells which ones are."""
@@ -137,7 +151,7 @@ class Guards(Participant):
         wrapped = set(self._gradients.parameters)
         return list(trained - wrapped if wrapped else trained | self._known_parameters())
 
-    def _before_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _before_optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._seen:
             ours = self._known_parameters()
             groups = optimizer.param_groups

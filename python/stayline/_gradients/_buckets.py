@@ -1,5 +1,8 @@
 """Flat tensors that hold the gradients of several parameters, and are reduced in one operation."""
 
+import enum
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -37,8 +40,9 @@ class Slot:
 
     __slots__ = (
         *("_direct", "_dtype", "_offset", "_open", "_open_factor", "_settled"),
-        *("arrived", "bucket", "mean", "parameter", "use", "view"),
+        *("arrived", "bucket", "mean", "parameter", "sums", "use", "view"),
     )
+    view: Tensor
 
     def __init__(self, parameter: Tensor, bucket: "Bucket", offset: int) -> None:
         self.parameter = parameter
@@ -66,8 +70,11 @@ class Slot:
         """Finds its place in the bucket's memory."""
         local = local_of(self.parameter)
         strides = torch.empty_like(local, device="meta").stride()
-        self.view = self.bucket.flat.as_strided(local.shape, strides, self._offset)
-        self.mean = self.bucket.mean.as_strided(local.shape, strides, self._offset)
+        self.sums, self.mean = (
+            flat.as_strided(local.shape, strides, flat.storage_offset() + self._offset)
+            for flat in (self.bucket.sums, self.bucket.mean)
+        )
+        self.view = self.mean
 
     def add(self, gradient: Tensor, factor: int) -> None:
         """Adds `gradient` times `factor`. It is never changed, but may be read until `settle`."""
@@ -132,6 +139,9 @@ class Slot:
         return like(self.parameter, values if use == DENSE else values.to_sparse(1))
 
     def _accumulate(self, gradient: Tensor, factor: int) -> None:
+        if self.bucket.state is State.REDUCED:
+            self.use = max(self.use, SPARSE if gradient.is_sparse else DENSE)
+            return
         if self.use == UNUSED and not gradient.is_sparse:
             if factor != 1 and self._direct and gradient.dtype is self._dtype:
                 torch.mul(gradient, factor, out=self.view)
@@ -146,36 +156,90 @@ class Slot:
         self.use = max(self.use, SPARSE if gradient.is_sparse else DENSE)
 
 
-class Bucket:
-    """`flat` is averaged into `mean`, which is the same tensor unless they are to be `apart`."""
+class State(enum.Enum):
+    LOCAL = "it has this replica's sums"
+    IN_FLIGHT = "it has been sent, and must not change"
+    REDUCED = "it has the average over the whole batch, with a lost member's part in it"
 
-    def __init__(
-        self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device, apart: bool
-    ) -> None:
-        offsets = [0]
-        for parameter in parameters:
-            size = local_of(parameter).numel()
-            offsets.append(offsets[-1] + size + -size % _ALIGNMENT)
-        self.flat = torch.zeros(offsets.pop(), dtype=dtype, device=device)
-        self.mean = torch.zeros_like(self.flat) if apart else self.flat
-        self.slots = [Slot(p, self, offset) for p, offset in zip(parameters, offsets, strict=True)]
+
+class Bucket:
+    """`flat` is averaged into `mean`. They are the same tensor, except in a round that may have to
+    be sent again: then `flat` is `sums`, which plan may have put apart from `mean`."""
+
+    flat: Tensor
+    sums: Tensor
+    mean: Tensor
+
+    def __init__(self, parameters: list[Tensor], sums: Tensor, mean: Tensor) -> None:
+        """The tensors may have room after the slots."""
+        self.state = State.LOCAL
+        self._offsets = _offsets(parameters)
+        self._use_memory(sums, mean)
+        self.slots = [Slot(p, self, at) for p, at in zip(parameters, self._offsets, strict=False)]
         # The slots that the running backward pass has yet to reach.
         self.awaited = len(self.slots)
+        self._padding: Tensor | None = None
+
+    def set_apart(self, apart: bool) -> None:
+        """Slots must be empty."""
+        if self.flat is not (flat := self.sums if apart else self.mean):
+            self.flat = flat
+            for slot in self.slots:
+                slot.view = slot.sums if apart else slot.mean
+
+    def operands(self, room: int) -> tuple[Tensor, Tensor]:
+        """`flat` and `mean`, each with that much of the room after it."""
+        if not room:
+            return self.flat, self.mean
+        sums, mean = (memory[: len(self.mean) + room] for memory in self._memory)
+        return mean if self.flat is self.mean else sums, mean
+
+    def expect_overwriting(self) -> None:
+        """Other buckets' averages go where `sums` is, and so between the slots too."""
+        ends = (at + s.mean.numel() for s, at in zip(self.slots, self._offsets, strict=False))
+        gaps = (range(*gap) for gap in zip(ends, self._offsets[1:], strict=True))
+        if padding := list(itertools.chain.from_iterable(gaps)):
+            self._padding = torch.tensor(padding, device=self.mean.device)
 
     def complete(self) -> None:
         """Makes `flat` the sum of all that the slots were given, with zeros for the unused."""
+        writable = self.state is not State.REDUCED
         for slot in self.slots:
-            if slot.use == UNUSED:
-                slot.view.zero_()
-            else:
+            if slot.use != UNUSED:
                 slot.settle()
+            elif writable:
+                slot.view.zero_()
+        if writable and self._padding is not None:
+            self.flat.index_fill_(0, self._padding, 0)
 
-    def reallocate(self) -> None:
+    def reallocate(self, keep_sums: bool) -> None:
         """Leaves the published gradients to whoever still refers to them. Slots must be empty."""
-        apart, self.mean = self.mean is not self.flat, torch.zeros_like(self.mean)
-        self.flat = self.flat if apart else self.mean
+        sums, old = self._memory
+        mean = torch.zeros_like(old)
+        self._use_memory(sums if keep_sums and sums is not old else mean, mean)
         for slot in self.slots:
             slot.locate()
+
+    def _use_memory(self, sums: Tensor, mean: Tensor) -> None:
+        self._memory = sums, mean
+        self.flat = self.mean = mean[: self._offsets[-1]]
+        self.sums = self.mean if sums is mean else sums[: self._offsets[-1]]
+
+
+def _offsets(parameters: list[Tensor]) -> list[int]:
+    """Of each parameter's slot, and of the end."""
+    sizes = (local_of(parameter).numel() for parameter in parameters)
+    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+
+
+class Spare(enum.Enum):
+    """How much memory there is beside the averages, for sums that may have to be sent again."""
+
+    NONE = enum.auto()
+    # The sums lie that much further on than the averages. So a bucket's average overwrites only
+    # the sums of those that were sent two turns or more before it, and have finished.
+    TWO_BUCKETS = enum.auto()
+    ALL = enum.auto()
 
 
 def gpu_of(parameters: Sequence[Tensor]) -> torch.device | None:
@@ -187,14 +251,16 @@ def gpu_of(parameters: Sequence[Tensor]) -> torch.device | None:
 def plan(
     parameters: Sequence[Tensor],
     cap_bytes: int,
-    apart: bool = False,
     dtype_of: Callable[[Tensor], torch.dtype] = _weights_dtype,
     gpu: torch.device | None = None,
+    spare: Spare = Spare.NONE,
+    room: int = 0,
 ) -> list[Bucket]:
     """Buckets in the order in which a backward pass is likely to fill them. The layout follows from
     the parameters alone, so a replica that has just started has the same as the others.
 
-    All CUDA buckets are on `gpu`, by default `gpu_of` the parameters.
+    All CUDA buckets are on `gpu`, by default `gpu_of` the parameters. The last bucket has `room`
+    more elements, if that is asked for; and then it is on the host, with no slots if need be.
     """
     gpu = gpu or gpu_of(parameters)
     groups: list[tuple[list[Tensor], torch.dtype, torch.device]] = []
@@ -210,4 +276,27 @@ def plan(
         filling[dtype, device] = members, size + local_of(parameter).numel() * dtype.itemsize
     position = {id(parameter): i for i, parameter in enumerate(parameters)}
     groups.sort(key=lambda group: -position[id(group[0][-1])])
-    return [Bucket(*group, apart) for group in groups]
+    if room and (not groups or groups[-1][2].type != "cpu"):
+        groups.append(([], torch.float32, torch.device("cpu")))
+    sizes = [_offsets(members)[-1] for members, _, _ in groups]
+    if room:
+        sizes[-1] += room
+
+    kinds = defaultdict(list)
+    for i, (_, dtype, device) in enumerate(groups):
+        kinds[dtype, device].append(i)
+    buckets: dict[int, Bucket] = {}
+    for (dtype, device), places in kinds.items():
+        own = [sizes[i] for i in places]
+        pairs = map(sum, itertools.pairwise([0, *own]))
+        shift = {Spare.NONE: 0, Spare.TWO_BUCKETS: max(pairs), Spare.ALL: sum(own)}[spare]
+        shared = torch.zeros(sum(own) + shift, dtype=dtype, device=device) if shift else None
+        for i, start in zip(places, itertools.accumulate([0, *own]), strict=False):
+            if shared is None:
+                sums = mean = torch.zeros(sizes[i], dtype=dtype, device=device)
+            else:
+                sums, mean = (shared[at : at + sizes[i]] for at in (start + shift, start))
+            buckets[i] = Bucket(groups[i][0], sums, mean)
+            if 0 < shift < sum(own):
+                buckets[i].expect_overwriting()
+    return [buckets[i] for i in range(len(groups))]

@@ -44,7 +44,7 @@ class Gradients(Participant):
         self._reducer = Reducer(loop, self.parameters)
         self._sums = Sums(self.parameters, self._reducer)
         self._rounds = Rounds(loop, self.parameters, self._reducer, self._sums)
-        self._weights = SampleWeights(self._reducer, self._sums, self._rounds)
+        self._weights = SampleWeights(loop, self._reducer, self._sums, self._rounds)
         self._hooks = AutogradHooks(
             loop, self.parameters, self._reducer, self._sums, self._rounds, self._weights
         )
@@ -82,6 +82,10 @@ class Gradients(Participant):
     def weight(self) -> int:
         """The samples of which this replica has gradients in the open step."""
         return self._sums.weight
+
+    def first_with_samples(self) -> str | None:
+        """Of the members, as the step's last round has told all of them."""
+        return self._reducer.first_with_samples
 
     def untouched_averages(self) -> list[Tensor] | None:
         """After `before_vote`: flat tensors that are the same on all members, and hold all that is
@@ -138,11 +142,20 @@ class Gradients(Participant):
             if weights.batch is batch:
                 weights.batch = None
 
-    def flush(self) -> None:
-        """Ends a loader's loop with the average in `.grad`, also on a replica that had no batch."""
+    def flush(self) -> bool:
+        """Ends a loader's loop with the average in `.grad`, also on a replica that had no batch.
+        Returns false if a lost share has to be made up first: then `resume`, and go on."""
         self._enter_loader()
-        self._end_phase(needs_round=True)
+        if not self._reducer.incomplete:
+            self._end_phase(needs_round=True)
+        if self._reducer.incomplete:
+            return False
         self._weights.leave_loader()
+        return True
+
+    def resume(self, finished: int) -> None:
+        """That many buckets need none of the gradients that are going to be made up."""
+        self._rounds.resume(finished)
 
     def begin(self) -> None:
         layout = [(p.requires_grad, gradient_dtype(p), p.device) for p in self.parameters]
@@ -153,6 +166,7 @@ class Gradients(Participant):
             self._reducer.plan(self._cap_bytes)
             self._sums.forget_layout()
             self._hooks.install()
+        self._reducer.begin_step()
         self._clear()
 
     def before_vote(self) -> None:

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from stayline._gradients._buckets import UNUSED
+from stayline._gradients._buckets import UNUSED, State
 from stayline._gradients._reducer import Reducer
 from stayline._gradients._rounds import LoaderPhase, Rounds
 from stayline._gradients._shards import Shards
@@ -100,8 +100,8 @@ class AutogradHooks:
                 self.veto_if_interrupted()
                 output.register_hook(partial(self._pass_output, self._weights.batch is not None))
 
-    def show_placeholders(self) -> None:
-        self._sums.show_placeholders()
+    def show_placeholders(self, settled_too: bool = False) -> None:
+        self._sums.show_placeholders(settled_too)
         if self._sums.placeholders:
             self._add_early_hooks()
 
@@ -197,7 +197,7 @@ class AutogradHooks:
             elif not running.reached:
                 self._reach(running)
             slot = self._reducer.slot(index)
-            if slot.arrived and self._reducer.was_sent(slot):
+            if slot.arrived and slot.bucket.state is State.IN_FLIGHT:
                 raise BadArgumentError(
                     "a parameter got a second gradient in one backward pass, after its first had "
                     "been sent; checkpoint with use_reentrant=False"
@@ -239,7 +239,10 @@ class AutogradHooks:
         if any(p.grad is not None for p in self._parameters):
             self._weights.collect(sums.hide())
         rounds.average(in_backward=True)
-        if sums.factor != sums.open:
+        if self._reducer.incomplete:
+            self._weights.interrupt_batch()
+            self.show_placeholders(settled_too=True)
+        elif sums.factor != sums.open:
             self._add_early_hooks()
 
     def _is_for_a_batch(self, running: _Pass) -> bool:

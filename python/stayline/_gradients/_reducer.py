@@ -1,10 +1,15 @@
 """The collectives that average gradients, on behalf of Gradients, which says when.
 
-A round reduces every bucket, and ends with one small all-reduce that tells which parameters were
-used and which replicas took part. A parameter that was frozen when the step began has no place in
-those buckets. If it gets a gradient all the same, it is reduced by itself after them.
+A round reduces every bucket. With the last go flags that tell which parameters were used and which
+replicas took part. A parameter that was frozen when the step began has no place in those buckets.
+If it gets a gradient all the same, it is reduced by itself after them.
+
+The first round of a step that can be kept goes as contributions, from memory that is apart from
+the averages. If it loses a member it is incomplete: the buckets are then local again, or reduced
+for good, and further gradients are added before it is sent once more.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,19 +18,21 @@ from torch import Tensor
 
 from stayline import _core
 from stayline._gradients import _buckets
-from stayline._gradients._buckets import DENSE, UNUSED, Bucket, Slot
+from stayline._gradients._buckets import DENSE, Bucket, Slot, Spare, State
+from stayline._gradients._flags import Flags, room_for
 from stayline._step._loop import Loop
 from stayline._tensors._cuda import Writers
 from stayline._tensors._operands import all_reduce_of, buffer_of
 
 # How a member takes part in a round. Reductions ignore one without samples, which so reads as 0.
 _WAITING, _IN_BACKWARD = 1, 2
+_MOST_FLAGS = 16
 
 
 class Round(NamedTuple):
     """What all members know after a round."""
 
-    flags: bytearray
+    flags: bytes
     """The greatest of each over the members with samples."""
     counted: bool
     """This member is one of those."""
@@ -44,11 +51,18 @@ class Reducer:
         self._planned: set[int] = set()
         # How many of the buckets, from the first, this round has sent.
         self._sent = 0
-        self._works: list[tuple[Bucket, _core.Work | None]] = []
+        self._works: list[tuple[Bucket, _core.Work]] = []
         self._gpu: torch.device | None = None
+        self._contributes = False
+        # By their number, and by whether the last bucket is apart.
+        self._flags: dict[tuple[int, bool], Flags] = {}
         # The buckets of the last round, and the gradients that it left, by position.
         self.reduced: list[Bucket] = []
         self.published: dict[int, Tensor] = {}
+        self.first_with_samples: str | None = None
+        """The name of that member, in the last round."""
+        self.incomplete = False
+        """The round has lost a member, and goes on after `resume`."""
         self.inspect: Callable[[Tensor], None] | None = None
         self.launch_stream: torch.cuda.Stream | None = None
         """An idle one. If set, each bucket is launched before the backward pass goes on."""
@@ -59,24 +73,49 @@ class Reducer:
         """Lays out the parameters that require gradients now."""
         trained = {p: i for i, p in enumerate(self._parameters) if p.requires_grad}
         self._gpu = _buckets.gpu_of(self._parameters)
-        self._buckets = self._plan(list(trained), cap_bytes)
+        spare = Spare.NONE if self._loop.on_loss is _core.LossPolicy.RETRY else Spare.TWO_BUCKETS
+        self._buckets = _buckets.plan(
+            list(trained),
+            cap_bytes,
+            _buckets.accumulation_dtype,
+            self._gpu,
+            Spare.ALL if self._loop.keeps_steps else spare,
+            room_for(len(self._parameters) + _core.MAX_REPLICAS + _MOST_FLAGS),
+        )
         self.slots = {trained[s.parameter]: s for bucket in self._buckets for s in bucket.slots}
         self._planned = set(self.slots)
+        self._flags = {}
 
     def slot(self, index: int) -> Slot:
         if (slot := self.slots.get(index)) is None:
-            slot = self.slots[index] = self._plan([self._parameters[index]], 1)[0].slots[0]
+            alone = [self._parameters[index]]
+            [bucket] = _buckets.plan(alone, 1, _buckets.accumulation_dtype, self._gpu)
+            slot = self.slots[index] = bucket.slots[0]
         return slot
+
+    def begin_step(self) -> None:
+        self._set_contributing(self._loop.info.keepable)
 
     def reset(self) -> None:
         """Forgets all that was added or sent."""
         for slot in self.slots.values():
             slot.empty()
-        self.reduced = []
-        self._await_all()
+            slot.bucket.state = State.LOCAL
+        self.reduced, self.first_with_samples = [], None
+        self.resume(0)
 
-    def was_sent(self, slot: Slot) -> bool:
-        return slot.bucket in self._buckets[: self._sent]
+    def resume(self, finished: int) -> None:
+        """Begins a round, of which that many buckets have their averages already."""
+        self._sent, self._works, self.incomplete = 0, [], False
+        for i, bucket in enumerate(self._buckets):
+            bucket.awaited = len(bucket.slots)
+            bucket.state = State.REDUCED if i < finished else State.LOCAL
+
+    def reallocate(self) -> None:
+        """Leaves the published gradients to whoever still refers to them."""
+        for bucket in self.reduced:
+            bucket.reallocate(keep_sums=self._loop.keeps_steps)
+        self._flags = {}
 
     def send_ready(self, slot: Slot, weight: int) -> None:
         """`slot` has its last gradient of the round. Starts on the buckets that are now full."""
@@ -90,29 +129,34 @@ class Reducer:
 
     def average(self, weight: int, in_backward: bool, flags: bytes, sharded: bool) -> Round | None:
         """Ends a round, in which this replica's slots are sums over `weight` samples, and publishes
-        the averages. If it fails, they are zeros and the result is None."""
-        self.reduced = list(self._buckets)
-        for bucket in self._buckets[self._sent :]:
+        the averages. The result is None if it is `incomplete`, or has failed: then they are zeros.
+        """
+        for bucket in self._buckets[self._sent : -1]:
             self._launch(bucket, weight, blocking=True)
         count, assigned = len(self._parameters), self._loop.assigned
-        own = bytearray(count + len(assigned.members)) + flags
+        members = assigned.members
+        own = bytearray(count + len(members)) + flags
         for index, slot in self.slots.items():
             own[index] = slot.use
         own[count + assigned.rank] = _IN_BACKWARD if in_backward else _WAITING
-        found = self._greatest(own)
+        found = self._end_with_flags(own, weight)
+        if self.incomplete:
+            for slot in self.slots.values():
+                slot.arrived = False
+            return None
+        self._contributes, self.reduced = False, list(self._buckets)
         if found is not None and len(self._planned) < count:
             unplanned = (i for i in range(count) if found[i] and i not in self._planned)
             self.reduced += [self.slot(index).bucket for index in unplanned]
             for bucket in self.reduced[len(self._buckets) :]:
                 self._launch(bucket, weight, blocking=True)
-        if found is not None and self._works and not self._succeeded(None):
-            found = None
-        if found is None:
+        if found is None or (self._works and not self._succeeded()):
             self._publish_zeros(sharded)
             return None
         # A parameter that no replica has used gets no gradient, so that the optimizer leaves it.
         self._publish(found)
-        parts = found[count : count + len(assigned.members)]
+        parts = found[count : count + len(members)]
+        self.first_with_samples = next(itertools.compress(members, parts), None)
         return Round(
             found[count + len(parts) :],
             counted=parts[assigned.rank] > 0,
@@ -133,50 +177,58 @@ class Reducer:
         failed = self._loop.submit(operation).wait() or self._loop.core.error()
         return None if failed else received.tolist()
 
-    def _plan(self, parameters: list[Tensor], cap_bytes: int) -> list[Bucket]:
-        apart = self._loop.info.keepable
-        return _buckets.plan(parameters, cap_bytes, apart, _buckets.accumulation_dtype, self._gpu)
+    def _set_contributing(self, contributes: bool) -> None:
+        self._contributes = contributes
+        for bucket in self._buckets:
+            bucket.set_apart(contributes)
 
-    def _launch(self, bucket: Bucket, weight: int, blocking: bool) -> None:
+    def _end_with_flags(self, own: bytearray, weight: int) -> bytes | None:
+        """Sends the last bucket, waits for all, and returns the greatest of each flag."""
+        last = self._buckets[-1]
+        key = len(own), last.flat is not last.mean
+        if (flags := self._flags.get(key)) is None:
+            flags = self._flags[key] = Flags(len(own), *last.operands(room_for(len(own))))
+        flags.write(own)
+        self._launch(last, weight, blocking=True, operands=(flags.sent, flags.received))
+        return flags.greatest() if self._succeeded() else None
+
+    def _launch(
+        self,
+        bucket: Bucket,
+        weight: int,
+        blocking: bool,
+        operands: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
         """Every bucket leaves through here. With no weight, its contents are ignored."""
         self.writers.join()
         if weight:
             bucket.complete()
-            if self.inspect is not None:
+        if bucket.state is State.LOCAL:
+            bucket.state = State.IN_FLIGHT
+            if weight and self.inspect is not None:
                 self.inspect(bucket.flat)
-        operation = all_reduce_of(bucket.flat, _core.ReduceOp.AVG, bucket.mean)
+        flat, mean = operands or (bucket.flat, bucket.mean)
+        operation = all_reduce_of(flat, _core.ReduceOp.AVG, mean)
         operation.weight = weight
-        operation.blocking = blocking and bucket.flat.is_cpu
-        self._works.append((bucket, work := self._submit(operation)))
-        if self.launch_stream is not None and work is not None and bucket.flat.is_cuda:
+        operation.blocking = blocking and flat.is_cpu
+        work = (self._loop.contribute if self._contributes else self._loop.submit)(operation)
+        self._works.append((bucket, work))
+        if self.launch_stream is not None and flat.is_cuda:
             work.wait(stream=self.launch_stream.cuda_stream)
 
-    def _greatest(self, own: bytearray) -> bytearray | None:
-        """Also waits for the buckets."""
-        found = bytearray(own)
-        sent, received = (torch.frombuffer(part, dtype=torch.uint8) for part in (own, found))
-        operation = all_reduce_of(sent, _core.ReduceOp.MAX, received)
-        operation.blocking = True
-        return found if self._succeeded(self._submit(operation)) else None
-
-    def _submit(self, operation: _core.Operation) -> _core.Work | None:
-        if not self._loop.info.keepable:
-            return self._loop.submit(operation)
-        self._loop.touch()
-        self._loop.core.contribute(operation)
-        return None
-
-    def _succeeded(self, last: _core.Work | None) -> bool:
+    def _succeeded(self) -> bool:
         """Waits for what was sent. On a GPU it is enough that the current stream does, unless the
         step may yet have to be kept."""
         works, self._works = self._works, []
-        if last is None and all(work is None for _, work in works):
-            return self._loop.await_contributions()
-        errors = [None if last is None else last.wait()]
+        if self._contributes:
+            step = self._loop.await_contributions()
+            self.incomplete = step is not None and step.incomplete
+            return step is not None and not self.incomplete
+        errors = []
         for bucket, work in works:
             flat = bucket.flat
             stream = torch.cuda.current_stream(flat.device).cuda_stream if flat.is_cuda else None
-            errors.append(None if work is None else work.wait(stream=stream))
+            errors.append(work.wait(stream=stream))
         # A group that swallows errors shows them only in its status.
         return not any(errors) and self._loop.core.error() is None
 
@@ -190,16 +242,12 @@ class Reducer:
             bucket.mean.zero_()
         self._publish(uses)
 
-    def _publish(self, uses: bytearray) -> None:
+    def _publish(self, uses: bytes | bytearray) -> None:
+        """Any further round of the step is in place, where the averages are."""
         self.published = {}
         for index, slot in self.slots.items():
-            if uses[index] == UNUSED:
-                slot.empty()
-            elif (gradient := slot.publish(uses[index])) is not None:
+            slot.bucket.state = State.LOCAL
+            if (gradient := slot.publish(uses[index])) is not None:
                 self.published[index] = gradient
-        self._await_all()
-
-    def _await_all(self) -> None:
-        self._sent, self._works = 0, []
-        for bucket in self._buckets:
-            bucket.awaited = len(bucket.slots)
+        self._set_contributing(False)
+        self.resume(0)

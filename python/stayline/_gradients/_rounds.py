@@ -23,6 +23,7 @@ from stayline._step._loop import Loop
 from stayline.errors import BadArgumentError
 
 _RETRY = "the program makes its gradients in a new way, which the retry will allow for"
+_SEVERAL_PASSES = "a member is lost in the middle of a batch's several backward passes"
 
 
 class LoaderPhase(enum.IntEnum):
@@ -66,6 +67,12 @@ class Rounds:
         """The round that needs no notice is over."""
         self.edits = Edits()
         """What was done to the last averages before the Sums collected them."""
+        self.read_early = False
+        """The program has read what it took for the averages, in a batch whose round was
+        incomplete. It needs a further batch, in which it gets the real ones."""
+        self.added_late = False
+        """That batch went on with another backward pass."""
+        self._replays = False
         self._confers = self._thorough = False
         self._counted = self._has_part = self._has_settled = False
         self._trained: list[bool] = []
@@ -83,9 +90,21 @@ class Rounds:
 
     def average(self, in_backward: bool) -> None:
         """The slots have all of this replica's gradients."""
+        if self.averaged and self._replays:
+            self._loop.veto(_SEVERAL_PASSES)
+        elif self.read_early and not in_backward:
+            self._loop.veto("a member is lost, and the program has read incomplete gradients")
         if self.averaged:
             self._confer(self.edits, has_new=True)
         self._reduce(self._sums.weight, in_backward)
+
+    def resume(self, finished: int) -> None:
+        """Goes on with an incomplete round. The `finished` buckets hold the first backward pass of
+        every batch, and no later one can be added to them."""
+        self._replays = finished > 0
+        if self._replays and (self._several or self.added_late):
+            self._loop.veto(_SEVERAL_PASSES)
+        self._reducer.resume(finished)
 
     def end_phase(self) -> None:
         """Takes part in the rounds that others still need, and leaves all with one `.grad`."""
@@ -182,9 +201,17 @@ class Rounds:
             *(p is self.phase for p in LoaderPhase),
         ]
         result = self._reducer.average(weight, in_backward, bytes(flags), sums.gathered is not None)
+        if self._reducer.incomplete:
+            if self.phase is LoaderPhase.IN_LOADER:
+                return
+            self._loop.retry_plainly(
+                "a member is lost in a backward pass outside the loader's loop"
+            )
+            self._reducer.resume(0)
+            return self._reduce(weight, in_backward)
         self._has_settled |= sums.settled > 0
         sums.settled, sums.open = 0, sums.weight
-        self.averaged, self.edits = True, Edits()
+        self.averaged, self.edits, self.read_early = True, Edits(), False
         if result is not None:
             self._learn(result)
         sums.averages = Averages(self._reducer.published, self._thorough)

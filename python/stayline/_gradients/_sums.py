@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stayline._gradients import _edits
-from stayline._gradients._buckets import gradient_dtype
+from stayline._gradients._buckets import UNUSED, gradient_dtype
 from stayline._gradients._edits import Averages, Edits, Placeholder
 from stayline._gradients._gathered import GatheredParameters
 from stayline._gradients._reducer import Reducer
@@ -91,9 +91,10 @@ class Sums:
             if gradient is not None and parameter.grad is None:
                 parameter.grad = gradient
 
-    def show_placeholders(self) -> None:
+    def show_placeholders(self, settled_too: bool = False) -> None:
         for index, slot in self._reducer.slots.items():
-            if slot.is_open and slot.parameter.grad is None:
+            shown = slot.is_open or (settled_too and slot.use != UNUSED)
+            if shown and slot.parameter.grad is None:
                 if (placeholder := self._spare.get(index)) is None:
                     placeholder = self._spare[index] = Placeholder.of(
                         slot.parameter, gradient_dtype(slot.parameter), partial(self.read, index)
@@ -107,7 +108,8 @@ class Sums:
         self.averages = Averages(copies)
 
     def read(self, index: int) -> Tensor:
-        return self._reducer.slots[index].read(self.open or 1)
+        slot = self._reducer.slots[index]
+        return slot.read((self.open if slot.is_open else self.weight) or 1)
 
     def edits(self, found: list[Tensor | None], arrived: int | None = None) -> Edits:
         """What the program has done to make `.grad` as `found`."""
@@ -137,8 +139,7 @@ class Sums:
             taken = edits.assigned
         else:
             if edits.cleared or edits.assigned:
-                for bucket in self._reducer.reduced:
-                    bucket.reallocate()
+                self._reducer.reallocate()
             cleared = set(edits.cleared)
             taken = [i for i, g in enumerate(hidden) if g is not None and i not in cleared]
         for index in taken:

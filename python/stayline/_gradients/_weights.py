@@ -11,6 +11,7 @@ from torch import Tensor
 from stayline._gradients._reducer import Reducer
 from stayline._gradients._rounds import LoaderPhase, Rounds
 from stayline._gradients._sums import Sums
+from stayline._step._loop import Loop
 from stayline.errors import BadArgumentError
 
 AVERAGED_ALREADY = (
@@ -31,10 +32,14 @@ class Batch:
     # What the program has done to gradients that were not averaged yet.
     changed: bool = False
     replaced: bool = False
+    # It was to be the last, but its round has lost a member after that many passes, and its
+    # gradients are settled.
+    interrupted_at: int | None = None
 
 
 class SampleWeights:
-    def __init__(self, reducer: Reducer, sums: Sums, rounds: Rounds) -> None:
+    def __init__(self, loop: Loop, reducer: Reducer, sums: Sums, rounds: Rounds) -> None:
+        self._loop = loop
         self._reducer, self._sums, self._rounds = reducer, sums, rounds
         self.reset()
 
@@ -102,6 +107,10 @@ class SampleWeights:
         self.batch = Batch(last, held=not last or self._rounds.deferred)
         return self.batch
 
+    def interrupt_batch(self) -> None:
+        if (batch := self.batch) is not None:
+            batch.last, batch.held, batch.interrupted_at = False, True, batch.passes
+
     def starts_batch(self) -> bool:
         """`.grad` has the copies of the initial gradients, which no samples have a part in yet."""
         return self._sums.averages is not None and not self._rounds.averaged
@@ -110,9 +119,18 @@ class SampleWeights:
         self.skipped_batch |= not batch.passes
         if self._rounds.averaged or vetoed:
             return
+        if interrupted := batch.interrupted_at is not None:
+            shown = self._sums.placeholders.values()
+            self._rounds.read_early |= any(gradient.copy is not None for gradient in shown)
+            self._rounds.added_late |= batch.passes != batch.interrupted_at
         self.collect(self._sums.hide())
         # With one pass, the last batch makes the same change to the average of all.
-        if batch.changed and (batch.passes > 1 or batch.replaced):
+        unsound = batch.changed and (batch.passes > 1 or batch.replaced)
+        if (unsound or batch.replaced) and interrupted:
+            return self._loop.retry_plainly("a member is lost, and a batch edits its gradients")
+        if unsound and self._loop.info.balanced:
+            return self._loop.retry_plainly("a batch edits its gradients")
+        if unsound:
             raise BadArgumentError(_NOT_AVERAGED_YET)
         self._rounds.deferred |= batch.replaced and not batch.last
         self._sums.settle()

@@ -9,9 +9,10 @@ Before the vote the members tell each other whether they had samples, whether th
 and how their persistent buffers are laid out. If the layouts agree, those buffers are broadcast as
 they lie. All else travels with its description, and only if it has changed.
 
-Models with no persistent buffers stop this exchange if their first step changes nothing. A member
-that changes something later cannot begin it alone, for the others are at the vote. So it vetoes
-the step, and the retry of a vetoed step has the exchange on all.
+This exchange stops if the first step changes nothing but the values in persistent buffers. Those
+are then broadcast without it, for the gradients' round has told who had samples. A member that
+changes something else later cannot begin the exchange alone, for the others are at the vote. So it
+vetoes the step, and the retry of a vetoed step has the exchange on all.
 """
 
 import logging
@@ -42,10 +43,17 @@ _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked", "
 
 
 class Buffers(Participant):
-    def __init__(self, loop: Loop, registry: Registry, has_samples: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        registry: Registry,
+        has_samples: Callable[[], bool],
+        first_with_samples: Callable[[], str | None],
+    ) -> None:
         self._loop = loop
         self._registry = registry
         self._has_samples = has_samples
+        self._first_with_samples = first_with_samples
         self._added: list[nn.Module] = []
         # Whether the next step has the exchange, and whether any has needed it. Both heal.
         self.exchanging = True
@@ -63,7 +71,8 @@ class Buffers(Participant):
         self._own: Changes = {}
         self._theirs: Changes = {}
         self._needed_now = False
-        self._layout: tuple[object, int] = (None, 0)
+        # Of the persistent buffers, at the last exchange or else at the first step.
+        self._layout: list[object] | None = None
         self.follow([])
 
     def add(self, root: nn.Module) -> None:
@@ -123,12 +132,26 @@ class Buffers(Participant):
         keys = self._shared_among(self._changed)
         own = self._snapshot.describe(keys) if keys else {}
         rebound = any(i in self._broadcast for i in self._changed)
-        if len(self._loop.info.members) == 1:
-            self._needed_now = bool(own)
-        elif self._has_persistent or self.exchanging or self._all_saw_veto():
-            self._exchange(own, self._present_persistent() if rebound else self._persistent_places)
+        places = self._present_persistent() if rebound else self._persistent_places
+        layout: list[object] = [(i, key, t.dtype, t.is_cuda, *t.shape) for i, key, t in places]
+        if self._layout is None:
+            self._layout = layout
+        rebound |= layout != self._layout
+        info = self._loop.info
+        if len(info.members) == 1:
+            self._layout, self._needed_now = layout, bool(own) or rebound
+        elif self.exchanging or self._all_saw_veto():
+            self._layout = layout
+            self._exchange(own, [tensor for _, _, tensor in places], rebound)
         elif own or rebound:
             self._loop.veto("a module has begun to change in the steps; the retry shares that")
+        elif places:
+            first = self._first_with_samples()
+            root = info.contributors[0] if first is None else info.members.index(first)
+            self._broadcast_as_they_lie(self._persistent, root)
+
+    def has_changed_state(self) -> bool:
+        return bool(self._changes() or (self._before is not None and self._before.altered()))
 
     def end(self, committed: bool) -> None:
         if self._loop.local:
@@ -142,8 +165,7 @@ class Buffers(Participant):
                 all_attributes=self._loop.activity.touched or self._loop.reason is not None
             )
         if committed or self._loop.reason is not None:
-            vetoed = "vetoed" in str(self._loop.reason)
-            self._saw_veto = self._loop.info.members if vetoed else []
+            self._saw_veto = self._loop.info.members if self._loop.was_vetoed else []
         self._reset()
 
     def begin_read_only(self) -> None:
@@ -173,7 +195,6 @@ class Buffers(Participant):
                 places = self._persistent_places if self._is_broadcast(i, key) else self._watched
                 places.append((i, key, tensor))
         self._persistent = [tensor for _, _, tensor in self._persistent_places]
-        self._has_persistent = bool(self._persistent) or any(self._all_persistent({}).values())
         self._watch.follow(tensor for _, _, tensor in self._watched)
 
     def _is_broadcast(self, i: int, key: str) -> bool:
@@ -218,14 +239,9 @@ class Buffers(Participant):
         info = self._loop.info
         return info.members == self._saw_veto and len(info.contributors) == len(info.members)
 
-    def _exchange(self, own: Changes, places: list[tuple[int, str, Tensor]]) -> None:
-        info = self._loop.info
-        shapes = [
-            (i, key, tensor.dtype, tensor.is_cuda, *tensor.shape) for i, key, tensor in places
-        ]
-        if shapes != self._layout[0]:
-            self._layout = shapes, zlib.crc32(repr(shapes).encode())
-        summary = torch.tensor([self._has_samples(), bool(own), self._layout[1]], device="cpu")
+    def _exchange(self, own: Changes, persistent: list[Tensor], rebound: bool) -> None:
+        info, layout = self._loop.info, zlib.crc32(repr(self._layout).encode())
+        summary = torch.tensor([self._has_samples(), bool(own), rebound, layout], device="cpu")
         summaries = summary.new_empty(len(info.members), len(summary))
         gather = _core.Operation(
             _core.Kind.all_gather, buffer_of(summary), outputs=[buffer_of(summaries)]
@@ -233,16 +249,16 @@ class Buffers(Participant):
         gather.blocking = True
         if not self._succeeds(gather):
             return
-        has_samples, has_changes, layouts = zip(*summaries.tolist(), strict=True)
+        has_samples, has_changes, have_rebound, layouts = zip(*summaries.tolist(), strict=True)
         root = min(info.contributors, key=lambda r: (-has_samples[r], -has_changes[r]))
         alike = len(set(layouts)) == 1
-        self._needed_now = any(has_changes) or not alike
+        self._needed_now = any(has_changes) or any(have_rebound) or not alike
         if not alike:
-            persistent = self._snapshot.describe(self._all_persistent(self._changed))
-            for name, entries in persistent.items():
+            described = self._snapshot.describe(self._all_persistent(self._changed))
+            for name, entries in described.items():
                 own.setdefault(name, {}).update(entries)
-        elif places:
-            self._broadcast_as_they_lie([tensor for _, _, tensor in places], root)
+        elif persistent:
+            self._broadcast_as_they_lie(persistent, root)
         theirs = self._send(own, root) if has_changes[root] or not alike else {}
         if root != info.rank:
             self._own, self._theirs = own, theirs

@@ -49,6 +49,13 @@ class Piece:
         own = [] if self.name == OWN else self.flatten().leaves
         twins = {leaf.spec.name: leaf for leaf in own}
         specs = _tree.specs_in(metadata)
+        # What an interrupted heal has filled in part is filled further.
+        wanted = {spec.name: spec for spec in specs}
+        twins |= {
+            leaf.spec.name: leaf
+            for leaf in self._incoming
+            if wanted.get(leaf.spec.name) == leaf.spec
+        }
         places = self.registry.places()
         self._incoming = [
             _tree.Leaf.to_fill(spec, twins.get(spec.name), places.device_for(spec))

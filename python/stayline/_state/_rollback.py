@@ -84,18 +84,27 @@ def _restored(old: _tree.Leaf, record: Tensor | int | None) -> Tensor:
 
 
 class Rollback(Participant):
-    def __init__(self, loop: Loop, pieces: Callable[[], Iterable[Piece]]) -> None:
+    def __init__(
+        self, loop: Loop, pieces: Callable[[], Iterable[Piece]], parts: list[object]
+    ) -> None:
         self._loop = loop
+        self._parts = parts
         self._pieces = pieces
         self._mementos: dict[str, Memento] = {}
+        self._failed = False
 
     def end(self, committed: bool) -> None:
+        self._failed = not committed
         if self._loop.reason is not None:
             # Replicas that train by themselves send a failed sync again at once.
             with_buffers = not self._loop.local
             self._mementos = {piece.name: Memento(piece, with_buffers) for piece in self._pieces()}
 
     def before_start(self) -> None:
+        for part in self._parts if self._failed else ():
+            # It remembers `unscale_` until `update`, which a failed step does not get to.
+            if isinstance(part, torch.amp.GradScaler) and part.is_enabled():
+                part._per_optimizer_states.clear()
         for name, memento in self._mementos.items():
             if memento.undo():
                 logging.getLogger("stayline").info("undid what a failed step did to %r", name)

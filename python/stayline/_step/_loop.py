@@ -37,6 +37,10 @@ class Participant:
     def end(self, committed: bool) -> None:
         """Follows every `begin`."""
 
+    def has_changed_state(self) -> bool:
+        """Whether the open step has changed something that `end` would undo."""
+        return False
+
     def begin_read_only(self) -> None:
         """As `begin`, for a step that is to change no state."""
 
@@ -44,12 +48,13 @@ class Participant:
         """Follows every `begin_read_only`."""
 
 
-_loops: "weakref.WeakSet[Loop]" = weakref.WeakSet()
+_loops: "weakref.WeakKeyDictionary[Loop, None]" = weakref.WeakKeyDictionary()
 
 
 def vote_is_coming() -> bool:
     """Some step is open, and will fail if an operation does that a stream now waits for."""
-    return any(loop.phase is Phase.OPEN and not loop.healing for loop in _loops)
+    loops = filter(None, (reference() for reference in _loops.keyrefs()))  # A copy, for threads.
+    return any(loop.phase is Phase.OPEN and not loop.healing for loop in loops)
 
 
 class Loop:
@@ -70,8 +75,14 @@ class Loop:
         self.batches = 0
         # Counts the steps that this process has begun, whatever came of them.
         self.serial = 0
-        # Why the last vote failed.
+        # Why the last vote failed, and whether all who counted it have seen a veto.
         self.reason: StaylineError | None = None
+        self.was_vetoed = False
+        # What the members have added to the tally of the last step, if that has committed.
+        self.tally: list[int] = []
+        # The option keep_steps is on. Then `on_loss` has no effect.
+        self.keeps_steps = self.info.keepable
+        self.on_loss = _core.LossPolicy.RETRY
         # The state is as the start of a training step has found it, and so may be saved.
         self.whole = False
         # A step is to be opened as soon as one is needed.
@@ -94,7 +105,9 @@ class Loop:
         self._before_first_step: Callable[[], None] | None = before_first_step
         self._failures_in_a_row = 0
         self._disagreements = 0
-        _loops.add(self)
+        # The serial of a step that is retried plainly on suspicion, and the policy that it had.
+        self._suspended: tuple[int, _core.LossPolicy] | None = None
+        _loops[self] = None
 
     @property
     def is_open(self) -> bool:
@@ -130,6 +143,13 @@ class Loop:
 
     def train_locally(self) -> None:
         self.local = True
+        # With any slack, none is left out for being late, and so loses the work since a sync.
+        self.core.set_slack(1e-3)
+
+    def set_loss_policy(self, policy: _core.LossPolicy) -> None:
+        """For the steps that have yet to start."""
+        self.on_loss = policy
+        self.core.set_loss_policy(policy)
 
     def arm(self) -> None:
         self.armed = True
@@ -231,11 +251,18 @@ class Loop:
         if by_user:
             self.require_open("a collective")
             self.activity.communicated = True
+            # Such a program works only while all members have the same number of batches.
+            if self.activity.among_samples:
+                self.set_loss_policy(_core.LossPolicy.RETRY)
         self.activity.touched = True
         work = self.core.submit(operation)
         if by_user:
             self.activity.operations.append(work)
         return work
+
+    def contribute(self, operation: _core.Operation) -> _core.Work:
+        self.activity.touched = True
+        return self.core.contribute(operation)
 
     @contextlib.contextmanager
     def only_numbers(self) -> Iterator[None]:
@@ -248,11 +275,31 @@ class Loop:
         for work in self.activity.operations:
             work.wait()
 
-    def await_contributions(self) -> bool:
-        """Returns whether they are in."""
+    def await_contributions(self) -> _core.StepInfo | None:
+        """The step as it is then, unless it has failed."""
         info = self.core.await_contributions()
         self.info = info or self.info
-        return info is not None
+        return info
+
+    def make_up(self, sampler: _core.Sampler, may_replay: bool) -> _core.SampleShare:
+        """For a step that is incomplete. The share is empty if the step has failed."""
+        whole = not any(participant.has_changed_state() for participant in self.participants)
+        with self.loading():
+            share = sampler.make_up(may_replay, whole)
+        self.info = self.core.step()
+        return share
+
+    def retry_plainly(self, reason: str) -> None:
+        """For a program that cannot take the further batches which a share has been cut into."""
+        self.set_loss_policy(_core.LossPolicy.RETRY)
+        self.veto(f"{reason}; from now on shares are even, and a step that loses one is retried")
+
+    def suspect_further_batches(self) -> None:
+        """The program has raised among its batches. If the share was cut up or added to, and the
+        plain retry commits, that was the cause, and steps stay plain."""
+        if self.info.balanced or len(self.info.members) < len(self.assigned.members):
+            self._suspended = self.serial, self.on_loss
+            self.set_loss_policy(_core.LossPolicy.RETRY)
 
     def veto(self, reason: str, lasting: bool = False) -> None:
         self.require_open("a veto")
@@ -369,14 +416,18 @@ class Loop:
         self._enter(Phase.VOTING)
         committed = False
         try:
-            self.reason, contributors = self.core.commit()
+            self.reason, self.was_vetoed, contributors, self.tally = self.core.commit()
             committed = self.reason is None
             if self.info.trial is None:
                 self._failures_in_a_row = 0 if committed else self._failures_in_a_row + 1
+            if self._suspended is not None and self._suspended[0] < self.serial:
+                (_, policy), self._suspended = self._suspended, None
+                if not committed:
+                    self.set_loss_policy(policy)
             if committed and not self.info.read_only:
                 self.whole = False
                 self.failure.end_of_step(self.number)
-                self.number += 1
+                self.number = self.info.number + 1
                 self.batches += contributors
         finally:
             if self.phase is Phase.VOTING:

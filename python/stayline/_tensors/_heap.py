@@ -75,15 +75,15 @@ def _subclasses(roots: list[type]) -> set[type]:
     return found
 
 
-def _young_classes() -> set[type]:
-    """With their bases."""
-    kinds = set(map(type, itertools.chain.from_iterable(map(gc.get_objects, [0, 1]))))
+def _classes(generations: list[int | None]) -> set[type]:
+    """Those of the objects there, with their bases. After a warm start that leaves out nearly all
+    of PyTorch's, whose pages a search would have to copy from the fork server's."""
+    kinds = set(map(type, itertools.chain.from_iterable(map(gc.get_objects, generations))))
     return {base for kind in kinds for base in kind.__mro__}
 
 
 def _search(generations: list[int | None]) -> list[Any]:
-    kinds = _subclasses([object]) if None in generations else _young_classes()
-    steppers = [kind for kind in kinds if callable(vars(kind).get("step"))]
+    steppers = [kind for kind in _classes(generations) if callable(vars(kind).get("step"))]
     found = _instances(_subclasses([nn.Module, *steppers]), generations)
     return [thing for thing in found if type(getattr(thing, "__dict__", None)) is dict]
 

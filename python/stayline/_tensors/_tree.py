@@ -79,7 +79,7 @@ class Leaf:
         tensor = torch.empty_permuted(
             spec.shape,
             spec.order,
-            dtype=getattr(torch, spec.dtype),
+            dtype=dtype_named(spec.dtype),
             device=device if twin is None else twin.tensor.device,
         )
         return Leaf(spec, tensor, Leaf.of(spec.name, tensor, spec.copied).memory, in_place=True)
@@ -166,9 +166,15 @@ def specs_in(text: str) -> list[Spec]:
     return [Spec(*fields) for fields in _parse(text)["tensors"]]
 
 
-def assemble(text: str, tensors: Sequence[Tensor]) -> Any:
-    """The value that `text` was made from, around these tensors."""
-    builders = _BUILDERS | {"tensor": tensors.__getitem__}
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise CorruptError(f"PyTorch {torch.__version__} has no dtype {name!r}")
+    return dtype
+
+
+def assemble(text: str, tensors: Sequence[object], **own_builders: Callable[[Any], object]) -> Any:
+    """The value that `text` was made from, around these tensors or whatever stands for them."""
+    builders = BUILDERS | {"tensor": tensors.__getitem__} | own_builders
 
     def decode(node: Any) -> Any:
         if isinstance(node, list):
@@ -205,7 +211,7 @@ def _sparse(indices: Tensor, values: Tensor, shape: list[int], coalesced: bool) 
     )
 
 
-_BUILDERS: dict[str, Callable[[Any], object]] = {
+BUILDERS: dict[str, Callable[[Any], object]] = {
     **_SEQUENCES,
     "dict": dict,
     "OrderedDict": OrderedDict,
@@ -215,7 +221,7 @@ _BUILDERS: dict[str, Callable[[Any], object]] = {
     "deque": lambda parts: deque(*parts),
     "bytes": base64.b64decode,
     "complex": lambda parts: complex(*parts),
-    "dtype": lambda name: getattr(torch, name),
+    "dtype": dtype_named,
     "device": torch.device,
     "numpy": lambda parts: _array(*parts),
     "dtensor": lambda parts: _dtensors.put_together(*parts),

@@ -5,9 +5,6 @@
 // go to lines that are already in the writer's cache and in no other. With a fixed buffer for each
 // direction, each write would first have to take its lines back from the reader, which costs a
 // third more between neighbouring cores and five times as much between distant ones.
-//
-// No wake-up is lost: a sleeper sets `asleep` and then looks at the counters, its peer moves a
-// counter and then looks at `asleep`, and all of these accesses are sequentially consistent.
 
 #include "backends/host/memory_channel.h"
 
@@ -19,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/ring_end.h"
 #include "base/status.h"
 #include "device/copy.h"
 
@@ -30,14 +28,11 @@ constexpr uint32_t kBlocks = 8;
 // reads. So the other always has two, and traffic in one direction keeps flowing.
 constexpr uint64_t kMostBlocksHeld = 6;
 
-// What one side tells the other. Processors fetch cache lines in pairs, hence the spacing.
+// What one side tells the other.
 struct Signals {
-  alignas(128) std::atomic<uint64_t> written;  // Bytes ever put into this side's ring.
-  alignas(128) std::atomic<uint64_t> read;     // Bytes ever taken from the other side's.
+  RingEnd ring;
   std::atomic<uint64_t> blocks_read;
   std::atomic<uint32_t> blocks_given_back;  // A bit for each, which the other side clears.
-  alignas(
-      128) std::atomic<uint32_t> asleep;  // This side wants to be woken when any of these moves.
 };
 
 struct Record {
@@ -94,7 +89,7 @@ class MemoryChannel final : public Channel {
       }
       if (!rest.empty()) break;
     }
-    if (total > 0) Publish(mine_.written, written_);
+    if (total > 0) PublishWritten();
     return total;
   }
 
@@ -117,19 +112,19 @@ class MemoryChannel final : public Channel {
     unread_ = unread_.subspan(size);
     if (!unread_.empty()) return;
     if (open_block_ != kBlocks) KeepOrGiveBack(open_block_);
-    Publish(mine_.read, read_);
+    if (mine_.ring.PublishRead(read_, theirs_.ring)) WakePeer();
   }
 
   const absl::Status& read_error() const override { return error_; }
   const absl::Status& write_error() const override { return error_; }
 
   pollfd BeginSleep(bool /*to_read*/, bool /*to_write*/) override {
-    mine_.asleep = 1;
+    mine_.ring.BeginSleep();
     return {.fd = socket_.fd(), .events = POLLIN};
   }
 
   void EndSleep(short events) override {
-    mine_.asleep = 0;
+    mine_.ring.EndSleep();
     if (events == 0) return;
     std::array<std::byte, 64> bells;
     error_.Update(socket_.TryReceive(bells).status());
@@ -153,7 +148,7 @@ class MemoryChannel final : public Channel {
     const auto [begin, end] = layout_.Place(record, written_);
     // The peer's counter lies in its cache, so it is looked at only when the last look does not
     // suffice.
-    if (end > peer_read_ + layout_.ring_bytes) peer_read_ = theirs_.read;
+    if (end > peer_read_ + layout_.ring_bytes) peer_read_ = theirs_.ring.read();
     if (end > peer_read_ + layout_.ring_bytes) return 0;
 
     std::memcpy(At(layout_.Ring(side_, written_)), &record, sizeof(record));
@@ -163,7 +158,7 @@ class MemoryChannel final : public Channel {
     if (!in_ring) {
       free_blocks_.pop_back();
       ++blocks_written_;
-      Publish(mine_.written, written_);  // The peer can start on it while the next is written.
+      PublishWritten();  // The peer can start on it while the next is written.
     }
     return record.size;
   }
@@ -171,7 +166,7 @@ class MemoryChannel final : public Channel {
   // Returns whether there are unread bytes.
   bool OpenRecord() {
     if (!unread_.empty()) return true;
-    if (read_ == peer_written_) peer_written_ = theirs_.written;
+    if (read_ == peer_written_) peer_written_ = theirs_.ring.written();
     if (read_ == peer_written_) return false;
     Record record;
     std::memcpy(&record, At(layout_.Ring(1 - side_, read_)), sizeof(record));
@@ -211,9 +206,11 @@ class MemoryChannel final : public Channel {
     }
   }
 
-  void Publish(std::atomic<uint64_t>& counter, uint64_t value) {
-    counter = value;
-    if (theirs_.asleep == 0 || theirs_.asleep.exchange(0) == 0) return;
+  void PublishWritten() {
+    if (mine_.ring.PublishWritten(written_, theirs_.ring)) WakePeer();
+  }
+
+  void WakePeer() {
     // If the socket is full the peer has been woken, and if it is closed there is nobody to wake.
     const char bell = 0;
     const Bytes piece = BytesOf(bell);

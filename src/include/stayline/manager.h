@@ -3,9 +3,10 @@
 //   for (;;) {  // Error handling left out.
 //     StepInfo step = *manager->StartStep();
 //     if (step.number >= total_steps) break;
-//     SumGradients(sampler->Share(step), grads);
-//     manager->AllReduce(Buffer::Of(grads));
-//     if (manager->Commit()->committed) Apply(grads);
+//     Zero(sums);
+//     sampler->ForEachBatch(step, [&](auto indices) { AddGradients(indices, sums); },
+//                           [&] { manager->Contribute(Buffer::Of(sums), Buffer::Of(mean)); });
+//     if (manager->Commit()->committed) Apply(mean);
 //   }
 //   manager->Finish();
 
@@ -16,8 +17,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -104,6 +107,7 @@ struct ManagerOptions {
   // Ends this process with status 1 if the Manager still lives this long after the replica has lost
   // a shard, as when it waits for that in a collective of its own; or if the process does after its
   // GPU has hung. Time spent saving does not count. Default: $STAYLINE_WATCHDOG, else 30 seconds.
+  // Unless this is infinite, it also ends a replica that stays late for its whole `timeout`.
   std::optional<absl::Duration> watchdog = {};
   // Ends the replica at once, as if it had died. Create, and every call that is waiting or comes
   // later, fails with kAborted; an open step does not commit here.
@@ -133,6 +137,22 @@ struct SampleHooks {
   std::optional<int64_t> max_skipped = {};
 };
 
+// What the members that are left of a step tell each other, before they make up a share.
+struct Survivors {
+  struct Member {
+    ReplicaName name;
+    bool has_samples = false;  // By ReportSamples.
+    std::vector<int64_t> note;
+  };
+
+  std::vector<Member> members;
+  // The first contributions, this many, have been averaged with the lost members' parts in them.
+  // Their inputs are gone, and must not be written to.
+  size_t finished = 0;
+  // So have some on this shard or another. The lost work must then be repeated exactly as it was.
+  bool partly_averaged = false;
+};
+
 // What Manager::AllReduce divides the contributors' sum by.
 enum class Average : uint8_t {
   kOverSamples,       // Each buffer holds a sum over its replica's samples.
@@ -141,9 +161,9 @@ enum class Average : uint8_t {
 };
 
 // One replica's place in a job. A single training thread registers state and calls StartStep,
-// StartReadOnlyStep, Contribute, AwaitContributions, RequireEqual, Commit, AwaitChange, SetSlack,
-// Abandon, StopJob and Finish. The other methods may be called from any thread. Subclassing outside
-// Stayline is not supported.
+// StartReadOnlyStep, SetLossPolicy, Contribute, AwaitContributions, MakeUp, RequireEqual,
+// AddToTally, Commit, AwaitChange, SetSlack, Abandon, StopJob and Finish. The other methods may be
+// called from any thread. Subclassing outside Stayline is not supported.
 //
 // Each shard of a replica has a Manager. Their training threads make the same calls, and get the
 // same answers; operations run among the shards of one number. Once a shard is lost, the replica is
@@ -174,6 +194,10 @@ class Manager {
 
   // For a sampler of one's own, which must then follow StepInfo::trial and StepInfo::skipped.
   virtual absl::Status RegisterSamples(SampleHooks hooks) = 0;
+
+  // Adds `count` numbers to the tally, and returns the place of the first. Small sums that are
+  // needed only once a step has committed go there: they ride in the vote, and cost no collective.
+  virtual absl::StatusOr<size_t> ExtendTally(size_t count) = 0;
 
   // As ManagerOptions::initial_step, for state that is loaded between Create and the first step.
   virtual absl::Status SetInitialStep(Step step) = 0;
@@ -222,16 +246,35 @@ class Manager {
   // was a blocking one, whose caller has seen the refusal, Commit returns that too.
   virtual Work Submit(Operation operation) = 0;
 
-  // As AllReduce, and as Submit of an all-reduce, but with keep_steps these are done again if a
-  // member is lost. Then the output must be apart from the input. Leave both alone until
-  // AwaitContributions or Commit has returned.
+  // Holds from the next step on, and for an open one that has issued nothing and was to be retried.
+  // The default is kRetry, and Sampler::ForEachBatch sets kMakeUp, with which shares also follow
+  // the members' speeds. With keep_steps it is always kHandBack.
+  virtual void SetLossPolicy(LossPolicy policy) = 0;
+
+  // As AllReduce, and as Submit of an all-reduce, but these can be done again if a member is lost.
+  // Leave the buffers alone, and keep their streams, until AwaitContributions or Commit has
+  // returned.
+  //
+  // An output may overlap the inputs of earlier contributions, and is then written once those have
+  // finished. If it is its own input, which keep_steps refuses, a loss that is noticed after this
+  // call costs a retry. The Work says only how the first attempt went, if that has begun.
   virtual void Contribute(Buffer input, Buffer output, Average average = Average::kOverSamples) = 0;
-  virtual void Contribute(Operation all_reduce) = 0;
+  virtual Work Contribute(Operation all_reduce) = 0;
 
   // For a program that reads those outputs before it commits. Returns the step as it is now: if it
   // was kept it has fewer members, whose new ranks hold for all later operations. After an error
-  // the outputs are undefined; go on to Commit.
+  // the outputs are undefined; go on to Commit. So they are if the step is `incomplete`.
   virtual absl::StatusOr<StepInfo> AwaitContributions() = 0;
+
+  // For a sampler, in a step that is `incomplete`. Exchanges each survivor's `note` of the work
+  // that it has, and calls `divide`, which must decide alike on all. On OK compute what that has
+  // given this replica, report the samples in all, and make all the contributions again. After an
+  // error, as from `divide`, go on to Commit.
+  //
+  // What has ended the others may be in their samples, so a last survivor first saves the state.
+  // If that is not `whole`, as the start of the step has found it, the step is retried instead.
+  virtual absl::Status MakeUp(const std::vector<int64_t>& note, bool whole,
+                              const std::function<absl::Status(const Survivors&)>& divide) = 0;
 
   // Vetoes the open step: it commits nowhere. The step's other operations may then be skipped.
   // With a Sampler, a second failure of the step starts a search for the sample or the replica that
@@ -246,6 +289,9 @@ class Manager {
   // Says that the open step's update depends on `value`, such as a learning rate. Members whose
   // values differ are treated as if their state did. All must give the same names.
   virtual void RequireEqual(const std::string& name, std::string value) = 0;
+
+  // Adds `values` to the open step's tally, from `place` on. The shards' are added up too.
+  virtual void AddToTally(size_t place, std::span<const int64_t> values) = 0;
 
   // Not OK once the open step is known to have failed. Long computations may poll it and go
   // straight to Commit. Shards may find out at different times.

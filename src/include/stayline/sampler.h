@@ -4,8 +4,10 @@
 #define STAYLINE_SAMPLER_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -57,6 +59,19 @@ struct SampleShare {
   // Where bad samples have been left out: their positions among `indices` and themselves, in rising
   // order. Fixed batches are cut as if they were there.
   std::vector<int64_t> gaps = {};
+  // The sizes of the batches in which to compute `indices`, one after another. A replica that has
+  // more than an even share, being fast or making up for another, gets several.
+  std::vector<int64_t> batches = {};
+  // From MakeUp: as in Survivors.
+  size_t finished = 0;
+};
+
+struct BatchLimits {
+  // Following speed and making up give no member fewer samples, unless an even share is smaller.
+  // The same on all replicas.
+  int64_t least = 1;
+  // No batch has more samples, unless this is 0.
+  int64_t most = 0;
 };
 
 // The position in the data is replicated state: it heals, and every training step that commits
@@ -73,6 +88,22 @@ class Sampler {
 
   // This replica's samples for the open step. Reports their number to the Manager.
   virtual SampleShare Share(const StepInfo& step) = 0;
+
+  // Takes this replica through its part of the open step, in place of Share. It calls `compute` for
+  // each batch, which adds to some sums, and then `contribute`, which gives those to
+  // Manager::Contribute. If a member is lost it calls both again, for a part of that one's share.
+  // Returns as Manager::AwaitContributions does.
+  virtual absl::StatusOr<StepInfo> ForEachBatch(
+      const StepInfo& step, const std::function<void(std::span<const int64_t> indices)>& compute,
+      const std::function<void()>& contribute) = 0;
+
+  // For a loop that cannot use ForEachBatch: this replica's further samples in a step that is
+  // `incomplete`, with the rules of Manager::MakeUp. `may_replay` says that any member would get
+  // the same gradient from a given batch, random numbers included.
+  virtual absl::StatusOr<SampleShare> MakeUp(bool may_replay, bool whole) = 0;
+
+  // Has no effect with a `fixed_batch`.
+  virtual void LimitBatches(const BatchLimits& limits) = 0;
 
   // What Share will give `ahead` steps after `step`, which is open, if nobody fails, joins or
   // leaves till then. For loading samples before they are needed.

@@ -28,6 +28,13 @@ struct SampleRange {
   friend bool operator==(const SampleRange&, const SampleRange&) = default;
 };
 
+// What becomes of a training step that loses a member while it computes or contributes.
+enum class LossPolicy : uint8_t {
+  kRetry,     // The others take the step again.
+  kHandBack,  // They finish it with their own shares, and the lost one goes back to the sampler.
+  kMakeUp,    // They keep what they have computed, and split the lost share.
+};
+
 struct StepInfo {
   // Training steps committed so far. It jumps when the replica heals, so schedules and the end of
   // the loop should follow it rather than a counter of their own.
@@ -38,8 +45,8 @@ struct StepInfo {
   // This replica's position in `members`.
   Rank rank = {};
   // The members that share this step's work, in rising order. A joiner sits out its first step, so
-  // that the others can compute while it heals; it still runs the collectives and applies the
-  // result.
+  // that the others can compute while it heals, unless waiting for it is quicker; it still runs the
+  // collectives and applies the result.
   std::vector<Rank> contributors = {};
   // Whether `rank` is among `contributors`.
   bool contributes = false;
@@ -48,6 +55,7 @@ struct StepInfo {
   // This replica's state was replaced by its peers', or by a checkpoint, just now.
   bool healed = false;
   // True on one up-to-date member, which may log and save for all. It stays so while it is there.
+  // While it is left out for being late, it is true on none.
   bool is_leader = false;
   bool read_only = false;
   // Which process of its replica this is. All else here is the same on every shard of a replica.
@@ -55,13 +63,17 @@ struct StepInfo {
   int shard_count = 1;
   // `healed`, and by a checkpoint that this replica has read itself.
   bool resumed = false;
-  // ManagerOptions::keep_steps is on, and this is no read-only step.
+  // This is a training step, and its LossPolicy is not kRetry.
   bool keepable = false;
   // Set if the step keeps failing, and this is a trial to find out why: its one contributor takes
   // these samples, and it will not commit. The Sampler sees to this and to the next.
   std::optional<SampleRange> trial = {};
   // Single samples that have been found to be bad, and are to be left out from this step on.
   std::vector<SampleRange> skipped = {};
+  // How fast each of `contributors` is, in any unit. Empty if they are alike.
+  std::vector<int> speeds = {};
+  // From AwaitContributions: a member is lost, and its share has yet to be made up.
+  bool incomplete = false;
 };
 
 struct Contribution {
@@ -76,10 +88,14 @@ struct StepOutcome {
   bool committed = false;
   // Why not, otherwise.
   absl::Status reason = {};
+  // The vote was counted, and a member's veto was in it.
+  bool vetoed = false;
   // The members whose samples are in a committed step, and how many those are in all. The ranks
   // are those that StartStep gave.
   std::vector<Contribution> contributors = {};
   int64_t samples = 0;
+  // Of a committed step: the sums of what all members have given to Manager::AddToTally.
+  std::vector<int64_t> tally = {};
 };
 
 }  // namespace stayline

@@ -7,6 +7,7 @@
 
 #include "backends/nccl/library.h"
 #include "base/pacer.h"
+#include "base/shared_memory.h"
 #include "base/spinner.h"
 #include "base/status.h"
 #include "wrappers/backends.h"
@@ -74,6 +75,32 @@ absl::StatusOr<host::PeerSockets> ReceiveLinks(const net::Socket& parent, const 
 }
 
 }  // namespace
+
+absl::StatusOr<std::byte*> Mappings::BaseOf(const wire::baby::Region& region, Gpu* gpu) {
+  const MutexLock lock(mutex_);
+  Gpu::Memory& memory = mapped_[region.id()];
+  if (memory == nullptr) {
+    ASSIGN_OR_RETURN(memory, Map(region, gpu));
+  }
+  return memory.get();
+}
+
+void Mappings::Forget(uint64_t id) {
+  decltype(mapped_)::node_type mapping;  // Undone after the lock is released.
+  const MutexLock lock(mutex_);
+  mapping = mapped_.extract(id);
+}
+
+absl::StatusOr<Gpu::Memory> Mappings::Map(const wire::baby::Region& region, Gpu* gpu) const {
+  if (gpu != nullptr) {
+    Gpu::IpcHandle handle = {};
+    region.ipc_handle().copy(handle.data(), handle.size());
+    return gpu->Import(handle);
+  }
+  ASSIGN_OR_RETURN(SharedMemory mapping, SharedMemory::Map(arena_, region.bytes(), region.id()));
+  const auto owner = std::make_shared<SharedMemory>(std::move(mapping));
+  return Gpu::Memory(owner, owner->bytes().data());
+}
 
 ChildWorker::ChildWorker(ChildChannel channel, Fd arena)
     : channel_(std::move(channel)),

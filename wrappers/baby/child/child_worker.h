@@ -3,23 +3,45 @@
 #ifndef STAYLINE_WRAPPERS_BABY_CHILD_CHILD_WORKER_H_
 #define STAYLINE_WRAPPERS_BABY_CHILD_CHILD_WORKER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <latch>
+#include <map>
 #include <memory>
 #include <optional>
 #include <stop_token>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
+#include "base/fd.h"
 #include "base/mutex.h"
+#include "device/gpu.h"
 #include "group/communicator.h"
-#include "wrappers/baby/child/mappings.h"
+#include "stayline/wire/baby.pb.h"
 #include "wrappers/baby/child_channel.h"
 #include "wrappers/backends.h"
 
 namespace stayline::baby {
+
+// The parent's regions, each mapped from its first use until it is forgotten. Thread-safe.
+class Mappings {
+ public:
+  explicit Mappings(Fd arena) : arena_(std::move(arena)) {}
+
+  // `gpu` is null for a region on the host.
+  absl::StatusOr<std::byte*> BaseOf(const wire::baby::Region& region, Gpu* gpu);
+  void Forget(uint64_t id);
+
+ private:
+  absl::StatusOr<Gpu::Memory> Map(const wire::baby::Region& region, Gpu* gpu) const;
+
+  const Fd arena_;
+  Mutex mutex_;
+  std::map<uint64_t, Gpu::Memory> mapped_ ABSL_GUARDED_BY(mutex_);
+};
 
 // Carries out the parent's commands. It never cleans up or recovers: it reports its first error,
 // and is killed.

@@ -1,0 +1,1 @@
+"""Checkpoints, read with no job."""

@@ -1,0 +1,140 @@
+"""Makes one state of those of a replica's shards.
+
+A DTensor is put together from its parts. Dicts are joined, since each stage of a pipeline has keys
+of its own. Anything else is the first shard's that has it.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stayline._reading._lazy import SEQUENCES, LazyTensor, with_items
+from stayline._reading._pieces import LocalPart
+from stayline.errors import UnsupportedError
+
+
+class Merger:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # By the parts that each is made of, so that tied ones stay so.
+        self._made: dict[object, LazyTensor] = {}
+        self._warned = False
+
+    def merge(self, values: dict[int, Any], path: str) -> object:
+        """`values` is by shard."""
+        first, *others = values.values()
+        if any(type(other) is not type(first) for other in others):
+            return self._of_first_kind(values, path)
+        if isinstance(first, dict):
+            keys = dict.fromkeys(key for value in values.values() for key in value)
+            return with_items(first, {key: self._merge_at(values, key, path) for key in keys})
+        if isinstance(first, SEQUENCES):
+            if any(len(other) != len(first) for other in others):
+                self._note_difference(path)
+                values = {shard: v for shard, v in values.items() if len(v) == len(first)}
+            return with_items(first, [self._merge_at(values, i, path) for i in range(len(first))])
+        if isinstance(first, LocalPart):
+            meshes = {repr(part.mesh): part for part in values.values()}
+            return self._first_tensor([self._whole(p, values, path) for p in meshes.values()], path)
+        if isinstance(first, LazyTensor):
+            return self._first_tensor(list(values.values()), path)
+        if any(repr(other) != repr(first) for other in others):
+            self._note_difference(path)
+        return first
+
+    def _merge_at(self, values: dict[int, Any], key: Any, path: str) -> object:
+        items = {s: v[key] for s, v in values.items() if not isinstance(v, dict) or key in v}
+        return self.merge(items, f"{path}[{key!r}]")
+
+    def _of_first_kind(self, values: dict[int, Any], path: str) -> object:
+        self._note_difference(path)
+        kind = type(next(iter(values.values())))
+        return self.merge({s: value for s, value in values.items() if type(value) is kind}, path)
+
+    def _first_tensor(self, tensors: list[LazyTensor], path: str) -> LazyTensor:
+        first, *others = tensors
+
+        def read() -> Tensor:
+            tensor = first.read()
+            if not self._warned and not all(_same(tensor, other.read()) for other in others):
+                self._note_difference(path)
+            return tensor
+
+        return self._made.setdefault(tuple(tensors), dataclasses.replace(first, read=read))
+
+    def _whole(self, part: LocalPart, parts: dict[int, LocalPart], path: str) -> LazyTensor:
+        mesh = np.array(part.mesh, dtype=np.int64)
+        if len(set(mesh.flat)) < mesh.size:
+            raise ValueError(f"{path} is on a mesh that has a shard twice")
+        boxes: dict[LazyTensor, tuple[slice, ...]] = {}
+        for place, shard in np.ndenumerate(mesh):
+            if (box := _box_of(part, mesh.shape, place, path)) is not None:
+                boxes[parts[int(shard)].local] = box
+        for local, box in boxes.items():
+            expected = part.local.dtype, tuple(side.stop - side.start for side in box)
+            if (local.dtype, local.shape) != expected:
+                raise ValueError(f"the parts of {path} do not make up its shape, {part.shape}")
+        whole = LazyTensor(part.local.dtype, torch.Size(part.shape), _filler(part, boxes))
+        # Empty parts are never tied.
+        key = whole.dtype, whole.shape, *(local for local in boxes if local.nbytes)
+        return self._made.setdefault(key, whole)
+
+    def _note_difference(self, path: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("stayline").warning(
+                "%s differs between the shards and is no DTensor, so %r has the first shard's; ask "
+                "for another shard to get its own",
+                path,
+                self._name,
+            )
+
+
+def _filler(part: LocalPart, boxes: dict[LazyTensor, tuple[slice, ...]]) -> Callable[[], Tensor]:
+    def read() -> Tensor:
+        whole = torch.empty(part.shape, dtype=part.local.dtype, device="cpu")
+        for local, box in boxes.items():
+            whole[box] = local.read()
+        return whole
+
+    return read
+
+
+def _box_of(
+    part: LocalPart, counts: tuple[int, ...], place: tuple[int, ...], path: str
+) -> tuple[slice, ...] | None:
+    """Where the part of the shard at that place in the mesh lies; None if it repeats another's.
+
+    Each mesh dimension cuts what the ones before have left, as torch.chunk does. FSDP over tensor
+    parallelism is the exception: it comes first in the mesh and cuts last, which is "strided"."""
+    dimensions = list(zip(part.placements, counts, place, strict=True))
+    cuts, strided = [], []
+    for i, ([kind, *fields], count, index) in enumerate(dimensions):
+        later = (n for p, n, _ in dimensions[i + 1 :] if p[:2] == ["Shard", *fields[:1]])
+        if kind == "Shard":
+            cuts.append((fields[0], count, index))
+        elif kind == "_StridedShard" and fields[1] == math.prod(later):
+            strided.append((fields[0], count, index))
+        elif kind != "Replicate":
+            raise UnsupportedError(
+                f"{path} is spread as {part.placements}, which cannot be put together here; ask "
+                "for each shard's part"
+            )
+        elif index > 0:
+            return None
+    sides = [range(size) for size in part.shape]
+    for dim, count, index in cuts + strided:
+        length = -(-len(sides[dim]) // count)
+        sides[dim] = sides[dim][index * length : (index + 1) * length]
+    return tuple(slice(side.start, side.start + len(side)) for side in sides)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    alike = (one.dtype, one.shape) == (other.dtype, other.shape)
+    return alike and torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (one, other)))
