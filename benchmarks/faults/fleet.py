@@ -1,4 +1,4 @@
-"""The processes of one job: a lighthouse and replicas that restart alone, or a torchrun."""
+"""The processes of one job: a lighthouse and replicas that restart alone, or a launcher."""
 
 import contextlib
 import json
@@ -15,12 +15,15 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+import readme_loop
 import trainers
 from journal import Entry, Journal
+from readme_loop import Task
 from trainers import System, Work
 
 PROGRAMS = Path("build/bin")
 PATIENCE = 120
+LAUNCHED = System("Stayline", "stayline run")
 
 
 class Fleet:
@@ -28,6 +31,8 @@ class Fleet:
         """Replicas that are `forked` start from a process that has imported PyTorch already."""
         self.system, self.work, self.size, self.folder = system, work, size, folder
         self.journal = Journal(folder / "journal")
+        # It starts and restarts the replicas.
+        self._has_launcher = system.library in ("stayline run", "torchrun")
         self.replicas: dict[int, BaseProcess] = {}
         multiprocessing.set_forkserver_preload(["stayline", "torch._dynamo", "torchft", "trainers"])
         self._process = multiprocessing.get_context("forkserver" if forked else "spawn").Process  # type: ignore[attr-defined]
@@ -38,6 +43,9 @@ class Fleet:
         bind = ["--bind", self.system.lighthouse]
         if self.system.library == "stayline":
             return [str(PROGRAMS / "stayline-lighthouse"), *bind, "--insecure"]
+        if self.system.library == "stayline run":
+            launcher = [str(PROGRAMS / "stayline"), "run", f"--replicas={self.size}", "--"]
+            return [*launcher, sys.executable, readme_loop.__file__, str(self.folder)]
         if self.system.library == "torchrun":
             launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
             options = [f"--nproc-per-node={self.size}", "--max-restarts=1000"]
@@ -57,14 +65,16 @@ class Fleet:
         self.replicas[replica].start()
 
     def revive(self) -> None:
-        """Starts those that do not run. torchrun sees to its own."""
-        for replica in range(self.size if self.system.library != "torchrun" else 0):
+        """Starts those that do not run."""
+        for replica in range(0 if self._has_launcher else self.size):
             if replica not in self.replicas or not self.replicas[replica].is_alive():
                 self.start(replica)
 
     def pid(self, replica: int) -> int:
-        if self.system.library != "torchrun":
+        if not self._has_launcher:
             return self.replicas[replica].pid or 0
+        if self.system.library == "stayline run":
+            return [entry.pid for entry in self.journal.read() if entry.replica == replica][-1]
         for task in Path(f"/proc/{self._coordinator.pid}/task").iterdir():
             for child in (task / "children").read_text().split():
                 if f"\0RANK={replica}\0".encode() in Path(f"/proc/{child}/environ").read_bytes():
@@ -108,20 +118,35 @@ class Fleet:
     def assemble(self) -> None:
         self.await_commits(self.size, time.monotonic(), self.revive)
 
+    def finish(self, task: Task) -> None:
+        """For `stayline run`: lets the job end, and checks its weights."""
+        reached = max(entry.step for entry in self.journal.read())
+        (self.folder / "next").write_text(str(reached + 10))
+        (self.folder / "next").rename(self.folder / "stop")
+        if status := self._coordinator.wait(PATIENCE):
+            raise RuntimeError(f"the job has ended with status {status}")
+        readme_loop.check_weights(task, self.folder)
+
     def close(self) -> None:
         for replica in self.replicas:
             self.end(replica)
-        if self.system.library != "torchrun":
+        if not self._has_launcher:
             self._coordinator.kill()
         self._coordinator.terminate()
         self._coordinator.wait()
 
 
 @contextlib.contextmanager
-def launch(system: System, work: Work, size: int, forked: bool = False) -> Iterator[Fleet]:
-    """Gives a fleet that trains at full strength. If the block fails, its logs stay."""
+def launch(system: System, work: Work | Task, size: int, forked: bool = False) -> Iterator[Fleet]:
+    """Gives a fleet that trains at full strength. If the block fails, its logs stay. A Task is for
+    `stayline run`, and must end with the weights of one process."""
     folder = Path(tempfile.mkdtemp(prefix="stayline-bench-"))
-    with contextlib.closing(Fleet(system, work, size, folder, forked)) as fleet:
+    if isinstance(work, Task):
+        work.write(folder)
+    own = Work() if isinstance(work, Task) else work
+    with contextlib.closing(Fleet(system, own, size, folder, forked)) as fleet:
         fleet.assemble()
         yield fleet
+        if isinstance(work, Task):
+            fleet.finish(work)
     shutil.rmtree(folder)

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["share", "commit", "abort"]
+Kind = Literal["start", "share", "commit", "abort"]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A step in which the replica has a share has begun; or any step has ended."""
+    """A process has started; a step in which it has a share has begun; or any step has ended."""
 
     kind: Kind
     replica: int
@@ -22,6 +22,8 @@ class Entry:
     step: int
     contributes: bool
     contributors: int
+    # Of the whole step.
+    samples: int
 
 
 class Journal:
@@ -39,9 +41,10 @@ class Journal:
         step: int = 0,
         contributes: bool = True,
         contributors: int = 0,
+        samples: int = 0,
     ) -> None:
-        now = time.monotonic()
-        entry = Entry(kind, replica, os.getpid(), began, now, step, contributes, contributors)
+        facts = step, contributes, contributors, samples
+        entry = Entry(kind, replica, os.getpid(), began, time.monotonic(), *facts)
         os.write(self._file, json.dumps(asdict(entry)).encode() + b"\n")
 
     def read(self) -> list[Entry]:

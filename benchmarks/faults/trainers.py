@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import hosts
 from journal import Journal
 
-BATCH = 4
+BATCH = 14
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,8 @@ def on_torchft(trainee: Trainee, system: System) -> None:
         for pending in [manager.allreduce(gradient) for gradient in gradients]:
             pending.wait()
         manager.wait_quorum()
-        facts = (manager.current_step(), manager.is_participating(), manager.num_participants())
+        count = manager.num_participants()
+        facts = (manager.current_step(), manager.is_participating(), count, BATCH * count)
         if (committed := manager.should_commit()) and gradients:
             trainee.optimizer.step()
         trainee.journal.note("commit" if committed else "abort", trainee.replica, began, *facts)
@@ -171,7 +172,7 @@ def under_torchrun(folder: Path) -> None:
         if trainee.replica == 0:
             torch.save(trainee.state_dict() | {"step": step + 1}, folder / "partial")
             (folder / "partial").rename(checkpoint)
-        trainee.journal.note("commit", trainee.replica, began, step, True, size)
+        trainee.journal.note("commit", trainee.replica, began, step, True, size, BATCH * size)
         step += 1
 
 
