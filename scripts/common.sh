@@ -18,6 +18,10 @@ benchmark_packages=(libgloo-dev libopenmpi-dev openmpi-bin)
 # shellcheck disable=SC2034
 torchft_packages=(torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*')
 
+# The C++ tests that scripts/test-long runs in place of .ci/run.
+# shellcheck disable=SC2034
+long_tests='AThousandRebuilds|ASampleThatCrashesItsProcess|LargerThanAnyWindow|MatchTheReference/.*Swallowing'
+
 # check COMMAND...: runs it, and says how long that took.
 check() {
   local start=$SECONDS
@@ -71,7 +75,7 @@ python_tools() {
 # pytorch_tools: puts a Python with PyTorch on the PATH, in version $TORCH or else the current one.
 pytorch_tools() {
   python_tools "torch${TORCH:+-$TORCH}" "torch${TORCH:+==$TORCH}" numpy grpcio lightning \
-    torchmetrics nanobind pytest pytest-timeout pytest-xdist mypy==1.18.2
+    safetensors torchmetrics transformers nanobind pytest pytest-timeout pytest-xdist mypy==1.18.2
 }
 
 # configure FOLDER [CMAKE_FLAG...]
