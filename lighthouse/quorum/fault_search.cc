@@ -104,7 +104,11 @@ std::optional<FaultSearch::Finding> FaultSearch::Conclude(const Quorum& next,
   if (latest_ == nullptr) return std::nullopt;
   const std::vector<Failure> failures = FailuresBefore(next);
   const Step step = failures.empty() ? std::max(next.version.step, search_.step) : failures[0].step;
-  if (step != search_.step) search_ = {.step = step};
+  if (step > search_.step) search_ = {.step = step};
+  // The job has gone back, and with other members the same sample may fall into an earlier step.
+  if (step < search_.step) {
+    search_ = {.step = step, .suspicion = search_.suspicion, .retried = search_.retried};
+  }
   std::optional<Finding> finding = latest_->trial.has_value() && search_.phase != Phase::kIdle
                                        ? OnTrial(failures)
                                        : OnTry(failures, program);
