@@ -1,9 +1,9 @@
 stayline_layer(cli
-  SOURCES child.cc console.cc detach.cc dismiss.cc export.cc fork_server.cc gpus.cc outcome.cc
-          pipe.cc replica_process.cc restart_policy.cc run.cc run_files.cc run_record.cc status.cc
+  SOURCES child.cc console.cc detach.cc dismiss.cc export.cc fork_server.cc gpus.cc
+          last_snapshot.cc outcome.cc pipe.cc replica_process.cc restart_policy.cc run.cc run_files.cc run_record.cc status.cc
           summary.cc supervisor.cc tracebacks.cc
-  USES stayline_codec stayline_events stayline_quorum stayline_net
-  PRIVATE stayline_checkpoint stayline_client stayline_lighthouse stayline_report)
+  USES stayline_checkpoint stayline_codec stayline_events stayline_quorum stayline_net
+  PRIVATE stayline_client stayline_lighthouse stayline_report)
 stayline_embed(stayline_cli warm_sources.h
   warm/fork_server.py warm/import_record.py warm/import_replay.py warm/launch.py
   warm/process_identity.py warm/sitecustomize.py)

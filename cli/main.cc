@@ -83,6 +83,8 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
                 "Every replica sees all GPUs; by default they are divided among the replicas");
   run->add_flag("--cold_restarts,--cold-restarts", flags.cold_restarts,
                 "Keep no process ready that has imported PyTorch; each restart imports it again");
+  run->add_flag("--no_snapshots,--no-snapshots", flags.no_snapshots,
+                "Keep no snapshot in memory; if all replicas die, go back to the last checkpoint");
   run->add_option("--max_replicas,--max-replicas", flags.max_replicas,
                   "Train with at most this many, and keep the rest as spares")
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));

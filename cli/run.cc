@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "cli/detach.h"
 #include "cli/gpus.h"
+#include "cli/last_snapshot.h"
 #include "cli/run_files.h"
 #include "cli/status.h"
 #include "cli/summary.h"
@@ -157,6 +158,14 @@ std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
   return shares_job ? absl::StrCat(id, "-", options.replicas[0].text) : id;
 }
 
+std::optional<checkpoint::SnapshotStore> CreateStore(const RunFlags& flags) {
+  if (flags.no_snapshots) return std::nullopt;
+  absl::StatusOr<checkpoint::SnapshotStore> store = checkpoint::SnapshotStore::Create();
+  if (store.ok()) return *std::move(store);
+  LogWarning("no snapshots are kept in memory: ", store.status().message());
+  return std::nullopt;
+}
+
 // The job's status, if the lighthouse has one.
 absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::string& address,
                                          absl::Duration timeout) {
@@ -219,12 +228,25 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   }
   variables[kRunFolderVariable] = run.folder;
 
+  // Both of the launcher's processes hold it, so that it outlives either.
+  const std::optional<checkpoint::SnapshotStore> store = CreateStore(flags);
+  const std::filesystem::path fallback =
+      variables.contains(kAutoSaveVariable) && variables[kAutoSaveVariable] == "0" ? ""
+                                                                                   : run.folder;
   ASSIGN_OR_RETURN(const std::optional<int> exit_code, Detach());
-  if (exit_code.has_value()) return *exit_code;
+  if (exit_code.has_value()) {
+    Outcome unknown;
+    if (store.has_value() && *exit_code > 128) SaveLastSnapshot(*store, fallback, unknown);
+    return *exit_code;
+  }
+  variables[kSnapshotsVariable] = store.has_value() ? store->path() : "";
 
   Console console(LogIn(run.folder));
   const absl::Time begun = SteadyNow();
-  const absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
+  absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
+  if (store.has_value() && outcome.ok() && outcome->Judge().exit_code != 0) {
+    SaveLastSnapshot(*store, fallback, *outcome);
+  }
   run.elapsed = SteadyNow() - begun;
   if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));
   const bool all_shown =

@@ -21,6 +21,7 @@ struct RunFlags {
   std::optional<int> shards;
   bool share_gpus = false;
   bool cold_restarts = false;
+  bool no_snapshots = false;
   int max_replicas = 0;
   std::string lighthouse;
   std::string http_bind;

@@ -211,8 +211,9 @@ class Supervisor {
     }
     if (run_.signal != 0) return;
     run_.signal = signal;
-    LogInfo("stopping the replicas, for SIG", sigabbrev_np(signal),
-            signal == SIGINT ? "; press Ctrl-C again to kill them and lose their work" : "");
+    LogInfo(
+        "stopping the replicas, for SIG", sigabbrev_np(signal),
+        signal == SIGINT ? "; press Ctrl-C again to kill them and lose their latest steps" : "");
     StopAll();
   }
 

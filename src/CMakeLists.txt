@@ -8,7 +8,7 @@ target_link_libraries(stayline_api INTERFACE absl::status absl::statusor absl::t
 
 stayline_layer(base
   SOURCES base/deferred_deleter.cc base/exit_status.cc base/hash.cc base/ids.cc base/library.cc
-          base/log.cc base/process_handle.cc base/random.cc base/shared_memory.cc base/status.cc
+          base/log.cc base/memory_limit.cc base/process_handle.cc base/random.cc base/shared_memory.cc base/status.cc
           base/stacks.cc base/suspects.cc base/text.cc
   USES stayline_api absl::strings absl::str_format Threads::Threads
   PRIVATE absl::symbolize nlohmann_json::nlohmann_json PkgConfig::xxhash spdlog::spdlog ${CMAKE_DL_LIBS})
@@ -77,7 +77,7 @@ stayline_layer(protocol
           protocol/joining.cc protocol/member_rules.cc protocol/membership.cc
           protocol/replica_machine.cc protocol/reports.cc protocol/restoring.cc
           protocol/save_schedule.cc protocol/saving.cc protocol/speed.cc protocol/timing.cc
-          protocol/vote.cc protocol/voting.cc protocol/work_assignment.cc
+          protocol/vote.cc protocol/voting.cc protocol/work_assignment.cc protocol/writing.cc
   USES stayline_events)
 # The simulator's mutants link their own copies of these.
 set_source_files_properties(protocol/ending.cc protocol/member_rules.cc protocol/reports.cc
@@ -103,8 +103,9 @@ stayline_layer(heal
   PRIVATE stayline_codec stayline_state_proto)
 
 stayline_layer(checkpoint
-  SOURCES checkpoint/file.cc checkpoint/folder.cc checkpoint/run_folder.cc
-          checkpoint/shard_files.cc
+  SOURCES checkpoint/background_write.cc checkpoint/draft.cc checkpoint/extent.cc checkpoint/file.cc
+          checkpoint/folder.cc checkpoint/layout.cc checkpoint/resharding.cc checkpoint/run_folder.cc
+          checkpoint/shard_files.cc checkpoint/snapshot_store.cc checkpoint/spool.cc
   USES stayline_heal
   PRIVATE stayline_state_proto)
 
@@ -116,7 +117,9 @@ stayline_layer(manager
           manager/machine_driver.cc manager/managed_process_group.cc manager/manager_impl.cc
           manager/open_step.cc manager/program_state.cc manager/quorum_session.cc
           manager/regrouping.cc manager/reporter.cc manager/run_once.cc manager/settings.cc
-          manager/shard_driver.cc manager/step_keeper.cc manager/stop_signals.cc manager/watchdog.cc
+          manager/shard_driver.cc manager/snapshot_reading.cc manager/snapshotter.cc
+          manager/step_keeper.cc
+          manager/stop_signals.cc manager/watchdog.cc
   USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host)
 
 stayline_layer(sampler

@@ -6,7 +6,8 @@ add_compile_options($<$<NOT:$<BOOL:${STAYLINE_SANITIZE}>>:-O0>)
 
 stayline_layer(test_support
   SOURCES conformance/scenario.cc recovery/cluster.cc support/census.cc support/local_lighthouse.cc
-          support/main.cc support/process.cc support/reference.cc support/story.cc
+          support/main.cc support/process.cc support/reference.cc support/stalled_disk.cc
+          support/story.cc
   USES stayline::stayline stayline_cli stayline_manager stayline_quorum GTest::gmock)
 
 # stayline_suite(NAME SOURCES file... [USES target...] [LIBRARY_PATH folder]) makes the program NAME_tests.
@@ -29,7 +30,8 @@ stayline_suite(unit
           launch_order_test.cc launcher_test.cc machine_test.cc making_up_test.cc
           manager_test.cc member_rules_test.cc mesh_test.cc
           net_test.cc reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc
-          selection_test.cc shards_test.cc stacks_test.cc speed_test.cc stories_test.cc
+          selection_test.cc shards_test.cc snapshot_store_test.cc snapshots_test.cc speed_test.cc
+          stacks_test.cc stories_test.cc
   USES hwy::hwy)
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")

@@ -23,17 +23,22 @@ using checkpoint::ShardFile;
 // Nothing that comes from a file, or names one, need be UTF-8.
 nb::bytes AsPythonBytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
+// Each one's index, counted on from `index`, its name, its dtype and its size.
+nb::list BuffersOf(const State& state, size_t& index) {
+  nb::list buffers;
+  for (const StateBuffer& entry : state.buffers) {
+    buffers.append(std::tuple(index++, AsPythonBytes(entry.name), Name(entry.buffer.dtype),
+                              entry.buffer.bytes()));
+  }
+  return buffers;
+}
+
 nb::list PiecesOf(const ShardFile& file) {
   nb::list pieces;
   size_t index = 0;
   for (const heal::Piece& piece : file.reader.manifest().pieces) {
-    nb::list buffers;
-    for (const StateBuffer& entry : piece.state.buffers) {
-      buffers.append(std::tuple(index++, AsPythonBytes(entry.name), Name(entry.buffer.dtype),
-                                entry.buffer.bytes()));
-    }
     pieces.append(std::tuple(AsPythonBytes(piece.name), AsPythonBytes(piece.signature),
-                             AsPythonBytes(piece.state.metadata), buffers));
+                             AsPythonBytes(piece.state.metadata), BuffersOf(piece.state, index)));
   }
   return pieces;
 }
@@ -51,6 +56,17 @@ void BindCheckpoint(nb::module_& module) {
       .def("read", [](const ShardFile& self, size_t index, const OwnedBuffer& target) {
         const auto read = [&] { return self.reader.Read(index, MemoryOf(target.view)); };
         Check(Annotate(Unlocked(read), self.path));
+      });
+
+  nb::class_<SavedState>(module, "SavedState")
+      .def("piece",
+           [](const SavedState& self) {
+             size_t index = 0;
+             return std::tuple(AsPythonBytes(self.signature), AsPythonBytes(self.state.metadata),
+                               BuffersOf(self.state, index));
+           })
+      .def("read", [](const SavedState& self, size_t index, const OwnedBuffer& target) {
+        Check(Unlocked([&] { return self.read(index, target.view); }));
       });
 
   module.def("open_shard_files", [](const nb::bytes& path) {

@@ -1,4 +1,5 @@
-// The files of a checkpoint, for reading with no job. One thread at a time may read each.
+// The files of a checkpoint, for reading with no job and for resharding. One thread at a time may
+// read each.
 
 #ifndef STAYLINE_PYTHON_BINDINGS_CHECKPOINT_H_
 #define STAYLINE_PYTHON_BINDINGS_CHECKPOINT_H_

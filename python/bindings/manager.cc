@@ -78,7 +78,7 @@ State StateOf(const nb::object& described) {
 
 // The hooks run on the training thread, so an exception from one passes through the library.
 void RegisterState(const Replica& self, const std::string& name, std::string signature,
-                   nb::object piece) {
+                   nb::object piece, bool reshards) {
   const Held held = Hold(std::move(piece));
   const auto save = [held] {
     const nb::gil_scoped_acquire locked;
@@ -93,7 +93,14 @@ void RegisterState(const Replica& self, const std::string& name, std::string sig
     nb::handle(held.get()).attr("load")(metadata);
     return absl::OkStatus();
   };
-  Check(self.get()->RegisterState(name, {std::move(signature), save, allocate, load}));
+  const auto reshard = [held](std::vector<SavedState> shards) {
+    const nb::gil_scoped_acquire locked;
+    nb::handle(held.get()).attr("reshard")(std::move(shards));
+    return absl::OkStatus();
+  };
+  StateHooks hooks = {std::move(signature), save, allocate, load};
+  if (reshards) hooks.reshard = reshard;
+  Check(self.get()->RegisterState(name, std::move(hooks)));
 }
 
 void RegisterSamples(const Replica& self, nb::object hooks, std::optional<int64_t> max_skipped) {

@@ -25,7 +25,7 @@ class OwnState:
         # So were the peers from which this replica has healed.
         self.peers_stopped = False
         signature = partial(_stateful.describe, gradients.parameters)
-        registry.add(OWN, self._save, self._load, signature)
+        registry.add(OWN, self._save, self._load, signature).reshards = True
 
     def undoable_pieces(self) -> list[Piece]:
         """All registered state, for Rollback. Where a step opens at the forward pass, what the

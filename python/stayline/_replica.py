@@ -22,11 +22,12 @@ from stayline._gradients._finite import FiniteCheck
 from stayline._gradients._gradients import Gradients
 from stayline._gradients._shards import Shards
 from stayline._own_state import OwnState
+from stayline._reading._resharding import reshard
 from stayline._state import _settings, _stateful
 from stayline._state._attributes import storage_of
 from stayline._state._buffers import Buffers
 from stayline._state._inventory import Inventory
-from stayline._state._registry import OWN, Registry
+from stayline._state._registry import OWN, Piece, Registry
 from stayline._state._rollback import Rollback
 from stayline._state._unlisted import Unlisted
 from stayline._step._loop import Loop
@@ -54,7 +55,7 @@ class Replica:
         self, core: _core.Manager, group: _core.Group, uses_nccl: bool, max_retries: int | None
     ) -> None:
         self.loop = loop = Loop(core, max_retries, self._before_first_step)
-        self.registry = Registry(loop)
+        self.registry = Registry(loop, self._reshard)
         self.gradients = Gradients(loop)
         self.guards = Guards(loop, self.registry, self.gradients)
         self.loader: Loader | None = None
@@ -123,6 +124,7 @@ class Replica:
             partial(_stateful.signature_of, thing),
         )
         self.guards.loose += _stateful.loose_tensors(thing)
+        piece.reshards = True
         parts = list(_stateful.parts_of(thing))
         piece.local, piece.transparent = local, all(map(_stateful.is_transparent, parts))
         self.registry.parts += parts
@@ -252,6 +254,10 @@ class Replica:
         # So NCCL is set up along with each quorum, and not in the middle of a backward pass.
         if (gpu := gpu_of(self.gradients.parameters or self.guards.synced)) is not None:
             self._group.use_gpu(gpu.index)
+
+    def _reshard(self, piece: Piece, shards: list[_core.SavedState]) -> object:
+        assert self._inventory is not None
+        return reshard(piece, shards, self._inventory.optimizers.values())
 
     def _unwrapped(self, inventory: Inventory) -> list[torch.Tensor]:
         trained = [p for o in inventory.optimizers.values() for p in _optimizers.parameters_of(o)]

@@ -30,12 +30,13 @@ class TorchftMethods(HasReplica):
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[Any], object], state_dict: Callable[[], object]
     ) -> None:
-        self._replica.registry.add(key, state_dict, load_state_dict)
+        self._replica.registry.add(key, state_dict, load_state_dict).reshards = True
 
     def set_state_dict_fns(
         self, load_state_dict: Callable[[Any], object], state_dict: Callable[[], object]
     ) -> None:
-        self._replica.registry.add("default", state_dict, load_state_dict, replace=True)
+        piece = self._replica.registry.add("default", state_dict, load_state_dict, replace=True)
+        piece.reshards = True
 
     def allow_state_dict_read(self) -> None:
         """Does nothing: state is read between steps, on the training thread."""

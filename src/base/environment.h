@@ -39,9 +39,11 @@ inline constexpr const char* kTokenVariable = "STAYLINE_TOKEN";
 inline constexpr const char* kTransportVariable = "STAYLINE_TRANSPORT";
 inline constexpr const char* kWatchdogVariable = "STAYLINE_WATCHDOG";
 // Private to `stayline run`: the pipe on which it hears of its replicas' events, the replica's
-// StatusPage, the run's own folder, and why NCCL cannot be used if there are too few GPUs.
+// StatusPage, the SnapshotStore, the run's own folder, and why NCCL cannot be used if there are too
+// few GPUs.
 inline constexpr const char* kLauncherPipeVariable = "STAYLINE_LAUNCHER_PIPE";
 inline constexpr const char* kStatusPageVariable = "STAYLINE_STATUS_PAGE";
+inline constexpr const char* kSnapshotsVariable = "STAYLINE_SNAPSHOT_STORE";
 inline constexpr const char* kGpuShortageVariable = "STAYLINE_GPU_SHORTAGE";
 inline constexpr const char* kRunFolderVariable = "STAYLINE_RUN_FOLDER";
 

@@ -12,10 +12,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 #include "base/fd.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "checkpoint/layout.h"
+#include "protocol/messages.h"
 
 namespace stayline::checkpoint {
 namespace {
@@ -51,8 +54,17 @@ std::string Folder::PathOf(const Version& version) const {
                                  ToString(version.committed_by), owner_.shard);
 }
 
-std::string Folder::DraftPath(const Version& version) const {
-  return PathOf(version) + kDraft + RandomHex(4);
+std::string Folder::DraftOf(const std::string& path) { return path + kDraft + RandomHex(4); }
+
+std::optional<uint64_t> Folder::DraftSize(const std::string& path) const {
+  std::optional<uint64_t> size;
+  for (const Entry& entry : Scan().value_or(std::vector<Entry>())) {
+    if (!absl::StartsWith(entry.path.native(), path + kDraft)) continue;
+    std::error_code error;
+    const uint64_t bytes = fs::file_size(entry.path, error);
+    size = size.value_or(0) + (error ? 0 : bytes);
+  }
+  return size;
 }
 
 absl::StatusOr<std::vector<Folder::Entry>> Folder::Scan() const {
@@ -61,8 +73,14 @@ absl::StatusOr<std::vector<Folder::Entry>> Folder::Scan() const {
   for (fs::directory_iterator file(path_, error), end; file != end; file.increment(error)) {
     const std::optional<Version> version = VersionIn(file->path().filename());
     if (!version.has_value()) continue;
-    const bool draft = absl::StartsWith(file->path().native(), PathOf(*version) + kDraft);
-    if (draft || file->path() == PathOf(*version)) entries.push_back({*version, *file, draft});
+    absl::string_view rest = file->path().native();
+    if (!absl::ConsumePrefix(&rest, PathOf(*version))) continue;
+    if (rest.empty()) {
+      entries.push_back({*version, *file, Entry::Kind::kFile});
+    } else if (absl::StartsWith(rest, kDraft) || absl::StartsWith(rest, kPart)) {
+      const bool draft = absl::StrContains(rest, kDraft);
+      entries.push_back({*version, *file, draft ? Entry::Kind::kDraft : Entry::Kind::kPart});
+    }
   }
   if (error && error.value() != ENOENT && error.value() != ENOTDIR) {
     return ErrnoError("cannot list " + path_.native(), error.value());
@@ -75,14 +93,14 @@ absl::StatusOr<std::vector<Version>> Folder::List() const {
   ASSIGN_OR_RETURN(const std::vector<Entry> entries, Scan());
   std::vector<Version> versions;
   for (const Entry& entry : entries) {
-    if (!entry.draft) versions.push_back(entry.version);
+    if (entry.kind == Entry::Kind::kFile) versions.push_back(entry.version);
   }
   return versions;
 }
 
-absl::Status Folder::Publish(const std::string& draft, const Version& version) const {
+absl::Status Folder::Publish(const std::string& draft, const std::string& path) const {
   const Fd folder(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (!folder.valid() || rename(draft.c_str(), PathOf(version).c_str()) != 0) {
+  if (!folder.valid() || rename(draft.c_str(), path.c_str()) != 0) {
     return ErrnoError("cannot rename it", errno);
   }
   // Some file systems have no need of this, and refuse it.
@@ -92,15 +110,40 @@ absl::Status Folder::Publish(const std::string& draft, const Version& version) c
 
 void Folder::RemoveDrafts(const Version& latest) const {
   for (const Entry& entry : Scan().value_or(std::vector<Entry>())) {
-    if (entry.draft && entry.version < latest) unlink(entry.path.c_str());
+    if (entry.version >= latest) continue;
+    if (entry.kind == Entry::Kind::kDraft) unlink(entry.path.c_str());
+    if (entry.kind == Entry::Kind::kPart) RemoveIfOrphan(entry);
   }
 }
 
-void Folder::RemoveBefore(const Version& oldest) const {
+void Folder::RemoveParts(const Version& version) const {
   for (const Entry& entry : Scan().value_or(std::vector<Entry>())) {
-    if (entry.draft || entry.version >= oldest) continue;
-    if (Reader::Open(entry.path, owner_).ok()) unlink(entry.path.c_str());
+    if (entry.version == version && entry.kind == Entry::Kind::kPart) RemoveIfOrphan(entry);
   }
+}
+
+void Folder::RemoveIfOrphan(const Entry& part) const {
+  if (access(PathOf(part.version).c_str(), F_OK) != 0 && errno == ENOENT) unlink(part.path.c_str());
+}
+
+void Folder::RemoveBefore(const Version& oldest) const {
+  const int shards = RemoveOwnBefore(oldest);
+  for (int shard = owner_.shard_count; owner_.shard == 0 && shard < shards; ++shard) {
+    Folder(path_, {owner_.job, shard}).RemoveOwnBefore(oldest);
+  }
+}
+
+int Folder::RemoveOwnBefore(const Version& oldest) const {
+  int shards = 0;
+  for (const Version& version : List().value_or(std::vector<Version>())) {
+    if (version >= oldest) continue;
+    const absl::StatusOr<Reader> file = Reader::Open(PathOf(version));
+    if (!file.ok() || file->owner().job != owner_.job) continue;
+    shards = std::max(shards, std::min(file->owner().shard_count, protocol::kMaxShards));
+    unlink(PathOf(version).c_str());
+  }
+  RemoveDrafts(oldest);
+  return shards;
 }
 
 bool IsSameFolder(const fs::path& one, const fs::path& other) {

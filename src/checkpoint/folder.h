@@ -3,7 +3,9 @@
 #ifndef STAYLINE_CHECKPOINT_FOLDER_H_
 #define STAYLINE_CHECKPOINT_FOLDER_H_
 
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,23 +34,34 @@ class Folder {
   // The versions that this shard has a file of, newest first. A folder that is missing has none.
   absl::StatusOr<std::vector<Version>> List() const;
 
-  // Saving is: write to a new DraftPath, and Publish that in one step.
-  std::string DraftPath(const Version& version) const;
-  absl::Status Publish(const std::string& draft, const Version& version) const;
+  // Saving a file or a part is: write to a new DraftOf its path, and Publish that in one step.
+  static std::string DraftOf(const std::string& path);
+  absl::Status Publish(const std::string& draft, const std::string& path) const;
+  // Of all drafts of `path` together, if there are any.
+  std::optional<uint64_t> DraftSize(const std::string& path) const;
 
-  // Removes the drafts of versions before `latest`, which writers that died have left.
+  // Removes what writers that died have left of versions before `latest`: drafts, and parts of no
+  // file.
   void RemoveDrafts(const Version& latest) const;
-  // Removes the files of versions before `oldest`. Those of another job stay.
+  // Removes the parts of `version`, unless it has its file.
+  void RemoveParts(const Version& version) const;
+  // Removes the files of versions before `oldest`. Those of another job stay. Shard 0 also removes
+  // those of shards that the job no longer has.
   void RemoveBefore(const Version& oldest) const;
 
  private:
   struct Entry {
+    enum class Kind : uint8_t { kFile, kDraft, kPart };
+
     Version version;
     std::filesystem::path path;
-    bool draft = false;
+    Kind kind = Kind::kFile;
   };
 
   absl::StatusOr<std::vector<Entry>> Scan() const;
+  void RemoveIfOrphan(const Entry& part) const;
+  // Returns the greatest number of shards that a file has named.
+  int RemoveOwnBefore(const Version& oldest) const;
 
   std::filesystem::path path_;
   Owner owner_;

@@ -25,6 +25,7 @@ void EncodeEvidence(const protocol::Evidence& in, WireReport::Evidence* out) {
   out->set_gradient(static_cast<uint32_t>(in.gradient));
   out->set_scope(static_cast<uint32_t>(in.scope));
   out->set_compute_us(in.compute_us);
+  out->set_snapshot_wish(static_cast<uint32_t>(in.snapshot.wish));
   out->mutable_tally()->Add(in.tally.begin(), in.tally.end());
 }
 protocol::Evidence DecodeEvidence(const WireReport::Evidence& in) {
@@ -35,7 +36,20 @@ protocol::Evidence DecodeEvidence(const WireReport::Evidence& in) {
           .gradient = static_cast<protocol::GradientState>(in.gradient()),
           .scope = static_cast<protocol::AuditScope>(in.scope()),
           .compute_us = in.compute_us(),
-          .tally = {in.tally().begin(), in.tally().end()}};
+          .tally = {in.tally().begin(), in.tally().end()},
+          .snapshot = {.wish = static_cast<protocol::SnapshotWish>(in.snapshot_wish())}};
+}
+
+void EncodeWrite(const result::Write& in, WireReport::Write* out) {
+  out->set_stage(static_cast<uint32_t>(in.stage));
+  out->set_idle_ns(absl::ToInt64Nanoseconds(in.idle));
+  for (const Version& version : in.whole) Encode(version, out->add_whole());
+}
+result::Write DecodeWrite(const absl::Status& status, const WireReport::Write& in) {
+  result::Write out = {status, static_cast<protocol::WriteStage>(in.stage()),
+                       absl::Nanoseconds(in.idle_ns())};
+  for (const wire::Version& version : in.whole()) out.whole.push_back(Decode(version));
+  return out;
 }
 
 void EncodeStep(const StepInfo& in, wire::shards::StepInfo* out) {
@@ -123,9 +137,32 @@ void EncodeFile(Folder folder, const Version& version, WireAction::File* out) {
   out->set_folder(static_cast<uint32_t>(folder));
   Encode(version, out->mutable_version());
 }
-template <typename Kind>
-Kind DecodeFile(const WireAction::File& in) {
+action::OpenCheckpoint DecodeFile(const WireAction::File& in) {
   return {static_cast<Folder>(in.folder()), Decode(in.version())};
+}
+
+void EncodeSnapshot(const action::BeginSnapshot& in, WireAction::BeginSnapshot* out) {
+  EncodeFile(in.to_folder.value_or(Folder()), in.version, out->mutable_file());
+  out->set_to_folder(in.to_folder.has_value());
+  out->set_hashes(in.hashes);
+  out->set_to_memory(in.to_memory);
+  out->set_older_kept(in.older_kept);
+  out->set_streams(in.streams);
+  out->set_part(in.part);
+  out->set_parts(in.parts);
+  out->set_optional(in.optional);
+}
+action::BeginSnapshot DecodeSnapshot(const WireAction::BeginSnapshot& in) {
+  const auto [folder, version] = DecodeFile(in.file());
+  return {.version = version,
+          .hashes = in.hashes(),
+          .to_memory = in.to_memory(),
+          .to_folder = in.to_folder() ? std::optional(folder) : std::nullopt,
+          .older_kept = in.older_kept(),
+          .streams = in.streams(),
+          .part = in.part(),
+          .parts = in.parts(),
+          .optional = in.optional()};
 }
 
 }  // namespace
@@ -152,6 +189,7 @@ void Encode(const protocol::Report& in, WireReport* out) {
                  [&](const call::Introduce& call) {
                    Put(call.layout, out->mutable_introduce()->mutable_layout());
                    Put(call.shards.at(0), out->mutable_introduce()->mutable_handles());
+                   out->mutable_introduce()->set_store(call.store);
                  },
                  [&](const call::Start& call) {
                    put(call.stop);
@@ -185,6 +223,15 @@ void Encode(const protocol::Report& in, WireReport* out) {
                        {.digest = hashed.digest, .affordable_kib = hashed.affordable_kib},
                        out->mutable_digest());
                  },
+                 [&](const result::Snapshot& snapshot) {
+                   put(snapshot.status);
+                   out->mutable_snapshot()->set_begun(snapshot.begun);
+                   out->mutable_snapshot()->set_in_memory(snapshot.in_memory);
+                 },
+                 [&](const result::Write& write) {
+                   put(write.status);
+                   EncodeWrite(write, out->mutable_write());
+                 },
                  [](const auto& /*of_shard_zero*/) {},
              },
              in);
@@ -198,7 +245,9 @@ std::optional<protocol::Report> Decode(const WireReport& in) {
     case WireReport::kSetInitialStep:
       return call::SetInitialStep{Step(in.set_initial_step())};
     case WireReport::kIntroduce:
-      return call::Introduce{Get(in.introduce().layout()), {Get(in.introduce().handles())}};
+      return call::Introduce{.layout = Get(in.introduce().layout()),
+                             .shards = {Get(in.introduce().handles())},
+                             .store = in.introduce().store()};
     case WireReport::kStart:
       return call::Start{Get(in.start().intent()), status, in.start().whole()};
     case WireReport::kSettleContributions: {
@@ -216,6 +265,10 @@ std::optional<protocol::Report> Decode(const WireReport& in) {
       return result::Done{status};
     case WireReport::kDigest:
       return result::Digest{status, in.digest().digest(), in.digest().affordable_kib()};
+    case WireReport::kSnapshot:
+      return result::Snapshot{status, in.snapshot().begun(), in.snapshot().in_memory()};
+    case WireReport::kWrite:
+      return DecodeWrite(status, in.write());
     case WireReport::KIND_NOT_SET:
       break;
   }
@@ -251,14 +304,23 @@ void Encode(const protocol::SharedAction& in, WireAction* out) {
           },
           [&](const action::Restore& next) { out->set_restore(static_cast<uint32_t>(next.stage)); },
           [&](const action::UseJobFolder& folder) { out->set_use_job_folder(folder.path); },
-          [&](const action::Capture& capture) { Encode(capture.version, out->mutable_capture()); },
-          [&](const action::WriteDraft& write) {
-            out->set_write_draft(static_cast<uint32_t>(write.folder));
+          [&](const action::BeginSnapshot& begin) {
+            EncodeSnapshot(begin, out->mutable_begin_snapshot());
+          },
+          [&](const action::AwaitSnapshot& await) {
+            out->set_await_snapshot(absl::ToInt64Nanoseconds(await.patience));
+          },
+          [&](const action::KeepSnapshot&) { out->mutable_keep_snapshot(); },
+          [&](const action::AwaitWrite& await) {
+            out->mutable_await_write()->set_stage(static_cast<uint32_t>(await.stage));
+            out->mutable_await_write()->set_longest_ns(absl::ToInt64Nanoseconds(await.longest));
+            out->mutable_await_write()->set_patience_ns(absl::ToInt64Nanoseconds(await.patience));
           },
           [&](const action::PublishDraft&) { out->mutable_publish_draft(); },
           [&](const action::RemoveBefore& remove) {
-            EncodeFile(remove.folder, remove.oldest_kept, out->mutable_remove_before());
+            Encode(remove.oldest_kept, out->mutable_remove_before());
           },
+          [&](const action::EndWrite&) { out->mutable_end_write(); },
           [&](const action::Release&) { out->mutable_release(); },
       },
       in);
@@ -291,19 +353,27 @@ std::optional<protocol::SharedAction> Decode(const WireAction& in) {
       return action::OpenPeers{
           std::vector<Rank>(in.open_peers().ranks().begin(), in.open_peers().ranks().end())};
     case WireAction::kOpenCheckpoint:
-      return DecodeFile<action::OpenCheckpoint>(in.open_checkpoint());
+      return DecodeFile(in.open_checkpoint());
     case WireAction::kRestore:
       return action::Restore{static_cast<action::Restore::Stage>(in.restore())};
     case WireAction::kUseJobFolder:
       return action::UseJobFolder{in.use_job_folder()};
-    case WireAction::kCapture:
-      return action::Capture{Decode(in.capture())};
-    case WireAction::kWriteDraft:
-      return action::WriteDraft{static_cast<Folder>(in.write_draft())};
+    case WireAction::kBeginSnapshot:
+      return DecodeSnapshot(in.begin_snapshot());
+    case WireAction::kAwaitSnapshot:
+      return action::AwaitSnapshot{absl::Nanoseconds(in.await_snapshot())};
+    case WireAction::kKeepSnapshot:
+      return action::KeepSnapshot{};
+    case WireAction::kAwaitWrite:
+      return action::AwaitWrite{static_cast<protocol::WriteStage>(in.await_write().stage()),
+                                absl::Nanoseconds(in.await_write().longest_ns()),
+                                absl::Nanoseconds(in.await_write().patience_ns())};
     case WireAction::kPublishDraft:
       return action::PublishDraft{};
     case WireAction::kRemoveBefore:
-      return DecodeFile<action::RemoveBefore>(in.remove_before());
+      return action::RemoveBefore{Decode(in.remove_before())};
+    case WireAction::kEndWrite:
+      return action::EndWrite{};
     case WireAction::kRelease:
       return action::Release{};
     case WireAction::KIND_NOT_SET:

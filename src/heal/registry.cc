@@ -82,10 +82,14 @@ void Registry::Adopt(Snapshot& incoming) const {
   }
 }
 
-absl::Status Registry::CheckFits(const Snapshot& incoming, const ReplicaName& source) const {
+absl::Status Registry::CheckLayout(const Snapshot& incoming, const ReplicaName& source) const {
   protocol::Layout theirs = {.settings = incoming.settings};
   for (const Piece& piece : incoming.pieces) theirs.signatures[piece.name] = piece.signature;
-  RETURN_IF_ERROR(protocol::CheckLayout(layout(), theirs, source));
+  return protocol::CheckLayout(layout(), theirs, source);
+}
+
+absl::Status Registry::CheckFits(const Snapshot& incoming, const ReplicaName& source) const {
+  RETURN_IF_ERROR(CheckLayout(incoming, source));
   for (const Piece& piece : incoming.pieces) {
     if (hooks_.at(piece.name).allocate == nullptr) {
       RETURN_IF_ERROR(Counterpart(piece, false).status());
@@ -108,6 +112,13 @@ absl::Status Registry::Load(const Snapshot& incoming) const {
     if (load != nullptr) RETURN_IF_ERROR(HookError(piece.name, load(piece.state.metadata)));
   }
   return absl::OkStatus();
+}
+
+absl::Status Registry::Reshard(const std::string& name,
+                               const std::vector<SavedState>& shards) const {
+  const StateHooks& hooks = hooks_.at(name);
+  if (hooks.reshard != nullptr) return HookError(name, hooks.reshard(shards));
+  return HookError(name, hooks.load ? hooks.load(shards[0].state.metadata) : absl::OkStatus());
 }
 
 absl::StatusOr<State> Registry::Counterpart(const Piece& piece, bool allocate) const {

@@ -30,10 +30,16 @@ class Registry {
   // Taking over the state that `incoming` describes: check that it fits, which changes nothing; get
   // the buffers to fill; and load the rest once they are full.
   absl::Status CheckFits(const Snapshot& incoming, const ReplicaName& source) const;
+  // The first half of that, which leaves out the buffers and so calls no hook.
+  absl::Status CheckLayout(const Snapshot& incoming, const ReplicaName& source) const;
   // Makes `incoming` pass that check whatever its settings and signatures, if its buffers fit.
   void Adopt(Snapshot& incoming) const;
   absl::StatusOr<Snapshot> Allocate(const Snapshot& incoming) const;
   absl::Status Load(const Snapshot& incoming) const;
+
+  const std::map<std::string, StateHooks>& hooks() const { return hooks_; }
+  // Calls the `reshard` hook of that state, or else its `load`.
+  absl::Status Reshard(const std::string& name, const std::vector<SavedState>& shards) const;
 
  private:
   // The buffers of `piece` on this replica: the present ones, or with `allocate` new ones.

@@ -58,7 +58,7 @@ absl::Status Restoration::Overwrite() {
 
 absl::Status Restoration::Load() {
   progress_.Clear();
-  return registry_.Load(origin_.manifest);
+  return origin_.load ? origin_.load() : registry_.Load(origin_.manifest);
 }
 
 }  // namespace stayline::heal

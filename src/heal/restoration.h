@@ -33,6 +33,8 @@ class Restoration {
     absl::Duration timeout;  // For the buffers' streams.
     std::stop_token stop = {};
     std::function<void()> on_progress = [] {};
+    // In place of the `load` hooks.
+    std::function<absl::Status()> load = {};
   };
 
   // `progress` outlives it, and then has what the next one can go on from.

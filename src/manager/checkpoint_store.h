@@ -1,5 +1,5 @@
-// One shard's checkpoint files, in the folders that protocol::Folder names. It decides nothing, and
-// does not know of the other shards: protocol/saving.h and restoring.h do both.
+// One shard's checkpoints, in the places that protocol::Folder names. It decides nothing, and does
+// not know of the other shards: protocol/saving.h and restoring.h do both.
 
 #ifndef STAYLINE_MANAGER_CHECKPOINT_STORE_H_
 #define STAYLINE_MANAGER_CHECKPOINT_STORE_H_
@@ -14,10 +14,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#include "base/status.h"
+#include "checkpoint/background_write.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/shard_files.h"
+#include "checkpoint/snapshot_store.h"
 #include "heal/restoration.h"
-#include "protocol/reports.h"
+#include "protocol/actions.h"
 
 namespace stayline {
 
@@ -33,42 +35,58 @@ class CheckpointStore {
 
   explicit CheckpointStore(Options options) : options_(std::move(options)) {}
 
-  // `folder` is not kAside.
+  const checkpoint::Owner& owner() const { return options_.owner; }
+
+  // `folder` is kJob or kRun.
   const checkpoint::Folder& Use(protocol::Folder folder, const std::filesystem::path& path);
   // Those in use, the job's first.
   std::vector<protocol::Folder> folders() const;
+  // `folder` is not kMemory.
   checkpoint::Folder Get(protocol::Folder folder) const;
-  protocol::result::Checkpoints List() const;
+  protocol::result::Checkpoints List(absl::Duration patience = absl::InfiniteDuration()) const;
+  std::string PathOf(protocol::Folder folder, const Version& version) const;
 
-  // A file that is being written. Unless it has been published, it goes with this object.
-  class Draft {
-   public:
-    Draft(checkpoint::Folder folder, const Version& version);
-    Draft(const Draft&) = delete;
-    Draft& operator=(const Draft&) = delete;
-    ~Draft();
+  // The launcher's memory. `job` is as in SnapshotStore::Label.
+  void UseStore(checkpoint::SnapshotStore store, uint64_t job);
+  // 0 if there is none.
+  uint32_t store_id() const { return store_.has_value() ? store_->id() : 0; }
+  absl::StatusOr<checkpoint::SnapshotStore::Snapshot> Claim(const Version& version,
+                                                            uint64_t size) const;
+  void Seal(const checkpoint::SnapshotStore::Snapshot& snapshot) const;
+  void ClearStore() const;
 
-    // Where it is once it is published.
-    std::string path() const { return folder_.PathOf(version_); }
-    absl::Status Write(const heal::Snapshot& snapshot, const checkpoint::OnProgress& on_progress);
-    absl::Status Publish() { return Annotate(folder_.Publish(draft_, version_), path()); }
-
-   private:
-    const checkpoint::Folder folder_;
-    const Version version_;
-    const std::string draft_;
-  };
+  void BeginWrite(protocol::Folder folder, const checkpoint::BackgroundWrite::Options& options,
+                  std::shared_ptr<checkpoint::Spool> bytes);
+  // Whether a write still has a thread.
+  bool is_writing() const;
+  // The one that was begun last.
+  checkpoint::BackgroundWrite& write() const { return *writes_.back(); }
+  void EndWrite();
 
   // Reads the file through. Gives kAborted if it is missing, and kCorrupt if it is damaged. If it
   // is whole, `progress` is cleared, for the file is going to overwrite what a heal has brought.
   absl::StatusOr<std::unique_ptr<heal::Restoration>> Open(
-      const std::string& path, const Version& version, const heal::Registry& registry,
+      const protocol::action::OpenCheckpoint& wanted, const heal::Registry& registry,
       heal::Progress& progress, const checkpoint::OnProgress& on_progress) const;
 
  private:
+  checkpoint::SnapshotStore::Label LabelOf(const Version& version) const;
+  // This shard's file. If there is none since the checkpoint has fewer shards, the first one's.
+  absl::StatusOr<checkpoint::ShardFile> Find(const protocol::action::OpenCheckpoint& wanted) const;
+  absl::StatusOr<heal::Restoration::Origin> Read(checkpoint::Reader file,
+                                                 const heal::Registry& registry,
+                                                 const checkpoint::OnProgress& on_progress) const;
+  absl::StatusOr<heal::Restoration::Origin> Reshard(
+      const std::string& path, const heal::Registry& registry,
+      const checkpoint::OnProgress& on_progress) const;
+
   Options options_;
   std::optional<checkpoint::Folder> job_folder_;
   std::optional<checkpoint::Folder> run_folder_;
+  std::optional<checkpoint::SnapshotStore> store_;
+  uint64_t job_in_store_ = 0;
+  // The last is the present one. Any others have been ended, and are waiting for their disks.
+  std::vector<std::unique_ptr<checkpoint::BackgroundWrite>> writes_;
 };
 
 }  // namespace stayline

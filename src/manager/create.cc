@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 
 #include "base/environment.h"
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
@@ -42,6 +44,12 @@ absl::StatusOr<Executor::Resources> OpenResources(std::shared_ptr<ProcessGroup> 
                                .timeout = options.timeout});
   if (!options.checkpoints.folder.empty()) {
     RETURN_IF_ERROR(checkpoints.Use(protocol::Folder::kJob, options.checkpoints.folder).Prepare());
+  }
+  // A replica in a container cannot get at its launcher's memory. The event log warns of that.
+  if (auto store = checkpoint::SnapshotStore::Attach(Environment(kSnapshotsVariable)); store.ok()) {
+    const std::string job =
+        absl::StrJoin({options.job, options.run_id, options.checkpoints.folder}, "\n");
+    checkpoints.UseStore(*std::move(store), Hash(BytesOf(job)));
   }
   ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(options));
   return Executor::Resources{

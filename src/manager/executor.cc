@@ -17,7 +17,8 @@ Executor::Executor(Resources resources, ProgramState& program, shards::ShardGrou
       shards_(shards),
       shard_(shard),
       timeout_(timeout),
-      on_progress_([&shards] { shards.NoteProgress(); }) {}
+      on_progress_([&shards] { shards.NoteProgress(); }),
+      snapshots_(program.capture(), resources_.checkpoints, on_progress_) {}
 
 template <typename Kind>
 std::optional<protocol::Report> Executor::Guard(const Kind& action) {
@@ -117,9 +118,8 @@ result::Done Executor::Take(const action::OpenPeers& action) {
 
 result::Done Executor::Take(const action::OpenCheckpoint& action) {
   const CheckpointStore& checkpoints = resources_.checkpoints;
-  const std::string path = checkpoints.Get(action.folder).PathOf(action.version);
-  auto opened =
-      checkpoints.Open(path, action.version, program_.registry(), heal_progress_, on_progress_);
+  const std::string path = checkpoints.PathOf(action.folder, action.version);
+  auto opened = checkpoints.Open(action, program_.registry(), heal_progress_, on_progress_);
   if (!opened.ok()) return {Annotate(opened.status(), path)};
   restoration_ = *std::move(opened);
   return {.path = path};
@@ -144,38 +144,41 @@ void Executor::Take(const action::UseJobFolder& action) {
   resources_.checkpoints.Use(protocol::Folder::kJob, action.path);
 }
 
-result::Done Executor::Take(const action::Capture& action) {
-  absl::StatusOr<heal::Snapshot> snapshot = program_.capture().Whole(action.version);
-  if (!snapshot.ok()) return {snapshot.status()};
-  captured_ = *std::move(snapshot);
-  return {};
+result::Snapshot Executor::Take(const action::BeginSnapshot& action) {
+  return snapshots_.Begin(action);
 }
 
-result::Done Executor::Take(const action::WriteDraft& action) {
-  draft_.emplace(resources_.checkpoints.Get(action.folder), captured_->version);
-  return {draft_->Write(*captured_, on_progress_)};
+result::Digest Executor::Take(const action::AwaitSnapshot& action) {
+  return snapshots_.Await(action.patience);
 }
 
-result::Done Executor::Take(const action::PublishDraft& /*action*/) {
-  return {.status = draft_->Publish(), .path = draft_->path()};
+void Executor::Take(const action::KeepSnapshot& /*action*/) { snapshots_.Keep(); }
+
+result::Write Executor::Take(const action::AwaitWrite& action) {
+  return resources_.checkpoints.write().Await(action, on_progress_);
+}
+
+void Executor::Take(const action::PublishDraft& /*action*/) {
+  resources_.checkpoints.write().Publish();
 }
 
 void Executor::Take(const action::RemoveBefore& action) {
-  resources_.checkpoints.Get(action.folder).RemoveBefore(action.oldest_kept);
+  resources_.checkpoints.write().RemoveBefore(action.oldest_kept);
 }
+
+void Executor::Take(const action::EndWrite& /*action*/) { resources_.checkpoints.EndWrite(); }
 
 void Executor::Take(const action::Release& /*action*/) {
   restoration_.reset();
-  captured_.reset();
-  draft_.reset();
+  snapshots_.Drop();
 }
 
 result::Ballots Executor::Take(const action::ExchangeBallots& action) {
   return session_->Exchange(action, step_timeout());
 }
 
-result::Checkpoints Executor::Take(const action::ListCheckpoints& /*action*/) {
-  return resources_.checkpoints.List();
+result::Checkpoints Executor::Take(const action::ListCheckpoints& action) {
+  return resources_.checkpoints.List(action.patience);
 }
 
 result::Samples Executor::Take(const action::DescribeSamples& action) {
@@ -184,6 +187,11 @@ result::Samples Executor::Take(const action::DescribeSamples& action) {
 
 void Executor::Take(const action::MarkCheckpoint& action) {
   resources_.reporter.MarkCheckpoint(action.step, resources_.checkpoints.Get(action.folder).path());
+}
+
+void Executor::Take(const action::MarkEnded& action) {
+  if (action.how == action::MarkEnded::How::kFinished) resources_.checkpoints.ClearStore();
+  resources_.reporter.Take(action);
 }
 
 void Executor::Take(const action::RemoveRunFolder& /*action*/) {

@@ -17,6 +17,7 @@
 #include "manager/program_state.h"
 #include "manager/quorum_session.h"
 #include "manager/reporter.h"
+#include "manager/snapshotter.h"
 #include "protocol/actions.h"
 #include "shards/shard_group.h"
 
@@ -44,6 +45,7 @@ class Executor {
   const Resources& resources() const { return resources_; }
   // Null while the shard is in no quorum.
   QuorumSession* session() { return session_.has_value() ? &*session_ : nullptr; }
+  protocol::SnapshotWish WishForSnapshot() { return snapshots_.Wish(); }
   void set_slack(absl::Duration slack) { slack_ = slack; }
   // How long a live member may take to get as far as this one.
   absl::Duration peer_timeout() const { return timeout_ + slack_; }
@@ -71,15 +73,19 @@ class Executor {
   Done Take(const protocol::action::OpenCheckpoint& action);
   Done Take(const protocol::action::Restore& action);
   void Take(const protocol::action::UseJobFolder& action);
-  Done Take(const protocol::action::Capture& action);
-  Done Take(const protocol::action::WriteDraft& action);
-  Done Take(const protocol::action::PublishDraft& action);
+  protocol::result::Snapshot Take(const protocol::action::BeginSnapshot& action);
+  protocol::result::Digest Take(const protocol::action::AwaitSnapshot& action);
+  void Take(const protocol::action::KeepSnapshot& action);
+  protocol::result::Write Take(const protocol::action::AwaitWrite& action);
+  void Take(const protocol::action::PublishDraft& action);
   void Take(const protocol::action::RemoveBefore& action);
+  void Take(const protocol::action::EndWrite& action);
   void Take(const protocol::action::Release& action);
   protocol::result::Ballots Take(const protocol::action::ExchangeBallots& action);
   protocol::result::Checkpoints Take(const protocol::action::ListCheckpoints& action);
   protocol::result::Samples Take(const protocol::action::DescribeSamples& action);
   void Take(const protocol::action::MarkCheckpoint& action);
+  void Take(const protocol::action::MarkEnded& action);
   void Take(const protocol::action::RemoveRunFolder& action);
   void Take(const auto& for_reporter) { resources_.reporter.Take(for_reporter); }
 
@@ -96,8 +102,7 @@ class Executor {
   std::unique_ptr<heal::Source> source_;  // From a BreakOff.
   heal::Progress heal_progress_;          // Lasts through the quorums of one call.
   std::unique_ptr<heal::Restoration> restoration_;
-  std::optional<heal::Snapshot> captured_;
-  std::optional<CheckpointStore::Draft> draft_;
+  Snapshotter snapshots_;
 };
 
 }  // namespace stayline

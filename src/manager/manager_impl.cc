@@ -39,7 +39,7 @@ ReduceOp OperatorFor(Average average) {
 // A job that resumes does not need replica 0, whose machine may be why it has to.
 bool Resumes(const CheckpointStore& checkpoints) {
   const protocol::result::Checkpoints found = checkpoints.List();
-  return !found.in_job_folder.empty() || !found.in_run_folder.empty();
+  return !found.in_job_folder.empty() || !found.in_run_folder.empty() || !found.in_memory.empty();
 }
 
 }  // namespace
@@ -65,6 +65,7 @@ ManagerImpl::~ManagerImpl() {
     driver_.shards().Lose(Error(kAborted, "its program ended"));
   }
   keeper_.reset();
+  driver_.executor().Execute(protocol::action::Release{});
   // That aborts the open step's operations, which CloseStep then waits for.
   driver_.executor().Execute(protocol::action::Disconnect{});
   CloseStep();
@@ -135,7 +136,8 @@ absl::Status ManagerImpl::Introduce() {
       .folders = resources.checkpoints.folders(),
       .awaits_first_replica = awaits_first_replica_,
       .max_skipped_samples = program_.MaxSkippedSamples(options_.max_skipped_samples),
-      .tally_size = tally_.size()});
+      .tally_size = tally_.size(),
+      .store = resources.checkpoints.store_id()});
   introduced_ = answer.status.ok();
   return answer.status;
 }
@@ -306,6 +308,7 @@ absl::StatusOr<StepOutcome> ManagerImpl::Commit() {
   Auditor& auditor = program_.auditor();
   own->evidence.digest = auditor.HashValues();
   own->evidence.tally = tally_;
+  if (!assigned_.read_only) own->evidence.snapshot.wish = driver_.executor().WishForSnapshot();
   // With a window, what is left for the next is known only once that has been hashed.
   if (!assigned_.read_only && !audits_window_)
     own->evidence.affordable_kib = auditor.AffordableKib();

@@ -52,6 +52,10 @@ ShardDriver::ShardDriver(const ManagerOptions& options, Executor::Resources reso
 ShardDriver::~ShardDriver() {
   on_cancel_.reset();
   executor_.Execute(protocol::action::Disconnect{});
+  // Several shards do not end together, so each of those only publishes what it has been told to.
+  if (shards_.alone() && executor_.resources().checkpoints.is_writing()) {
+    Call(protocol::call::Close{.takes_actions = true});
+  }
   shards_.Stop();
   if (machine_.has_value()) machine_->Stop();
   gpu_watch_.reset();

@@ -111,27 +111,54 @@ struct UseJobFolder {
   std::string path;
 };
 
-struct Capture {
-  using Result = result::Done;
+// Runs the hooks, and begins to read the state. A shard has one snapshot at a time. The program may
+// compute meanwhile, but the state must stay as it is until AwaitSnapshot or Release.
+struct BeginSnapshot {
+  using Result = result::Snapshot;
   Version version;
+  bool hashes = false;     // For a digest that the members compare.
+  bool to_memory = false;  // The launcher's, if there is room.
+  // It also begins to write a draft there, which goes on after the snapshot is over. A shard has
+  // one such write at a time.
+  std::optional<Folder> to_folder = {};
+  int older_kept = 0;    // The checkpoints to verify in that folder.
+  bool streams = false;  // The write is going to be awaited, and so needs no copy of the state.
+  // The writing of a large state in the job's folder may be divided. With a `part` above 0 there is
+  // no `to_folder`: the shard helps the leader if it can, and nothing more is heard of that.
+  int part = 0;
+  int parts = 1;
+  bool optional = false;  // A shard declines if it would take too much of the time.
 };
 
-// Writes what was captured, under a name that no reader looks at.
-struct WriteDraft {
-  using Result = result::Done;
-  Folder folder = Folder::kJob;
+// Where there is no copy this waits for the disk, and fails the write once that has been idle for
+// `patience`. The digest is never 0.
+struct AwaitSnapshot {
+  using Result = result::Digest;
+  absl::Duration patience;
 };
 
-struct PublishDraft {
-  using Result = result::Done;
+// The snapshot is sound, so the job may resume from the launcher's copy. Ends it.
+struct KeepSnapshot {};
+
+// Returns at `stage`, after `longest`, or once the disk has been idle for `patience`.
+struct AwaitWrite {
+  using Result = result::Write;
+  WriteStage stage = WriteStage::kDrafted;
+  absl::Duration longest;
+  absl::Duration patience;
 };
+
+// These two let the write go on when it gets there. Neither waits.
+struct PublishDraft {};
 
 struct RemoveBefore {
-  Folder folder = Folder::kJob;
   Version oldest_kept;
 };
 
-// Lets go of what was captured or opened, and removes a draft that was not published.
+// Ends the write, and removes a draft that was not published.
+struct EndWrite {};
+
+// Lets go of what was opened, and drops the snapshot.
 struct Release {};
 
 // The rest are for shard 0 alone.
@@ -145,6 +172,8 @@ struct ExchangeBallots {
 
 struct ListCheckpoints {
   using Result = result::Checkpoints;
+  // A disk that takes longer counts as empty.
+  absl::Duration patience = absl::InfiniteDuration();
 };
 
 // Asks the sampler about what the lighthouse's search has found, or is trying.
@@ -196,8 +225,9 @@ using SharedAction =
     std::variant<action::Return, action::Connect, action::Serve, action::EndHealing,
                  action::BreakOff, action::BeginFinish, action::Disconnect, action::HashState,
                  action::CompareState, action::OpenPeers, action::OpenCheckpoint, action::Restore,
-                 action::UseJobFolder, action::Capture, action::WriteDraft, action::PublishDraft,
-                 action::RemoveBefore, action::Release>;
+                 action::UseJobFolder, action::BeginSnapshot, action::AwaitSnapshot,
+                 action::KeepSnapshot, action::AwaitWrite, action::PublishDraft,
+                 action::RemoveBefore, action::EndWrite, action::Release>;
 using ShardZeroAction =
     std::variant<action::ExchangeBallots, action::ListCheckpoints, action::DescribeSamples,
                  action::Record, action::MarkStepBegun, action::MarkCommitted,

@@ -39,6 +39,23 @@ enum class Trust : uint8_t {
   kEstablished = 3,
 };
 
+// Whether the next training step is to have a snapshot. The greatest wish of any member holds.
+enum class SnapshotWish : uint8_t {
+  kIndifferent = 0,
+  kWanted = 1,  // For a launcher's memory.
+  kNotYet = 2,  // It would take too much of this member's time.
+  kNeeded = 3,  // For a checkpoint.
+};
+
+// A member's part in snapshots, which protocol/saving.h describes.
+struct SnapshotVote {
+  uint64_t digest = 0;  // Of the state that this step began with. 0 if it has taken no snapshot.
+  uint32_t store = 0;   // The same for all members of one launcher. 0 if it has none.
+  SnapshotWish wish = SnapshotWish::kIndifferent;
+  uint8_t for_disk = 0;  // This step's snapshot is to be a checkpoint, and so must be compared.
+  uint16_t saving = 0;   // It has a checkpoint to write, or is writing one.
+};
+
 // The speed of a member that is as fast as the others.
 inline constexpr uint32_t kUsualSpeed = 1024;
 
@@ -64,6 +81,7 @@ struct Ballot {
   uint64_t digest = 0;            // Of the scope, and of the values that must be equal.
   uint32_t compute_us = 0;        // The time that its samples took. 0 if that says nothing.
   uint32_t speed = 0;             // What its next share is to follow. 0 if shares must be even.
+  SnapshotVote snapshot = {};
 };
 
 static_assert(std::has_unique_object_representations_v<Ballot>);

@@ -19,6 +19,25 @@ constexpr int kMostEndsPutOff = 32;
 
 constexpr const char* kOwnNotFinite = "the gradient has a NaN or an infinity";
 
+SnapshotPlan PlanSnapshots(std::span<const Ballot> ballots, const QuorumSlot& slot) {
+  SnapshotPlan plan = {.quorum = slot.quorum->id};
+  if (slot.leads()) plan.place = 0;
+  std::vector<uint32_t> stores = {ballots[slot.quorum->leader].snapshot.store};
+  for (int rank = 0; rank < std::ssize(ballots); ++rank) {
+    const SnapshotVote& vote = ballots[rank].snapshot;
+    plan.wish = std::max(plan.wish, vote.wish);
+    plan.somebody_saves |= vote.saving != 0;
+    if (rank == slot.quorum->leader) continue;
+    if (vote.store != 0) {
+      if (std::ranges::count(stores, vote.store) > 0) continue;
+      stores.push_back(vote.store);
+    }
+    if (rank == slot.rank) plan.place = plan.copiers;
+    ++plan.copiers;
+  }
+  return plan;
+}
+
 }  // namespace
 
 MemberRules::MemberRules(Hello identity, int max_vetoes)
@@ -316,7 +335,8 @@ Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
           .audited_to = audited_to_ + audit_window(intent).size,
           .digest = evidence.digest,
           .compute_us = evidence.compute_us,
-          .speed = evidence.speed};
+          .speed = evidence.speed,
+          .snapshot = evidence.snapshot};
 }
 
 Verdict MemberRules::OnBallots(std::span<const Ballot> ballots) {
@@ -373,7 +393,10 @@ void MemberRules::OnCommit(std::span<const Ballot> ballots, Verdict& verdict) {
     }
   }
   const StepKind kind = ballots[0].kind;
-  if (kind == StepKind::kTrain) quorum_.speeds = SpeedsIn(ballots);
+  if (kind == StepKind::kTrain) {
+    quorum_.speeds = SpeedsIn(ballots);
+    snapshots_ = PlanSnapshots(ballots, *slot_);
+  }
   assignment_ = {slot_->quorum, true, quorum_.speeds};
   quorum_.in_lockstep = true;
   vetoes_in_a_row_.erase(kind);

@@ -36,6 +36,17 @@ struct QuorumSlot {
   bool leads() const { return rank == quorum->leader; }
 };
 
+// What the members have said of snapshots in the last training step that committed.
+struct SnapshotPlan {
+  SnapshotWish wish = SnapshotWish::kIndifferent;
+  bool somebody_saves = false;
+  // In `quorum`, one member copies the state for each launcher: the leader for its own, else the
+  // first. So does each that has none, for a checkpoint. They divide the writing of that.
+  QuorumId quorum;
+  int copiers = 1;
+  std::optional<int> place;  // Of this replica among them. The leader's is 0.
+};
+
 class MemberRules {
  public:
   // `identity.standing.version` is the version that the replica starts with. It leaves once it has
@@ -126,6 +137,7 @@ class MemberRules {
   bool audited() const { return version_.has_value() && audit_.passed_at(version_->step); }
   // From an audit that this replica has failed until it has healed.
   bool damaged() const { return audit_.damaged(); }
+  const SnapshotPlan& snapshots() const { return snapshots_; }
   Ballot Vote(const Intent& intent, const Evidence& evidence) const;
   // Moves the version if the step commits, and gives it up if this replica's state is damaged. If
   // the verdict stops the job, Stop; and then, if it ends the quorum, ExitQuorum.
@@ -197,6 +209,7 @@ class MemberRules {
   std::optional<Version> unwanted_version_;
   AuditRecord audit_;
   uint64_t audited_to_ = 0;
+  SnapshotPlan snapshots_;
 
   uint64_t sequence_ = 0;
   std::optional<Intent> asking_;

@@ -15,7 +15,8 @@ ReplicaMachine::ReplicaMachine(const Options& options, const std::function<uint6
       rules_(options.identity, options.max_vetoes),
       membership_(sequence_, rules_),
       voting_(sequence_, rules_, timing_, membership_),
-      saving_(sequence_, rules_, membership_),
+      writing_(sequence_, options.identity.shard_count, options.timeout),
+      saving_(sequence_, rules_, membership_, writing_),
       restoring_(sequence_, rules_, timing_, draw_nonce),
       ending_(sequence_, rules_, membership_, saving_, options.timeout),
       joining_({sequence_, rules_, membership_, voting_, saving_, restoring_, ending_},
@@ -74,7 +75,7 @@ void ReplicaMachine::On(const call::SetInitialStep& call) {
 void ReplicaMachine::On(call::Introduce& call) {
   if (const absl::Status fit = CheckSize(call.layout); !fit.ok()) return Return({fit});
   introduced_ = true;
-  saving_.SetFolders(std::move(call.folders));
+  saving_.SetPlaces(std::move(call.folders), call.store);
   voting_.SetTallySize(call.tally_size);
   max_skipped_samples_ = call.max_skipped_samples;
   if (max_skipped_samples_.has_value()) rules_.SetAssignsSamples();
@@ -84,6 +85,7 @@ void ReplicaMachine::On(call::Introduce& call) {
 }
 
 void ReplicaMachine::On(const call::Start& call) {
+  saving_.DropSnapshot();
   intent_ = call.intent;
   early_verdict_.reset();
   partly_averaged_ = false;
@@ -137,9 +139,8 @@ void ReplicaMachine::ReviewSamples(const result::Samples& samples) {
 
 void ReplicaMachine::SaveAndOpenStep() {
   if (audit_steps_ > 0 && step_.number % audit_steps_ == 0) rules_.RequestAudit();
-  saving_.SaveIfDue(step_.number, [this](const absl::Status& saved) {
-    saved.ok() ? OpenStep() : Return({saved});
-  });
+  saving_.BeforeStep(
+      step_, [this](const absl::Status& saved) { saved.ok() ? OpenStep() : Return({saved}); });
 }
 
 void ReplicaMachine::OpenStep() {
@@ -204,15 +205,18 @@ void ReplicaMachine::ReturnStepAsItIs(action::Return answer) {
 void ReplicaMachine::On(call::Commit& call) {
   if (early_verdict_.has_value()) return CloseStep(*std::exchange(early_verdict_, std::nullopt));
   Evidence& evidence = call.evidence;
-  evidence.saves_next = !step_.read_only && saving_.SavesAfter(step_.number);
   if (rules_.on_loss() == LossPolicy::kMakeUp) evidence.speed = timing_.speed().speed();
   if (rules_.keeping()) evidence.compute_us = 0;
-  voting_.Vote(intent_, std::move(call), step_.trial.has_value(),
-               [this](const Verdict& verdict) { CloseStep(verdict); });
+  const auto vote = [this, error = std::move(call.error)](const Evidence& own) {
+    voting_.Vote(intent_, {error, own}, step_.trial.has_value(),
+                 [this](const Verdict& verdict) { CloseStep(verdict); });
+  };
+  step_.read_only ? vote(evidence) : saving_.BeforeVote(std::move(evidence), vote);
 }
 
 void ReplicaMachine::CloseStep(const Verdict& verdict) {
   const StepOutcome& outcome = verdict.outcome;
+  saving_.AfterVote(verdict);
   RecordOutcome(verdict);
   const bool trained = outcome.committed && !step_.read_only;
   timing_.OnEnd(trained ? std::optional(runs_in_) : std::nullopt, sequence_.now());
@@ -277,6 +281,7 @@ void ReplicaMachine::On(const call::AwaitChange& call) {
 
 void ReplicaMachine::On(const call::Abandon& call) {
   using enum call::Abandon::Whole;
+  saving_.DropSnapshot();
   ending_.set_whole(introduced_ &&
                     (call.whole == kIfAtStepStart ? ending_.whole() : call.whole == kYes));
   membership_.OnRequest({Request::Kind::kStop, call.reason});
@@ -287,15 +292,17 @@ void ReplicaMachine::On(const call::Abandon& call) {
   ending_.Abandon(ReturnStatus());
 }
 
-void ReplicaMachine::On(const call::Close& /*call*/) {
+void ReplicaMachine::On(const call::Close& call) {
   rules_.ExitQuorum("its program ended");
+  if (!call.takes_actions) writing_.Cancel();
   membership_.Depart(false, ReturnStatus());
 }
 
 void ReplicaMachine::Return(action::Return answer) {
   if (membership_.departed()) answer.dismissal = rules_.dismissal();
   answer.holds_final_state = ending_.holds_final_state();
-  sequence_.Do(std::move(answer));
+  if (answer.dismissal.ok()) return sequence_.Do(std::move(answer));
+  saving_.CompleteWrite([this, answer] { sequence_.Do(answer); });
 }
 
 Then<absl::Status> ReplicaMachine::ReturnStatus() {

@@ -6,7 +6,7 @@
 // one is a Return. While there is no action it waits for other events, or for wake_at().
 //
 // This class has the order of a step. The longer procedures are in its parts, each of which uses
-// only those before it: Timing, Membership, Voting, Saving, Restoring, Ending and Joining.
+// only those before it: Timing, Membership, Voting, Writing, Saving, Restoring, Ending and Joining.
 
 #ifndef STAYLINE_PROTOCOL_REPLICA_MACHINE_H_
 #define STAYLINE_PROTOCOL_REPLICA_MACHINE_H_
@@ -31,6 +31,7 @@
 #include "protocol/saving.h"
 #include "protocol/sequence.h"
 #include "protocol/voting.h"
+#include "protocol/writing.h"
 
 namespace stayline::protocol {
 
@@ -127,6 +128,7 @@ class ReplicaMachine {
   Timing timing_;
   Membership membership_;
   Voting voting_;
+  Writing writing_;
   Saving saving_;
   Restoring restoring_;
   Ending ending_;

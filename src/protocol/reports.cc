@@ -33,6 +33,7 @@ void Merge(std::vector<call::Introduce>& parts) {
       whole.layout.settings[name + suffix] = std::move(value);
     }
     whole.shards.push_back(std::move(parts[shard].shards.at(0)));
+    if (parts[shard].store == 0) whole.store = 0;
   }
 }
 
@@ -81,6 +82,23 @@ void Merge(std::vector<result::Digest>& parts) {
   for (const result::Digest& part : std::span(parts).subspan(1)) {
     whole.digest = Hash(BytesOf(part.digest), whole.digest);
     whole.affordable_kib = std::min(whole.affordable_kib, part.affordable_kib);
+  }
+}
+
+void Merge(std::vector<result::Snapshot>& parts) {
+  parts[0].status = MostTelling(parts, &result::Snapshot::status);
+  parts[0].begun = std::ranges::all_of(parts, &result::Snapshot::begun);
+  parts[0].in_memory = std::ranges::all_of(parts, &result::Snapshot::in_memory);
+}
+
+void Merge(std::vector<result::Write>& parts) {
+  result::Write& all = parts[0];
+  all.status = MostTelling(parts, &result::Write::status);
+  for (const result::Write& part : std::span(parts).subspan(1)) {
+    all.stage = std::min(all.stage, part.stage);
+    all.idle = std::max(all.idle, part.idle);
+    std::erase_if(all.whole,
+                  [&](const Version& one) { return std::ranges::count(part.whole, one) == 0; });
   }
 }
 

@@ -22,9 +22,22 @@
 
 namespace stayline::protocol {
 
-// Where checkpoints go: the folder that the job was given, the run's own, and a subfolder of the
-// first of those from which no run resumes unasked.
-enum class Folder : uint8_t { kJob, kRun, kAside };
+// Where checkpoints are kept. If several have a version, it is read from the last.
+enum class Folder : uint8_t {
+  kAside,   // A subfolder of one of the next two, from which no run resumes unasked.
+  kRun,     // The run's own.
+  kJob,     // The one that the job was given.
+  kMemory,  // The launcher's snapshots.
+};
+
+// How far a shard has come with a checkpoint that it writes in the background.
+enum class WriteStage : uint8_t {
+  kWriting,
+  kDrafted,    // All is on the disk, under a name that no reader looks at.
+  kPublished,  // Only after action::PublishDraft.
+  kVerified,   // It has read the older checkpoints that are to stay.
+  kOver,       // Only after action::RemoveBefore.
+};
 
 // Each call ends with an action::Return. Fields marked "shard 0" are not sent by the others.
 namespace call {
@@ -47,6 +60,7 @@ struct Introduce {
   bool awaits_first_replica = false;                // Shard 0.
   std::optional<int64_t> max_skipped_samples = {};  // Shard 0. Set if there is a sampler.
   size_t tally_size = 0;                            // Shard 0.
+  uint32_t store = 0;                               // As in SnapshotVote.
 };
 
 // StartStep, StartReadOnlyStep or Finish, by the intent's kind.
@@ -87,7 +101,9 @@ struct Abandon {
 };
 
 // The Manager is being destroyed. Only shard 0 says so, and it may in the middle of another call.
-struct Close {};
+struct Close {
+  bool takes_actions = false;  // So a checkpoint that is being written can be completed.
+};
 
 }  // namespace call
 
@@ -105,6 +121,21 @@ struct Digest {
   uint32_t affordable_kib = 0;  // After a window: as in Ballot.
 };
 
+struct Snapshot {
+  absl::Status status = {};  // An error of a hook.
+  bool begun = false;        // An optional one may have been declined.
+  bool in_memory = false;    // The launcher is going to hold it.
+};
+
+struct Write {
+  absl::Status status = {};
+  WriteStage stage = WriteStage::kWriting;
+  absl::Duration idle = {};  // Since the disk last moved, if the awaited stage is not reached.
+  std::vector<Version> whole = {};      // From kVerified on: those older checkpoints, newest first.
+  std::string path = {};                // Shard 0.
+  absl::Duration published_after = {};  // Shard 0.
+};
+
 // The rest answer actions that only shard 0 takes.
 
 struct Ballots {
@@ -117,10 +148,12 @@ struct Checkpoints {
   absl::Status status = {};  // Of reading the job's folder.
   std::vector<Version> in_job_folder = {};
   std::vector<Version> in_run_folder = {};
+  std::vector<Version> in_memory = {};
 
   // Newest first.
   std::span<const Version> In(Folder folder) const {
     if (folder == Folder::kAside) return {};
+    if (folder == Folder::kMemory) return in_memory;
     return folder == Folder::kJob ? in_job_folder : in_run_folder;
   }
 };
@@ -134,10 +167,11 @@ struct Samples {
 
 }  // namespace result
 
-using Report = std::variant<call::Open, call::SetInitialStep, call::Introduce, call::Start,
-                            call::SettleContributions, call::Commit, call::AwaitChange,
-                            call::Abandon, call::Close, result::Done, result::Digest,
-                            result::Ballots, result::Checkpoints, result::Samples>;
+using Report =
+    std::variant<call::Open, call::SetInitialStep, call::Introduce, call::Start,
+                 call::SettleContributions, call::Commit, call::AwaitChange, call::Abandon,
+                 call::Close, result::Done, result::Digest, result::Snapshot, result::Write,
+                 result::Ballots, result::Checkpoints, result::Samples>;
 
 // Completes "shard 1 is about to".
 std::string Describe(const Report& report);

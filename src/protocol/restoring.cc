@@ -17,6 +17,9 @@ using Stage = action::Restore::Stage;
 // More sources than this would not fill a joiner's link any better.
 constexpr size_t kMaxSources = 8;
 
+// For the disk, while members that could train are waiting.
+constexpr absl::Duration kJoinersPatience = absl::Seconds(2);
+
 // The holders that come after the joiner, so that several joiners spread out over many holders.
 std::vector<Rank> SourcesFor(const QuorumSlot& joiner) {
   const std::vector<Member>& members = joiner.quorum->members;
@@ -82,10 +85,10 @@ void Restoring::LookForNewer(const Then<absl::StatusOr<bool>>& then) {
   // may be stragglers, and a new lighthouse does not know how far the job had come.
   const Quorum& quorum = *rules_.slot()->quorum;
   const Step step = quorum.version.step;
-  const bool goes_on = rules_.slot()->self().holds && quorum.version.committed_by.counter > 0 &&
-                       quorum.lost_step <= step;
-  if (goes_on) return then(false);
-  sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
+  const bool goes_on = quorum.version.committed_by.counter > 0 && quorum.lost_step <= step;
+  if (goes_on && rules_.slot()->self().holds) return then(false);
+  const action::ListCheckpoints list = {goes_on ? kJoinersPatience : absl::InfiniteDuration()};
+  sequence_.Run(list, [=, this](const result::Checkpoints& found) {
     found.status.ok() ? then(Newest(found, step).has_value()) : then(found.status);
   });
 }
@@ -107,9 +110,9 @@ void Restoring::Resume(std::shared_ptr<const Quorum> quorum, Then<absl::StatusOr
 std::optional<Restoring::Candidate> Restoring::Newest(const result::Checkpoints& found,
                                                       Step step) const {
   std::optional<Candidate> newest;
-  for (const Folder folder : {Folder::kJob, Folder::kRun}) {
+  for (const Folder folder : {Folder::kMemory, Folder::kJob, Folder::kRun}) {
     for (const Version& version : found.In(folder)) {
-      const Candidate next = {version, folder == Folder::kJob};
+      const Candidate next = {version, folder};
       if (version.step > step && !rejected_.contains(next) && next > newest) newest = next;
     }
   }
@@ -122,7 +125,7 @@ void Restoring::TryNextCheckpoint() {
     const std::optional<Candidate> next = Newest(found, quorum_->version.step);
     if (!next.has_value()) return OnNoneLeft();
     furthest_ = std::max(furthest_, next->version.step);
-    sequence_.Run(action::OpenCheckpoint{next->folder(), next->version},
+    sequence_.Run(action::OpenCheckpoint{next->folder, next->version},
                   [this, next](const result::Done& opened) { OnOpened(*next, opened); });
   });
 }
@@ -142,7 +145,9 @@ void Restoring::OnOpened(const Candidate& candidate, const result::Done& opened)
     const Step step = candidate.version.step;
     rules_.LoadedCheckpoint(step, draw_nonce_());
     origin_ = Origin::kCheckpoint;
-    sequence_.Do(action::MarkCheckpoint{step, candidate.folder()});
+    if (candidate.folder != Folder::kMemory) {
+      sequence_.Do(action::MarkCheckpoint{step, candidate.folder});
+    }
     const Event event = {.kind = Event::Kind::kHeal,
                          .step = step,
                          .quorum = quorum_->id,

@@ -47,9 +47,8 @@ class Restoring {
  private:
   struct Candidate {
     Version version;
-    bool in_job_folder = false;
+    Folder folder = Folder::kJob;
 
-    Folder folder() const { return in_job_folder ? Folder::kJob : Folder::kRun; }
     friend auto operator<=>(const Candidate&, const Candidate&) = default;
   };
 

@@ -20,32 +20,36 @@ class SaveSchedule {
   struct TrainingStep {
     Step number;
     bool is_leader = false;
+    bool somebody_saves = false;  // As in SnapshotPlan.
   };
 
   // A new quorum, with the replica's settings as they are in it. `sole_survivor` says that this is
   // the only holder, since others have been lost: what has ended them may end it too.
   void OnQuorum(const CheckpointPolicy& policy, std::optional<Step> save_step, bool sole_survivor,
                 absl::Time now);
+  void OnStep(const TrainingStep& step, absl::Time now);
 
-  // If this returns a step, and no folder has a checkpoint of that or a later one, call Request.
-  std::optional<Step> OnStep(const TrainingStep& step, absl::Time now);
-  void Request() { due_ = true; }
-  // A save is due. It stays so until it has been tried, which may have to wait for an audit.
+  // Saves in the background. One is either of a step that the user has named, or is `due` until it
+  // has begun, at whichever step.
+  bool IsNamed(Step step) const { return policy_.steps > 0 && step % policy_.steps == 0; }
   bool due() const { return due_; }
-  void Cancel() { due_ = false; }
-  void OnSaved(absl::Time start, absl::Time end);
+  void set_due(bool due) { due_ = due; }
+  void OnWritten(absl::Duration cost, absl::Time now);
 
-  // Whether this replica means to save what `step` leads to, which the members must audit first.
-  bool SavesAfter(const TrainingStep& step) const;
+  // A state that is at risk is saved before the step begins. It stays so until that has been tried,
+  // which may have to wait for an audit.
+  bool at_risk() const { return at_risk_; }
+  void OnSecured(absl::Duration pause, absl::Time now);
+  // Whether what `step` leads to is going to be at risk, so that the members must audit it first.
+  bool AtRiskAfter(Step step) const { return at_risk_ || save_step_ == step + 1; }
+  // There is nothing to save, or nowhere.
+  void Cancel() { due_ = at_risk_ = false; }
   // Whether a sole survivor has time to save.
-  bool AllowsSurvivor(absl::Time now) const;
+  bool AllowsSurvivor(absl::Time now) const { return now >= survivor_may_save_at_; }
 
  private:
   // Counts from the Unix epoch, so that all leaders keep one rhythm.
   int64_t PeriodAt(absl::Time time) const;
-  bool IsNamed(int64_t step) const;
-  // Whether saving now would leave saves with less than one part in `parts` of the time.
-  bool Affordable(int parts, absl::Time now) const;
 
   CheckpointPolicy policy_;
   std::optional<Step> save_step_;
@@ -53,11 +57,11 @@ class SaveSchedule {
 
   std::optional<int64_t> period_;
   bool due_ = false;
-  std::optional<Step> last_led_;
-  std::optional<Step> left_to_leader_;  // A recent step that another replica was to save.
+  bool at_risk_ = false;
+  bool left_to_leader_ = false;  // Another replica was to save, and may not have.
   absl::Time first_step_at_ = absl::InfiniteFuture();
-  absl::Time last_end_ = absl::InfinitePast();
-  absl::Duration last_cost_;
+  absl::Time may_save_unasked_at_ = absl::InfinitePast();
+  absl::Time survivor_may_save_at_ = absl::InfinitePast();
 };
 
 }  // namespace stayline::protocol

@@ -1,14 +1,26 @@
 #include "protocol/saving.h"
 
-#include <iterator>
-#include <optional>
 #include <utility>
-
-#include "absl/strings/str_format.h"
 
 #include "base/status.h"
 
 namespace stayline::protocol {
+namespace {
+
+using Write = Writing::Write;
+
+// The save of a named step waits for the one before until that is this old. So a small state is
+// saved at each such step, however short the steps are.
+constexpr absl::Duration kQuickWrite = absl::Milliseconds(200);
+
+constexpr Writing::Wait kUnlessStalled = {.patience = Writing::kStalledAfter};
+
+}  // namespace
+
+void Saving::SetPlaces(std::vector<Folder> folders, uint32_t store) {
+  folders_ = std::move(folders);
+  store_ = store;
+}
 
 void Saving::AdoptJobFolder() {
   const std::string& path = membership_.quorum().checkpoints.folder;
@@ -18,8 +30,7 @@ void Saving::AdoptJobFolder() {
   sequence_.Log(LogLevel::kInfo, rules_.name().text, " takes the job's checkpoint folder, ", path);
 }
 
-void Saving::SaveIfDue(Step step, const Then<absl::Status>& then) {
-  if (!has_folder()) return then(absl::OkStatus());
+void Saving::BeforeStep(const StepInfo& step, const Then<absl::Status>& then) {
   const Quorum& quorum = membership_.quorum();
   const bool first = std::exchange(scheduled_for_, quorum.id) != quorum.id;
   const bool sole_holder = quorum.members.size() == 1 || (first && quorum.has_sole_holder());
@@ -28,170 +39,255 @@ void Saving::SaveIfDue(Step step, const Then<absl::Status>& then) {
                        membership_.TakeLostPeer() && sole_holder, sequence_.wall_clock());
   }
   const bool leads = rules_.slot()->leads();
-  const std::optional<Step> needed = schedule_.OnStep({step, leads}, sequence_.wall_clock());
-  if (!leads) return then(absl::OkStatus());
-  if (!needed.has_value()) return SaveIfSound(sole_holder, then);
-  FindWhole(*needed, [=, this](bool found) {
-    if (!found) schedule_.Request();
-    SaveIfSound(sole_holder, then);
+  schedule_.OnStep({step.number, leads, rules_.snapshots().somebody_saves}, sequence_.wall_clock());
+  if (!has_place() || !is_new_work()) schedule_.Cancel();
+  if (!has_folder()) schedule_.set_due(false);
+
+  const bool named = schedule_.IsNamed(step.number);
+  const bool saves = leads && has_folder() && (named || schedule_.due());
+  const Write* earlier = writing_.current();
+  const absl::Time until =
+      saves && named && earlier != nullptr ? earlier->begun_at + kQuickWrite : absl::InfinitePast();
+  FollowWrite({until}, [=, this, trial = step.trial.has_value()](const auto& /*over*/) {
+    // Nobody can audit a sole holder.
+    if (schedule_.at_risk() && (rules_.audited() || sole_holder)) return SaveAtRisk(then);
+    if (trial || !is_new_work()) return then(absl::OkStatus());
+    BeginStepSnapshot(saves && !IsSavedOrUnderWay(folders_[0]), named, then);
   });
 }
 
-// A file of shard 0's does not show that its siblings lived to publish theirs.
-void Saving::FindWhole(Step from, const Then<bool>& then) {
-  sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
-    const auto folder = std::ranges::find_if(folders_, [&](Folder one) {
-      return !found.In(one).empty() && found.In(one).front().step >= from;
-    });
-    if (folder == folders_.end()) return then(false);
-    sequence_.Run(action::OpenCheckpoint{*folder, found.In(*folder).front()},
-                  [this, then](const result::Done& read) {
-                    sequence_.Do(action::Release{});
-                    then(read.status.ok());
-                  });
-  });
+void Saving::BeginStepSnapshot(bool for_disk, bool named, const Then<absl::Status>& then) {
+  const Quorum& quorum = membership_.quorum();
+  const SnapshotPlan& plan = rules_.snapshots();
+  const bool alone = quorum.members.size() == 1;
+  if (const Write* earlier = writing_.current(); for_disk && earlier != nullptr) {
+    for_disk = false;
+    if (!std::exchange(reported_skip_, true)) {
+      sequence_.Log(LogLevel::kWarning, "the disk does not keep up with the checkpoints: step ",
+                    earlier->version.step.value(), " is still being saved at step ",
+                    rules_.version()->step.value(), ", so some are left out");
+    }
+  }
+  const bool needed = named || plan.wish == SnapshotWish::kNeeded || (for_disk && alone);
+  if (!needed && plan.wish != SnapshotWish::kWanted) return then(absl::OkStatus());
+  action::BeginSnapshot snapshot =
+      SnapshotFor(for_disk && needed ? std::optional(folders_[next_folder_]) : std::nullopt);
+  snapshot.hashes = !alone;
+  const bool planned = plan.quorum == quorum.id && plan.place.has_value();
+  snapshot.to_memory = store_ != 0 && (rules_.slot()->leads() || planned);
+  if (planned && needed && has_job_folder() && snapshot.to_folder != Folder::kRun) {
+    snapshot.part = *plan.place;
+    snapshot.parts = plan.copiers;
+  }
+  snapshot.optional = !needed;
+  BeginSnapshot(snapshot, [then](const result::Snapshot& begun) { then(begun.status); });
 }
 
-void Saving::SaveIfSound(bool sole_holder, const Then<absl::Status>& then) {
-  // A first state, or one from a checkpoint, needs no saving.
-  if (rules_.version()->committed_by.counter == 0) schedule_.Cancel();
-  // Nobody can audit a sole holder.
-  if (!schedule_.due() || !(rules_.audited() || sole_holder)) return then(absl::OkStatus());
-  SaveOnSchedule(then);
+void Saving::BeforeVote(Evidence evidence, const Then<Evidence>& then) {
+  const auto complete = [this, then](Evidence own) {
+    const Write* write = writing_.current();
+    own.saves_next =
+        has_place() && rules_.slot()->leads() && schedule_.AtRiskAfter(rules_.version()->step);
+    own.snapshot.store = store_;
+    own.snapshot.for_disk = snapshot_.has_value() && snapshot_->to_folder.has_value();
+    own.snapshot.saving =
+        schedule_.due() || (write != nullptr && write->stage < WriteStage::kPublished);
+    if (schedule_.due() && write == nullptr) own.snapshot.wish = SnapshotWish::kNeeded;
+    then(own);
+  };
+  if (evidence.choice != Choice::kYes) DropSnapshot();
+  if (!snapshot_.has_value()) return complete(std::move(evidence));
+  const auto on_read = [=, this](const result::Digest& read) {
+    Evidence own = evidence;
+    if (read.status.ok()) {
+      own.snapshot.digest = read.digest;
+    } else {
+      sequence_.Log(LogLevel::kInfo, rules_.name().text, " drops its snapshot of step ",
+                    snapshot_->version.step.value(), ": ", read.status.message());
+      if (snapshot_->to_folder.has_value()) schedule_.set_due(true);
+      DropSnapshot();
+    }
+    complete(std::move(own));
+  };
+  sequence_.Run(action::AwaitSnapshot{Writing::kStalledAfter}, on_read);
+}
+
+void Saving::AfterVote(const Verdict& verdict) {
+  const bool sound = verdict.outcome.committed && (verdict.snapshots_agree || verdict.audited);
+  sound&& snapshot_.has_value() ? KeepSnapshot() : DropSnapshot();
 }
 
 void Saving::SaveAsSurvivor(bool whole, bool samples_suspect, const Then<absl::Status>& then) {
-  if (!has_folder() || rules_.version()->committed_by.counter == 0 ||
+  if (!has_place() || !is_new_work() ||
       !(samples_suspect || schedule_.AllowsSurvivor(sequence_.wall_clock()))) {
     return then(absl::OkStatus());
   }
-  if (whole) return SaveOnSchedule(then);
+  if (whole) return SaveAtRisk(then);
   then(Error(kAborted, "the last replica saves the state before it takes the others' samples"));
 }
 
-void Saving::SaveOnSchedule(const Then<absl::Status>& then) {
-  Save([this, then, start = sequence_.wall_clock()](const Outcome& outcome) {
-    schedule_.OnSaved(start, sequence_.wall_clock());
-    then(outcome.captured);
+// Once the launcher has the state, nothing that ends this process can lose it.
+void Saving::SaveAtRisk(const Then<absl::Status>& then) {
+  const auto finish = [this, then, start = sequence_.now()](const absl::Status& captured) {
+    schedule_.OnSecured(sequence_.now() - start, sequence_.wall_clock());
+    then(captured);
+  };
+  const auto to_disk = [this, finish] {
+    SaveAndWait(kUnlessStalled, [finish](const Outcome& outcome) { finish(outcome.captured); });
+  };
+  DropSnapshot();
+  if (store_ == 0) return to_disk();
+  if (IsSavedOrUnderWay(Folder::kMemory)) return finish(absl::OkStatus());
+  const bool writes =
+      has_folder() && writing_.current() == nullptr && !IsSavedOrUnderWay(folders_[0]);
+  action::BeginSnapshot snapshot = SnapshotFor(writes ? std::optional(folders_[0]) : std::nullopt);
+  snapshot.to_memory = true;
+  TakeSnapshot(snapshot, Writing::kStalledAfter, [=, this](const result::Snapshot& taken) {
+    if (!taken.status.ok()) return finish(taken.status);
+    if (!taken.in_memory) return to_disk();
+    saved_[Folder::kMemory] = snapshot.version;
+    finish(absl::OkStatus());
   });
 }
 
-void Saving::Save(Then<Outcome> then) {
+void Saving::SaveAndWait(const Writing::Wait& wait, Then<Outcome> then) {
+  wait_ = wait;
   then_ = std::move(then);
   outcome_ = {};
-  captured_ = false;
-  TryFolder(0);
+  DropSnapshot();
+  FollowWrite(wait_, [this](const auto& /*earlier*/) { TryFolder(0); });
 }
 
 void Saving::TryFolder(size_t index) {
-  if (index == folders_.size()) return Finish();
+  if (index == folders_.size()) return Finish(outcome_.anywhere);
+  if (writing_.current() != nullptr) return Finish(Error(kDeadline, "the disk has stalled"));
   const Folder folder = folders_[index];
-  const Version version = *rules_.version();
-  if (version.committed_by.counter > 0) {
-    return saved_.contains(folder) && saved_[folder] == version ? OnSaved() : WriteTo(index);
-  }
-  // A version that no quorum has committed may have come from this very folder.
+  if (is_new_work()) return IsSavedOrUnderWay(folder) ? Finish(absl::OkStatus()) : WriteTo(index);
+  // It may have come from this very folder.
   sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
-    const bool there = std::ranges::count(found.In(folder), version.step, &Version::step) > 0;
-    there ? OnSaved() : WriteTo(index);
+    const Step step = rules_.version()->step;
+    const bool there = std::ranges::count(found.In(folder), step, &Version::step) > 0;
+    there ? Finish(absl::OkStatus()) : WriteTo(index);
   });
 }
 
 void Saving::WriteTo(size_t index) {
-  if (!std::exchange(captured_, true)) {
-    return sequence_.Run(action::Capture{*rules_.version()}, [this, index](const auto& captured) {
-      if (captured.status.ok()) return WriteTo(index);
-      outcome_ = {captured.status, captured.status, captured.status};
-      Finish();
-    });
-  }
-  const Folder folder = folders_[index];
-  Write(folder, [=, this](const result::Done& written) {
-    if (written.status.ok()) {
-      saved_[folder] = *rules_.version();
-      sequence_.Do(action::MarkCheckpoint{rules_.version()->step, folder});
-      return OnSaved();
-    }
-    sequence_.Log(LogLevel::kWarning,
-                  "no checkpoint was saved, and earlier ones stay: ", written.status.message());
-    if (folder == Folder::kJob) outcome_.as_asked = written.status;
-    outcome_.anywhere.Update(written.status);
+  const auto on_written = [this, index](const std::optional<Write>& write) {
+    if (!write.has_value()) return TryFolder(index);
+    if (write->status.ok()) return Finish(absl::OkStatus());
+    if (write->folder == Folder::kJob) outcome_.as_asked = write->status;
+    outcome_.anywhere.Update(write->status);
     TryFolder(index + 1);
+  };
+  action::BeginSnapshot snapshot = SnapshotFor(folders_[index]);
+  snapshot.streams = true;
+  TakeSnapshot(snapshot, wait_.patience, [this, on_written](const result::Snapshot& taken) {
+    if (taken.status.ok()) return FollowWrite(wait_, on_written);
+    outcome_.captured = outcome_.as_asked = taken.status;
+    Finish(taken.status);
   });
 }
 
-void Saving::OnSaved() {
-  outcome_.anywhere = absl::OkStatus();
-  Finish();
-}
-
-void Saving::Finish() {
-  sequence_.Do(action::Release{});
+void Saving::Finish(const absl::Status& anywhere) {
+  outcome_.anywhere = anywhere;
+  if (anywhere.ok() && has_folder()) {
+    schedule_.set_due(false);
+    next_folder_ = 0;
+  }
   std::exchange(then_, nullptr)(std::exchange(outcome_, {}));
 }
 
 void Saving::SaveAside(const std::string& why, const Then<absl::Status>& then) {
-  const auto finish = [this, why, then](const result::Done& done) {
-    sequence_.Do(action::Release{});
-    if (done.status.ok()) {
+  const auto on_written = [this, why, then](const std::optional<Write>& write) {
+    if (write->status.ok()) {
       sequence_.Log(LogLevel::kWarning, rules_.name().text,
                     " may have other weights swapped in, as ", why,
                     "; if it has not, resume with --checkpoint_dir ",
-                    done.path.substr(0, done.path.rfind('/')));
+                    write->path.substr(0, write->path.rfind('/')));
     }
-    then(done.status);
+    then(write->status);
   };
-  sequence_.Run(action::Capture{*rules_.version()}, [this, finish](const result::Done& captured) {
-    captured.status.ok() ? Write(Folder::kAside, finish) : finish(captured);
-  });
-}
-
-// No shard publishes its file before all have written theirs, and none prunes before all have
-// published. So whenever one dies, the newest complete checkpoint stays complete.
-void Saving::Write(Folder folder, const Then<result::Done>& then) {
-  const auto on_published = [=, this, start = sequence_.now()](const result::Done& published) {
-    if (!published.status.ok()) return then(published);
-    Prune(folder, [=, this] {
-      const Version& version = *rules_.version();
-      const Event event = {
-          .kind = Event::Kind::kCheckpoint,
-          .step = version.step,
-          .quorum = version.committed_by,
-          .reason =
-              absl::StrFormat("saved step %d to %s in %.1f ms", version.step.value(),
-                              published.path, absl::ToDoubleMilliseconds(sequence_.now() - start))};
-      sequence_.Do(action::Record{event, true});
-      then(published);
+  FollowWrite({}, [=, this](const auto& /*earlier*/) {
+    action::BeginSnapshot snapshot = SnapshotFor(Folder::kAside);
+    snapshot.streams = true;
+    TakeSnapshot(snapshot, absl::InfiniteDuration(), [=, this](const result::Snapshot& taken) {
+      taken.status.ok() ? writing_.Advance({}, on_written) : then(taken.status);
     });
-  };
-  sequence_.Run(action::WriteDraft{folder}, [=, this](const result::Done& written) {
-    written.status.ok() ? sequence_.Run(action::PublishDraft{}, on_published) : then(written);
   });
 }
 
-void Saving::Prune(Folder folder, const Then<>& then) {
-  const Version latest = *rules_.version();
-  if (folder != Folder::kJob) return KeepWhole(folder, {}, 0, latest, then);
-  sequence_.Run(action::ListCheckpoints{}, [=, this](const result::Checkpoints& found) {
-    std::vector<Version> older;
-    std::ranges::copy_if(found.In(folder), std::back_inserter(older),
-                         [&](const Version& version) { return version < latest; });
-    const int keep = rules_.checkpoints().keep;
-    std::ssize(older) < keep ? then() : KeepWhole(folder, std::move(older), keep - 1, latest, then);
+void Saving::CompleteWrite(const Then<>& then) {
+  DropSnapshot();
+  FollowWrite(kUnlessStalled, [this, then](const auto& /*over*/) {
+    if (writing_.current() != nullptr) writing_.Cancel();
+    then();
   });
 }
 
-// An older checkpoint counts only once all shards have read it through.
-void Saving::KeepWhole(Folder folder, std::vector<Version> older, int keep,
-                       const Version& oldest_kept, const Then<>& then) {
-  if (keep == 0 || older.empty()) {
-    sequence_.Do(action::RemoveBefore{folder, oldest_kept});
-    return then();
-  }
-  const Version next = older.front();
-  older.erase(older.begin());
-  sequence_.Run(action::OpenCheckpoint{folder, next}, [=, this](const result::Done& read) {
-    KeepWhole(folder, older, keep - (read.status.ok() ? 1 : 0), next, then);
+bool Saving::IsSavedOrUnderWay(Folder folder) const {
+  const auto saved = saved_.find(folder);
+  return saved != saved_.end() && saved->second == rules_.version();
+}
+
+action::BeginSnapshot Saving::SnapshotFor(std::optional<Folder> folder) const {
+  return {.version = *rules_.version(),
+          .to_folder = folder,
+          .older_kept = folder == Folder::kJob ? rules_.checkpoints().keep - 1 : 0};
+}
+
+void Saving::BeginSnapshot(const action::BeginSnapshot& snapshot,
+                           const Then<result::Snapshot>& then) {
+  sequence_.Run(snapshot, [=, this](const result::Snapshot& begun) {
+    snapshot_ = snapshot;
+    if (snapshot.to_folder.has_value()) writing_.OnBegun(snapshot);
+    if (!begun.status.ok() || !begun.begun) DropSnapshot();
+    then(begun);
+  });
+}
+
+void Saving::KeepSnapshot() {
+  sequence_.Do(action::KeepSnapshot{});
+  const action::BeginSnapshot kept = *std::exchange(snapshot_, std::nullopt);
+  if (!kept.to_folder.has_value()) return;
+  writing_.Confirm();
+  saved_[*kept.to_folder] = kept.version;
+  schedule_.set_due(false);
+}
+
+void Saving::DropSnapshot() {
+  if (!snapshot_.has_value()) return;
+  sequence_.Do(action::Release{});
+  if (std::exchange(snapshot_, std::nullopt)->to_folder.has_value()) writing_.Cancel();
+}
+
+void Saving::TakeSnapshot(const action::BeginSnapshot& snapshot, absl::Duration patience,
+                          const Then<result::Snapshot>& then) {
+  BeginSnapshot(snapshot, [=, this](const result::Snapshot& begun) {
+    if (!begun.status.ok()) return then(begun);
+    sequence_.Run(action::AwaitSnapshot{patience}, [=, this](const result::Digest& read) {
+      read.status.ok() ? KeepSnapshot() : DropSnapshot();
+      then(read.status.ok() ? begun : result::Snapshot{read.status});
+    });
+  });
+}
+
+void Saving::FollowWrite(const Writing::Wait& wait, const Then<std::optional<Write>>& then) {
+  if (writing_.current() == nullptr) return then(std::nullopt);
+  writing_.Advance(wait, [this, then](const std::optional<Write>& write) {
+    if (!write.has_value()) return then(write);
+    schedule_.OnWritten(sequence_.now() - write->begun_at, sequence_.wall_clock());
+    next_folder_ = 0;
+    if (!write->status.ok()) {
+      sequence_.Log(LogLevel::kWarning,
+                    "no checkpoint was saved, and earlier ones stay: ", write->status.message());
+      saved_.erase(write->folder);
+      // The snapshot is gone, so the next folder gets a new one.
+      if (write->folder != folders_.back()) {
+        next_folder_ = 1;
+        schedule_.set_due(true);
+      }
+    }
+    then(write);
   });
 }
 

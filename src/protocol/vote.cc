@@ -94,6 +94,22 @@ void CountNonFinite(const std::vector<Member>& members, std::span<const Ballot> 
             verdict.job_stops ? absl::StrCat(", in ", verdict.non_finite_tries, " tries") : "");
 }
 
+// Whether it takes an audit to tell if the step's snapshots are sound.
+bool CompareSnapshots(std::span<const Ballot> ballots, Verdict& verdict) {
+  uint64_t digest = 0;
+  bool complete = true;
+  bool for_disk = false;
+  for (const Ballot& ballot : ballots) {
+    const SnapshotVote& vote = ballot.snapshot;
+    for_disk |= vote.for_disk != 0;
+    complete &= vote.digest != 0;
+    if (digest == 0) digest = vote.digest;
+    if (vote.digest != 0 && vote.digest != digest) return true;
+  }
+  verdict.snapshots_agree = complete;
+  return for_disk && !complete;
+}
+
 // Sets the finding, if there is one.
 void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> ballots,
                     Verdict& verdict) {
@@ -103,9 +119,10 @@ void CheckForDamage(const std::vector<Member>& members, std::span<const Ballot> 
   const bool equal = all_have(&Ballot::digest, ballots[0].digest);
   const bool finite = all_have(&Ballot::gradient, GradientState::kFinite);
   const bool declined = std::ranges::count(ballots, AuditScope::kDeclined, &Ballot::scope) > 0;
+  const bool in_doubt = CompareSnapshots(ballots, verdict);
   if (ballots.size() > 1 && !declined && !all_have(&Ballot::scope, AuditScope::kWhole)) {
     // A flipped bit in a weight may be why the gradient is not finite.
-    if (equal && finite && all_have(&Ballot::scope, AuditScope::kWindow)) return;
+    if (equal && finite && !in_doubt && all_have(&Ballot::scope, AuditScope::kWindow)) return;
     verdict.finding = Verdict::Finding::kNeedsAudit;
     verdict.quorum_ends = false;
     return;
@@ -137,6 +154,7 @@ void Evidence::Merge(const Evidence& shard) {
   gradient = std::max(gradient, shard.gradient);
   scope = std::max(scope, shard.scope);
   compute_us = std::max(compute_us, shard.compute_us);
+  snapshot.wish = std::max(snapshot.wish, shard.snapshot.wish);
   AddTally(shard.tally, tally);
 }
 

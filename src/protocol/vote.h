@@ -40,6 +40,7 @@ struct Evidence {
   uint32_t compute_us = 0;
   uint32_t speed = 0;  // Likewise.
   std::vector<int64_t> tally = {};
+  SnapshotVote snapshot = {};  // A shard gives only its wish.
 
   // Takes in that of the next shard, which has the same samples.
   void Merge(const Evidence& shard);
@@ -67,7 +68,8 @@ struct Verdict {
   bool somebody_trains = false;
 
   Finding finding = Finding::kNone;
-  bool audited = false;  // All members but the `damaged` are known to hold one state.
+  bool audited = false;          // All members but the `damaged` are known to hold one state.
+  bool snapshots_agree = false;  // All members have taken one, and of the same state.
   std::vector<Rank> damaged;
   uint16_t non_finite_tries = 0;
   bool job_stops = false;  // No retry can cure the finding.

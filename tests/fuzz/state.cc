@@ -51,10 +51,14 @@ void FuzzManifest(FuzzedDataProvider& input) {
 }
 
 std::string ValidCheckpoint() {
-  const std::string path = std::filesystem::temp_directory_path() / ("stayline-" + RandomHex(8));
-  Require(checkpoint::Write(path, kOwner, Model(1).Capture(), [] {}).ok(), "a file is written");
-  std::string bytes = (std::stringstream() << std::ifstream(path).rdbuf()).str();
-  std::filesystem::remove(path);
+  Model model(1);
+  const heal::Snapshot snapshot = model.Capture();
+  std::string bytes;
+  const auto put = [&bytes](Bytes next) {
+    bytes.append(reinterpret_cast<const char*>(next.data()), next.size());
+    return absl::OkStatus();
+  };
+  Require(checkpoint::Encoder::For(kOwner, snapshot).value().Encode(put).ok(), "it is encoded");
   return bytes;
 }
 
@@ -66,8 +70,9 @@ std::string SpoilHeader(FuzzedDataProvider& input, const std::string& valid) {
   const std::string header =
       Spoil(input, valid.substr(kPreamble + sizeof(chunk_header), chunk_header.size));
   const heal::ChunkHeader fresh = heal::ChunkHeader::Of(BytesOf(header));
-  return valid.substr(0, kPreamble) +
-         std::string(reinterpret_cast<const char*>(&fresh), sizeof(fresh)) + header +
+  std::string preamble = valid.substr(0, kPreamble);
+  if (input.ConsumeBool()) preamble.replace(8, 5, "\x02\0\0\0\xfd", 5);  // Format 2.
+  return preamble + std::string(reinterpret_cast<const char*>(&fresh), sizeof(fresh)) + header +
          valid.substr(kPreamble + sizeof(chunk_header) + chunk_header.size);
 }
 

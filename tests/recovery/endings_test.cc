@@ -9,6 +9,8 @@
 #include "absl/time/clock.h"
 
 #include "checkpoint/folder.h"
+#include "checkpoint/shard_files.h"
+#include "checkpoint/snapshot_store.h"
 #include "tests/recovery/cluster.h"
 #include "tests/recovery/worker.h"
 #include "tests/support/census.h"
@@ -61,6 +63,34 @@ class Endings : public Cluster {
       if (event.kind == Kind::kCommit && event.participants == count) seen.insert(event.replica);
       return std::ssize(seen) == count;
     });
+  }
+
+  // Returns the step of a snapshot that all shards have.
+  int64_t AwaitSnapshot() {
+    int64_t step = 0;
+    Eventually("two snapshots", [&] {
+      std::error_code error;
+      for (const auto& file :
+           fs::directory_iterator(absl::StrCat("/proc/", run_->pid(), "/fd"), error)) {
+        if (!absl::StrContains(fs::read_symlink(file, error).native(), "stayline-snapshots"))
+          continue;
+        const auto labels = Must(checkpoint::SnapshotStore::Attach(file.path())).List(0);
+        if (labels.size() > 1) step = labels[1].version.step;
+      }
+      return step > 0;
+    });
+    return step;
+  }
+
+  // Those of all three replicas, which have printed their ids, and `others`. None sees another die.
+  void KillTrainers(int shards, std::vector<pid_t> others) {
+    for (int i = 0; i < 3 * shards; ++i) {
+      const std::string shard = shards == 1 ? "" : absl::StrCat("/", i / 3);
+      others.push_back(
+          std::stoi(run_->AwaitOutput(absl::StrCat("[replica-", i % 3, shard, "] pid "))));
+    }
+    std::ranges::for_each(others, Freeze);
+    for (const pid_t pid : others) kill(pid, SIGKILL);
   }
 
   // Runs the command that the summary ends with, with no fault, and checks where that begins.
@@ -189,9 +219,9 @@ TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
   EXPECT_EQ(Must(checkpoint::Folder(saved_, {}).List()).at(0).step, Committed());
 }
 
-TEST_F(Endings, ASecondCtrlCKillsAndTheLossIsReported) {
+TEST_F(Endings, ASecondCtrlCKillsAndTheLastSnapshotIsSaved) {
   LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)", {"--replicas", "1"});
-  AwaitTraining(1);
+  AwaitSnapshot();
   kill(std::stoi(run_->AwaitOutput("pid ")), kHangSignal);
   run_->AwaitOutput("hanging");
   // As a person would, until it has an effect.
@@ -200,7 +230,48 @@ TEST_F(Endings, ASecondCtrlCKillsAndTheLossIsReported) {
     return absl::StrContains(run_->output(), "killing the replicas");
   });
   EXPECT_EQ(run_->Wait().code, 128 + SIGINT);
-  EXPECT_THAT(run_->output(), HasSubstr(absl::StrCat("steps 0 to ", Committed(), " are lost")));
+  const int64_t saved = std::stol(run_->AwaitOutput("  saved          step "));
+  EXPECT_THAT(run_->output(),
+              HasSubstr(absl::StrCat("steps ", saved, " to ", Committed(), " are lost")));
+  ExpectResumeAt(saved);
+}
+
+TEST_F(Endings, WhenAllReplicasAreKilledAtOnceTheJobGoesOnFromMemory) {
+  for (const int shards : {1, 2}) {
+    LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 1000)",
+                 {"--no_auto_save", "--shards", absl::StrCat(shards)});
+    const int64_t kept = AwaitSnapshot();
+    KillTrainers(shards, {});
+    EXPECT_GE(std::stol(run_->AwaitOutput("resumed at step ")), kept);
+    ASSERT_TRUE(run_->Wait().ok());
+    EXPECT_THAT(run_->output(), HasSubstr(" from the launcher's memory"));
+    if (shards == 1) {
+      EXPECT_EQ(run_->AwaitOutput("] result "), ReferenceResult(10, 1000));
+    }
+    EXPECT_THAT(events_.All(Kind::kCheckpoint), IsEmpty());
+    EXPECT_TRUE(fs::is_empty(state_));
+  }
+}
+
+TEST_F(Endings, TheLastSnapshotIsSavedIfTheLaunchersSecondProcessIsKilledWithTheReplicas) {
+  LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)",
+               {"--checkpoint_dir", saved_, "--shards", "2"});
+  const int64_t kept = AwaitSnapshot();
+  KillTrainers(2, ChildrenOf(run_->pid()));
+  EXPECT_EQ(run_->Wait().code, 128 + SIGKILL);
+  EXPECT_GE(Must(checkpoint::OpenShardFiles(saved_)).at(1).reader.manifest().version.step, kept);
+}
+
+TEST_F(Endings, ALauncherThatGivesUpSavesItsLastSnapshot) {
+  LaunchScript(R"(echo "pid $$"; [ ! -e "$GATE" ] && exec "$WORKER" 10 -1)");
+  const int64_t kept = AwaitSnapshot();
+  std::ofstream(folder_ / "gate").close();
+  KillTrainers(1, {});
+  EXPECT_EQ(run_->Wait().code, 1);
+  const int64_t saved = std::stol(run_->AwaitOutput("  saved          step "));
+  EXPECT_GE(saved, kept);
+  fs::remove(folder_ / "gate");
+  ExpectResumeAt(saved);
 }
 
 TEST_F(Endings, TheGracePeriodEndsADrainThatHangs) {
@@ -258,7 +329,7 @@ TEST_F(Endings, AnErrorInAStepOnAllIsGivenUpOnWithNoStepLost) {
 
 TEST_F(Endings, AnErrorBetweenStepsOnAllGoesBackAndSaysSoAndThenSavesBeforeThatStep) {
   variables_["WORKER_EXIT"] = "after 50 3";
-  EXPECT_EQ(Launch().Wait().code, 1);
+  EXPECT_EQ(Launch({"--no_snapshots"}).Wait().code, 1);
   EXPECT_THAT(run_->output(), HasSubstr("goes back from step 51 to step 0"));
   EXPECT_THAT(run_->output(), HasSubstr("  rollbacks  "));
   EXPECT_THAT(run_->output(), HasSubstr("steps 50 to 51 are lost"));
@@ -268,7 +339,8 @@ TEST_F(Endings, AnErrorBetweenStepsOnAllGoesBackAndSaysSoAndThenSavesBeforeThatS
 TEST_F(Endings, AnErrorThatEndsEachLeaderInTurnLeavesTheStateSaved) {
   variables_["WORKER_EXIT"] = "leader 50 3";
   // A replica that is slow to come back, as one in Python is.
-  LaunchScript(R"(mkdir "$GATE-$STAYLINE_REPLICA" 2>/dev/null && exec "$WORKER" 10 200; exit 3)");
+  LaunchScript(R"(mkdir "$GATE-$STAYLINE_REPLICA" 2>/dev/null && exec "$WORKER" 10 200; exit 3)",
+               {"--no_snapshots"});
   EXPECT_EQ(run_->Wait().code, 1);
   // The second leader does not know that it is one in a step that it has made up.
   EXPECT_THAT(run_->output(), testing::ContainsRegex("saved          step 5[23],"));

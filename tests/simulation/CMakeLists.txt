@@ -48,8 +48,10 @@ mutant(handover
 mutant(confirmed_save
   lighthouse/quorum/handover.cc "if (done && " "if (")
 mutant(audit_before_saving
-  src/protocol/saving.cc "!(rules_.audited() || sole_holder)" "false"
+  src/protocol/saving.cc "(rules_.audited() || sole_holder)" "true"
   src/protocol/member_rules.cc "std::ranges::any_of(ballots, &Ballot::saves_next)" "false")
+mutant(comparing_snapshots
+  src/protocol/vote.cc "vote.digest != 0 && vote.digest != digest" "false")
 mutant(last_holder
   src/protocol/ending.cc "if (!whole_) return" "if (true) return")
 mutant(other_shards

@@ -51,6 +51,9 @@ constexpr std::array kBranches = {"a ballot reaches only some",
                                   "damage is found before a save",
                                   "some sit out a read-only step",
                                   "a replica loses a shard",
+                                  "a snapshot is read from memory",
+                                  "a snapshot is dropped",
+                                  "a follower keeps a snapshot",
                                   "the job finishes"};
 
 // Whether all replicas that have a place train together, and none of them is about to stop.

@@ -13,14 +13,14 @@ Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
        {&Nemesis::Crash, &Nemesis::Freeze, &Nemesis::Hang, &Nemesis::FlipBit, &Nemesis::Drain,
         &Nemesis::HoldJoinersOff, &Nemesis::ResetPeers, &Nemesis::CutPeer, &Nemesis::DelayStream,
         &Nemesis::BreakStream, &Nemesis::PauseLighthouse, &Nemesis::RestartLighthouse,
-        &Nemesis::SecondLighthouse}) {
+        &Nemesis::SecondLighthouse, &Nemesis::CrashAll}) {
     if (scheduler_.Chance(40)) faults_.push_back(fault);
   }
   const auto odds = [this](int most) {
     return scheduler_.Chance(30) ? scheduler_.Between(1, most) : 0;
   };
   world.odds = {odds(25), odds(30), odds(20), odds(50), odds(30),
-                odds(5),  odds(30), odds(60), odds(20)};
+                odds(5),  odds(30), odds(60), odds(20), odds(20)};
   longest_gap_ = scheduler_.Between(100, 1500);
 
   world.homes.assign(world.scenario.replicas, &world.past_lighthouses.emplace_back(world));
@@ -84,6 +84,11 @@ void Nemesis::Crash(Replica& victim) {
   scheduler_.Trace("fault: ", victim.name().text, " crashes");
   if (world_.scenario.shards > 1 && scheduler_.Chance(50)) return victim.LoseShard();
   victim.Crash(scheduler_.Chance(30));
+}
+
+void Nemesis::CrashAll(Replica& /*victim*/) {
+  if (!scheduler_.Chance(20)) return;
+  for (Replica* replica : world_.replicas) Crash(*replica);
 }
 
 void Nemesis::Freeze(Replica& victim) {

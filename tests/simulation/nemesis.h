@@ -25,6 +25,7 @@ class Nemesis {
   void MoveTo(Lighthouse& home, Replica& replica);
 
   void Crash(Replica& victim);
+  void CrashAll(Replica& victim);
   void Freeze(Replica& victim);
   void Hang(Replica& victim);
   void FlipBit(Replica& victim);

@@ -38,7 +38,8 @@ bool Program::Advance() {
                            .folders =
                                std::vector(scenario.checkpoints ? 1 : 0, protocol::Folder::kJob),
                            .awaits_first_replica = replica_.index() > 0 && scenario.await_first,
-                           .max_skipped_samples = kSamples},
+                           .max_skipped_samples = kSamples,
+                           .store = world_.StoreOf(replica_.index())},
            &Program::OnReady);
       break;
     case Phase::kBetween: {
@@ -236,6 +237,10 @@ void Program::Commit() {
   protocol::Evidence& evidence = result_.evidence;
   evidence.samples = std::popcount(gradient_.samples);
   evidence.affordable_kib = world_.scheduler.Between(0, 9);
+  if (world_.scenario.launchers > 0) {
+    using enum protocol::SnapshotWish;
+    evidence.snapshot.wish = world_.scheduler.Chance(20) ? kNotYet : kWanted;
+  }
   if (result_.error.ok()) {
     evidence.gradient = SearchGradient();
     checker().OnFinishedWork(round(), replica_.name());

@@ -17,10 +17,12 @@ namespace action = protocol::action;
 using protocol::StepKind;
 
 // Some of the machine's rare branches show in what it says.
-constexpr std::array<std::pair<const char*, const char*>, 11> kToldBranches = {{
+constexpr std::array<std::pair<const char*, const char*>, 13> kToldBranches = {{
     {"resumed at step", "a checkpoint is loaded"},
     {"a checkpoint is passed over", "a checkpoint lacks a shard's file"},
     {"saved step", "a checkpoint is saved"},
+    {"the disk has stalled, and", "a disk stalls"},
+    {"does not keep up", "a checkpoint is left out"},
     {"could not save the job's state", "a last save fails"},
     {"has a NaN or an infinity", "a NaN costs a retry"},
     {" tries. Look at", "a NaN persists"},
@@ -146,6 +148,11 @@ void Replica::Observe(const protocol::Action& action) {
         Hear(world_, record.event.reason);
         excused_from_saving_ |= absl::StrContains(record.event.reason, "with no majority");
       },
+      [&](const action::BeginSnapshot& snapshot) { snapshot_is_compared_ = snapshot.hashes; },
+      [&](const action::KeepSnapshot&) {
+        if (!snapshot_is_compared_) return;
+        for (Checker& checker : world_.checkers) checker.OnTrusted(last_vote_, "a snapshot");
+      },
       [&](const action::MarkStepBegun& mark) { last_step_ = {mark.step, mark.step, true}; },
       [&](const action::MarkCommitted& mark) {
         scheduler_.Trace(name().text, " commits step ", mark.held - 1);
@@ -172,6 +179,7 @@ void Replica::CheckRestoredState() {
 }
 
 void Replica::OnBallot(const Round& vote) {
+  last_vote_ = vote;
   for (int i = 0; i < std::ssize(shards_); ++i) {
     world_.checkers[i].OnBallot(vote, shards_[i].damage_to_find());
   }
@@ -221,11 +229,18 @@ void Replica::End() {
   world_.finished |= rules().dismissal().code() == kJobFinished;
   if (world_.scenario.checkpoints && !world_.finished && !excused_from_saving_ &&
       rules().version().has_value()) {
-    world_.checkers[0].OnDeparture(this, rules().version()->step);
+    CheckDeparture();
   }
   ResetConnections();
   if (stream_ != nullptr) stream_->lighthouse.Break(*stream_, world_.Hop(index_), 0);
   alive_ = false;
+}
+
+// A state that has just come from a launcher's memory is that launcher's to save.
+void Replica::CheckDeparture() {
+  const Version version = rules().version().value_or(Version());
+  const bool from_memory = version.committed_by.counter == 0 && world_.scenario.launchers > 0;
+  world_.checkers[0].OnDeparture(this, from_memory ? Step() : version.step);
 }
 
 void Replica::Beat() {
@@ -266,7 +281,7 @@ void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
                                                 : "another replica has saved for a leaver");
     }
     if (std::holds_alternative<protocol::Overdue>(message)) {
-      world_.checkers[0].OnDeparture(this, rules().version().value_or(Version()).step);
+      CheckDeparture();
       return Crash(false);
     }
     machine_.OnMessage(message, scheduler_.time());

@@ -60,6 +60,7 @@ class Replica {
   void Request(protocol::Request::Kind kind);
 
  private:
+  void CheckDeparture();
   void Beat();
   void Run();
   bool Advance();
@@ -87,6 +88,8 @@ class Replica {
 
   std::optional<protocol::LastStep> last_step_;
   std::optional<Version> before_restoring_;
+  Round last_vote_;
+  bool snapshot_is_compared_ = false;
   bool loading_ = false;  // The next report ends a restoration.
   // A save has failed or gone aside, or an audit has found no majority, since the last good save.
   bool excused_from_saving_ = false;

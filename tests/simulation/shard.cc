@@ -11,6 +11,7 @@ namespace stayline::simulation {
 namespace action = protocol::action;
 namespace result = protocol::result;
 using Inbox = Peers::Inbox;
+using protocol::WriteStage;
 using Stage = action::Restore::Stage;
 
 Shard::Shard(World& world, Replica& replica, int index, uint64_t weights)
@@ -153,8 +154,11 @@ void Shard::Take(const action::OpenPeers& /*action*/) {
 }
 
 void Shard::Take(const action::OpenCheckpoint& action) {
-  const std::map<Version, Model>& files = world_.disk[index_];
+  const bool from_memory = action.folder == protocol::Folder::kMemory;
+  const Files& files =
+      from_memory ? world_.MemoryOf(replica_.index())[index_] : world_.disk[index_];
   const auto file = files.find(action.version);
+  if (from_memory && file != files.end()) world_.Reach("a snapshot is read from memory");
   if (file != files.end()) incoming_ = file->second;
   const absl::Status found(file != files.end() ? absl::StatusCode::kOk : kAborted, "it is missing");
   After(world_.scheduler.Between(0, 20), [found] { return result::Done{found}; });
@@ -176,42 +180,117 @@ void Shard::Take(const action::Restore& action) {
   });
 }
 
-void Shard::Take(const action::Capture& action) {
-  captured_ = {action.version, model_};
+void Shard::Take(const action::BeginSnapshot& action) {
+  if (action.optional && world_.scheduler.Chance(5))
+    return After(0, [] { return result::Snapshot(); });
+  snapshot_ = {action, model_};
+  if (action.hashes) damage_to_find_ = model_.damage;
   // Members that have just committed together can audit each other before one of them saves.
   for (Replica* other : world_.replicas) {
     const QuorumId quorum = action.version.committed_by;
-    if (replica_.rules().IsIn(quorum) && other->rules().IsIn(quorum) &&
+    if (!action.hashes && replica_.rules().IsIn(quorum) && other->rules().IsIn(quorum) &&
         other->rules().version() == action.version &&
         other->shard(index_).damage_to_find_ != damage_to_find_) {
       throw Violation("G10: a state that the members differ in is saved");
     }
   }
-  After(0, [] { return result::Done(); });
+  // The slot that does not have the newest is overwritten.
+  Files& memory = world_.MemoryOf(replica_.index())[index_];
+  if (action.to_memory && memory.size() > 1) memory.erase(memory.begin());
+  if (action.to_folder.has_value()) {
+    if (action.to_folder == protocol::Folder::kAside) replica_.NoteUnsaved();
+    write_ = std::make_shared<Write>(Write{*snapshot_});
+    const bool hangs = world_.scheduler.Chance(world_.odds.hung_disk);
+    AdvanceWrite(hangs ? world_.Lasting(world_.scheduler.Between(1000, 7000))
+                       : world_.scheduler.Between(1, 100));
+  }
+  After(0, [action] { return result::Snapshot{.begun = true, .in_memory = action.to_memory}; });
 }
 
-void Shard::Take(const action::WriteDraft& action) {
-  aside_ = action.folder == protocol::Folder::kAside;
-  const bool full = world_.scheduler.Chance(world_.odds.full_disk);
-  if (full || aside_) replica_.NoteUnsaved();
-  const absl::Status written(full ? kExhausted : absl::StatusCode::kOk, "the disk is full");
-  After(world_.scheduler.Between(1, 100), [written] { return result::Done{written}; });
+void Shard::Take(const action::AwaitSnapshot& /*action*/) {
+  if (snapshot_->model.weights != model_.weights) {
+    throw Violation("G1: the state has changed while a snapshot was taken");
+  }
+  After(world_.scheduler.Between(0, 1),
+        [this] { return result::Digest{.digest = snapshot_->model.damage | 2}; });
 }
 
-void Shard::Take(const action::PublishDraft& /*action*/) {
-  After(world_.scheduler.Between(0, 30), [this] {
-    if (!aside_) world_.Publish(index_, captured_->first, captured_->second);
-    if (world_.scheduler.Chance(world_.odds.crash_in_save)) replica_.Crash(false);
-    return result::Done();
+void Shard::Take(const action::KeepSnapshot& /*action*/) {
+  const auto [begun, model] = *std::exchange(snapshot_, std::nullopt);
+  if (!begun.to_memory) return;
+  world_.checkers[index_].OnVersion(begun.version, model);
+  world_.MemoryOf(replica_.index())[index_].insert_or_assign(begun.version, model);
+  if (!replica_.rules().slot() || !replica_.rules().slot()->leads()) {
+    world_.Reach("a follower keeps a snapshot");
+  }
+}
+
+void Shard::Take(const action::Release& /*action*/) {
+  if (snapshot_.has_value()) world_.Reach("a snapshot is dropped");
+  snapshot_.reset();
+}
+
+void Shard::AdvanceWrite(Millis span) {
+  write_->moved_at = world_.scheduler.now();
+  world_.scheduler.After(span, [this, write = write_] {
+    replica_.Do([this, write] {
+      if (write == write_) OnWriteStage(*write);
+    });
   });
 }
 
+void Shard::OnWriteStage(Write& write) {
+  const auto& [begun, model] = write.of;
+  if (write.result.stage == WriteStage::kWriting) {
+    if (world_.scheduler.Chance(world_.odds.full_disk)) {
+      write.result.status = {kExhausted, "the disk is full"};
+      return replica_.NoteUnsaved();
+    }
+    write.result.stage = WriteStage::kDrafted;
+    if (write.publishes) AdvanceWrite(world_.scheduler.Between(0, 30));
+    return;
+  }
+  write.result.stage = WriteStage::kVerified;
+  if (begun.to_folder == protocol::Folder::kAside) return;
+  world_.Publish(index_, begun.version, model);
+  const Files& files = world_.disk[index_];
+  for (auto older = std::reverse_iterator(files.find(begun.version));
+       older != files.rend() && std::ssize(write.result.whole) < begun.older_kept; ++older) {
+    write.result.whole.push_back(older->first);
+  }
+  if (world_.scheduler.Chance(world_.odds.crash_in_save)) replica_.Crash(false);
+}
+
+void Shard::Take(const action::AwaitWrite& action) {
+  const auto millis = [](absl::Duration span) {
+    return absl::ToInt64Milliseconds(std::min(span, absl::Hours(1)));
+  };
+  const Millis until = std::min(world_.scheduler.now() + millis(action.longest),
+                                write_->moved_at + millis(action.patience));
+  if (until > world_.scheduler.now()) replica_.WakeAt(until);
+  After(0, [this, until, stage = action.stage]() -> std::optional<protocol::Report> {
+    result::Write result = write_->result;
+    if (result.stage >= stage || !result.status.ok()) return result;
+    if (world_.scheduler.now() < until) return std::nullopt;
+    result.idle = absl::Milliseconds(world_.scheduler.now() - write_->moved_at);
+    return result;
+  });
+}
+
+void Shard::Take(const action::PublishDraft& /*action*/) {
+  write_->publishes = true;
+  if (write_->result.stage == WriteStage::kDrafted) AdvanceWrite(world_.scheduler.Between(0, 30));
+}
+
 void Shard::Take(const action::RemoveBefore& action) {
-  if (action.folder == protocol::Folder::kAside) return;
-  std::map<Version, Model>& files = world_.disk[index_];
+  write_->result.stage = WriteStage::kOver;
+  if (write_->of.action.to_folder == protocol::Folder::kAside) return;
+  Files& files = world_.disk[index_];
   files.erase(files.begin(), files.lower_bound(action.oldest_kept));
   world_.CheckDisk();
 }
+
+void Shard::Take(const action::EndWrite& /*action*/) { write_ = nullptr; }
 
 void Shard::Take(const action::ExchangeBallots& action) {
   const bool closed = peers_.From(peers_.slot().self()).votes_closed;
@@ -243,6 +322,9 @@ void Shard::Take(const action::ListCheckpoints& /*action*/) {
   result::Checkpoints found;
   for (const auto& [version, model] : world_.disk[index_]) {
     found.in_job_folder.insert(found.in_job_folder.begin(), version);
+  }
+  for (const auto& [version, model] : world_.MemoryOf(replica_.index())[index_]) {
+    found.in_memory.insert(found.in_memory.begin(), version);
   }
   After(0, [found] { return found; });
 }

@@ -6,6 +6,7 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "protocol/actions.h"
@@ -38,6 +39,20 @@ class Shard {
   // Gives the action's result once it has one.
   using Poll = std::function<std::optional<protocol::Report>()>;
 
+  struct Snapshot {
+    protocol::action::BeginSnapshot action;
+    Model model;
+  };
+  struct Write {
+    Snapshot of;
+    protocol::result::Write result = {};
+    Millis moved_at = 0;
+    bool publishes = false;
+  };
+
+  // Takes a write to its next stage after `span`, unless it or the replica has ended by then.
+  void AdvanceWrite(Millis span);
+  void OnWriteStage(Write& write);
   // Has `status`, once that gives one, be the result of an action in the quorum.
   void AwaitInQuorum(std::function<std::optional<absl::Status>()> status);
   void After(Millis span, Poll poll);
@@ -56,8 +71,12 @@ class Shard {
   void Take(const protocol::action::OpenPeers& action);
   void Take(const protocol::action::OpenCheckpoint& action);
   void Take(const protocol::action::Restore& action);
-  void Take(const protocol::action::Capture& action);
-  void Take(const protocol::action::WriteDraft& action);
+  void Take(const protocol::action::BeginSnapshot& action);
+  void Take(const protocol::action::AwaitSnapshot& action);
+  void Take(const protocol::action::KeepSnapshot& action);
+  void Take(const protocol::action::Release& action);
+  void Take(const protocol::action::AwaitWrite& action);
+  void Take(const protocol::action::EndWrite& action);
   void Take(const protocol::action::PublishDraft& action);
   void Take(const protocol::action::RemoveBefore& action);
   void Take(const protocol::action::ExchangeBallots& action);
@@ -89,8 +108,8 @@ class Shard {
   bool serves_on_ = false;         // After a BreakOff.
   std::optional<Model> incoming_;  // Once all of it has come.
   std::optional<Model> first_half_;
-  std::optional<std::pair<Version, Model>> captured_;
-  bool aside_ = false;
+  std::optional<Snapshot> snapshot_;
+  std::shared_ptr<Write> write_;
 };
 
 }  // namespace stayline::simulation

@@ -15,6 +15,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
   scenario.init_sync = scheduler.Chance(80);
   scenario.await_first = scenario.init_sync && scheduler.Chance(50);
   scenario.checkpoints = scheduler.Chance(60);
+  if (scheduler.Chance(50)) scenario.launchers = scheduler.Between(1, 2);
   if (scheduler.Chance(25)) scenario.poison = static_cast<Poison>(scheduler.Between(1, 3));
   scenario.on_loss = static_cast<LossPolicy>(std::min(scheduler.Between(0, 3), 2));
   if (scheduler.Chance(30)) scenario.validate_every = scheduler.Between(2, 6);
@@ -43,7 +44,8 @@ World::World(uint64_t seed, bool trace, Tally& branches)
       scenario(Scenario::Draw(scheduler)),
       tally(branches),
       checkers(scenario.shards),
-      disk(scenario.shards) {
+      disk(scenario.shards),
+      memory(scenario.launchers + 1, disk) {
   scheduler.Trace(scenario.replicas, " replicas of ", scenario.shards, " shards, min ",
                   scenario.min_replicas, ", max ", scenario.max_replicas, ", timeout ",
                   scenario.timeout, " ms, join timeout ",

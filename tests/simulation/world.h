@@ -43,6 +43,7 @@ struct Scenario {
   int max_replicas = 0;
   bool init_sync = false;
   bool checkpoints = false;
+  int launchers = 0;  // That keep snapshots. The replicas are dealt to them in turn.
   LossPolicy on_loss = LossPolicy::kRetry;
   bool await_first = false;  // The replicas know which of them is replica 0.
   // What the sample kBadSample does to whoever takes it.
@@ -70,7 +71,10 @@ struct Odds {
   int nan = 0;
   int full_disk = 0;
   int crash_in_save = 0;
+  int hung_disk = 0;
 };
+
+using Files = std::map<Version, Model>;
 
 inline int IndexOf(const protocol::Member& member) { return member.name.text[0] - 'a'; }
 
@@ -92,6 +96,11 @@ struct World {
     return scheduler.Between(0, scenario.longest_hop * (replica == scenario.straggler ? 4 : 1));
   }
 
+  // As in SnapshotVote.
+  uint32_t StoreOf(int replica) const {
+    return scenario.launchers == 0 ? 0 : 1 + (replica % scenario.launchers);
+  }
+  std::vector<Files>& MemoryOf(int replica) { return memory[StoreOf(replica)]; }
   void Publish(int shard, const Version& version, const Model& model);
   // The furthest step of which the disk has the files of all shards.
   Step SavedStep() const;
@@ -112,8 +121,9 @@ struct World {
 
   // Until when a replica's messages to another are lost.
   std::map<std::pair<int, int>, Millis> cut_until;
-  std::vector<std::map<Version, Model>> disk;  // The files of each shard.
-  std::set<uint64_t> first_weights;            // With which the lives of replica 0 have begun.
+  std::vector<Files> disk;                 // By shard.
+  std::vector<std::vector<Files>> memory;  // By launcher and shard.
+  std::set<uint64_t> first_weights;        // With which the lives of replica 0 have begun.
 
   Millis faults_end_at = 0;
   int64_t commits = 0;

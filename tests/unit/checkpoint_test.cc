@@ -7,6 +7,7 @@
 #include "tests/support/event_file.h"
 #include "tests/support/job.h"
 #include "tests/support/lower_limit.h"
+#include "tests/support/stalled_disk.h"
 
 namespace stayline::test {
 namespace {
@@ -27,6 +28,14 @@ class Checkpoints : public testing::Test {
       ASSERT_TRUE(Must(job[0].Commit()).committed);
       ++job.state[0];
     }
+  }
+
+  // Returns once the file of that step is there.
+  void AwaitFile(int step) const {
+    Eventually("the checkpoint", [&] {
+      return std::ranges::count(Must(checkpoint::Folder(folder_, {}).List()), step,
+                                &Version::step) > 0;
+    });
   }
 
   absl::StatusOr<int64_t> Resume(int replicas = 1) {
@@ -56,33 +65,32 @@ class Checkpoints : public testing::Test {
 TEST_F(Checkpoints, TheLeaderSavesAndKeepsTheNewestAndAllResume) {
   fs::create_directories(folder_);
   std::ofstream(folder_ + "/notes.txt") << "mine";
-  Train(10);
+  for (const int steps : {4, 7, 10}) Train(steps);
   EXPECT_THAT(Files(), ElementsAre(folder_ + "/notes.txt", testing::HasSubstr("step-0000000006-"),
                                    testing::HasSubstr("step-0000000009-")));
   EXPECT_EQ(events_.All(Event::Kind::kCheckpoint).size(), 3);
   EXPECT_EQ(Must(Resume(3)), 9);
 }
 
-TEST_F(Checkpoints, ANewLeaderMakesUpOnlyForASaveThatIsMissing) {
-  options_.keep_steps = true;
+TEST_F(Checkpoints, ANewLeaderMakesUpForASaveThatWasUnderWay) {
+  options_.checkpoints.steps = 10;
   Job job(3, options_);
-  for (int i = 0; i < 4; ++i) job.Run(Pass);
-  job.Kill(0);  // It has saved step 3.
-  InParallel(2, [&](int i) {
-    Pass(job[i + 1]);
-    Pass(job[i + 1]);
-  });
-  job.Kill(1);  // It has not saved step 6.
-  Pass(job[2]);
-  Pass(job[2]);
-  EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000003-"),
-                                   testing::HasSubstr("step-0000000006-")));
+  {
+    const StalledDisk disk("step-0000000010-");
+    for (int i = 0; i < 15; ++i) job.Run(Pass);
+    job[0].Leave();
+    job.Run(Pass);
+    InParallel(2, [&](int i) {
+      for (int step = 16; step < 18; ++step) Pass(job[i + 1]);
+    });
+    AwaitFile(17);
+  }
 }
 
 TEST_F(Checkpoints, AreSavedByTheClockToo) {
   options_.checkpoints = {.folder = folder_, .every = absl::Nanoseconds(1)};
   Train(2);
-  EXPECT_EQ(Must(Resume()), 2);
+  EXPECT_EQ(Must(Resume()), 1);
 }
 
 TEST_F(Checkpoints, HoldWhatTheProgramMadeOfAValidation) {
@@ -93,6 +101,7 @@ TEST_F(Checkpoints, HoldWhatTheProgramMadeOfAValidation) {
     ASSERT_TRUE(Must(job[0].Commit()).committed);
     job.state[0] = 103;
     EXPECT_FALSE(Must(job[0].StartStep()).resumed);
+    ASSERT_OK(job[0].Commit());
   }
   Job job(1, options_);
   EXPECT_TRUE(Must(job[0].StartStep()).resumed);
@@ -118,7 +127,7 @@ TEST_F(Checkpoints, OfADrainWaitForTheValidationThatFollowsTheLastStep) {
   EXPECT_EQ(Must(Resume(3)), 2);
 }
 
-TEST_F(Checkpoints, AreOnDiskWhenTheirStepHasStartedThoughAJoinerComesThen) {
+TEST_F(Checkpoints, ComeToDiskWithNoFurtherCallThoughAJoinerComesAtTheirStep) {
   Job job(2, options_);
   job.Run(Pass);
   job.Run(Pass);
@@ -129,11 +138,9 @@ TEST_F(Checkpoints, AreOnDiskWhenTheirStepHasStartedThoughAJoinerComesThen) {
       Pass(manager);
     }
     EXPECT_EQ(Must(manager.StartStep()).members.size(), 3);
-    if (i == 0) {
-      EXPECT_THAT(Files(), ElementsAre(testing::HasSubstr("step-0000000003-")));
-    }
     EXPECT_OK(Must(manager.Commit()).reason);
   });
+  AwaitFile(3);
 }
 
 TEST_F(Checkpoints, AreSavedAgainIfAValidationHasChangedTheStateSince) {
@@ -269,6 +276,7 @@ TEST_F(Checkpoints, ADeadWritersDraftMakesRoomEvenIfTheNextSaveFails) {
   for (int i = 0; i < 3; ++i) Pass(job[0]);
   const auto full_disk = LowerLimit(RLIMIT_FSIZE, 20);
   Pass(job[0]);
+  job.Kill(0);
   EXPECT_EQ(Files().size(), 1);
   EXPECT_FALSE(fs::exists(draft));
 }
@@ -284,6 +292,7 @@ TEST_F(Checkpoints, FinishSavesTheLastState) {
 }
 
 TEST_F(Checkpoints, ATornOneIsPassedOverButNotTheLast) {
+  Train(4);
   Train(7);
   fs::resize_file(Files()[1], fs::file_size(Files()[1]) - 1);
   EXPECT_EQ(Must(Resume()), 3);
@@ -324,9 +333,9 @@ TEST_F(Checkpoints, NoDamageGoesUnnoticed) {
     EXPECT_EQ(check(good.substr(0, i)).code(), kCorrupt) << i;
   }
   std::string later = good;
-  later[8] = 2;
-  later[12] = ~2;
-  EXPECT_THAT(check(later), Fails(kUnsupported, "format 2"));
+  later[8] = 3;
+  later[12] = ~3;
+  EXPECT_THAT(check(later), Fails(kUnsupported, "format 3"));
 }
 
 TEST_F(Checkpoints, AFullDiskHarmsNeitherTrainingNorTheLastGoodOne) {
@@ -352,11 +361,14 @@ TEST_F(Checkpoints, AFolderThatCannotBeMadeIsNamedAtOnce) {
               Fails(kBadArgument, "file/saved: Not a directory"));
 }
 
-// Every later release must read this file.
-TEST_F(Checkpoints, Format1StillOpens) {
-  fs::create_directories(folder_);
-  fs::copy(TEST_DATA "/checkpoint-format-1", folder_);
-  EXPECT_EQ(Must(Resume()), 3);
+// Every later release must read these files.
+TEST_F(Checkpoints, EachFormatStillOpens) {
+  for (const char* files : {TEST_DATA "/checkpoint-format-1", TEST_DATA "/checkpoint-format-2"}) {
+    fs::remove_all(folder_);
+    fs::create_directories(folder_);
+    fs::copy(files, folder_);
+    EXPECT_EQ(Must(Resume()), 3);
+  }
 }
 
 }  // namespace

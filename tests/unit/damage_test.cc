@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/status.h"
+#include "checkpoint/folder.h"
 #include "device/finite.h"
 #include "manager/auditor.h"
 #include "tests/support/event_file.h"
@@ -276,15 +277,24 @@ TEST_F(Damage, ReachesNoPeriodicCheckpoint) {
 }
 
 TEST_F(Damage, ReachesNoCheckpointThatTheClockAsksFor) {
-  options_.checkpoints = {.folder = folder_ / "saved", .every = absl::Nanoseconds(1)};
+  options_.checkpoints = {.folder = folder_ / "saved", .every = absl::Nanoseconds(1), .keep = 1000};
   Begin(3, kLarge);
   after_update_ = [&](int i, int64_t step) {
     if (i == 0 && step == 4) weights_[0].back() = 1;
   };
-  EXPECT_THAT(Train(5), kAllOk);
-  const int64_t saved = Resume();
-  EXPECT_GE(saved, 4);
-  ExpectWeightsAfter(static_cast<float>(saved));
+  int64_t steps = 5;
+  Eventually("a checkpoint after the damage", [&] {
+    EXPECT_THAT(Train(++steps), kAllOk);
+    return std::ranges::any_of(events_.All(Event::Kind::kCheckpoint),
+                               [](const Event& saved) { return saved.step >= 5; });
+  });
+  job_.reset();
+  const checkpoint::Folder folder(options_.checkpoints.folder, {});
+  for (const Version& version : Must(folder.List())) {
+    ExpectWeightsAfter(static_cast<float>(Resume()));
+    job_.reset();
+    std::filesystem::remove(folder.PathOf(version));
+  }
 }
 
 TEST_F(Damage, ReachesNoCheckpointOfADrain) {

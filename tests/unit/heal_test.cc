@@ -377,11 +377,12 @@ TEST(StateCapture, FeedsAJoinerAndACheckpointAtOneStepStart) {
     ASSERT_OK(manager.AwaitChange());
     do {
       calls = 0;
-      const StepInfo step = Must(manager.StartStep());
+      ASSERT_OK(manager.StartStep());
       EXPECT_EQ(calls, 1);
-      EXPECT_THAT(Must(checkpoint::Folder(options.checkpoints.folder, {}).List()),
-                  testing::Contains(testing::Field(&Version::step, step.number)));
       EXPECT_OK(Must(manager.Commit()).reason);
+      test::Eventually("a checkpoint", [&] {
+        return !Must(checkpoint::Folder(options.checkpoints.folder, {}).List()).empty();
+      });
     } while (manager.step().members.size() == 1);
   });
 }

@@ -265,19 +265,26 @@ TEST_F(LastHolder, SavesAsTheJobDoesThoughItWasGivenNoSettingsAndTheFolderWasDel
   fs::remove_all(folder_);
   AdvanceAll(job, 2);
   EXPECT_TRUE(job[0].step().is_leader);
+  job.Kill(0);
   EXPECT_THAT(StepsIn(folder_), ElementsAre(5));
 }
 
 TEST_F(LastHolder, PrunesNoWholeCheckpointForADamagedOne) {
   options_.checkpoints = {.folder = folder_, .steps = 2};
-  Job job(1, options_);
-  Advance(job, 0, 5);
   const checkpoint::Folder folder(folder_, {});
-  const std::string newest = folder.PathOf(Must(folder.List()).at(0));
-  fs::resize_file(newest, fs::file_size(newest) - 1);
-  Advance(job, 0, 2);
+  // Each run saves once, and ends when that is over.
+  const auto run = [&](bool damages) {
+    Job job(1, options_);
+    Advance(job, 0, 1);
+    if (damages) {
+      const std::string newest = folder.PathOf(Must(folder.List()).at(0));
+      fs::resize_file(newest, fs::file_size(newest) - 1);
+    }
+    Advance(job, 0, 2);
+  };
+  for (const bool damages : {false, false, true}) run(damages);
   EXPECT_THAT(StepsIn(folder_), ElementsAre(6, 4, 2));
-  Advance(job, 0, 2);
+  run(false);
   EXPECT_THAT(StepsIn(folder_), ElementsAre(8, 6));
 }
 
@@ -335,7 +342,8 @@ std::vector<int> MinutesOfSaves(const protocol::CheckpointPolicy& policy, absl::
     const absl::Time now = absl::UnixEpoch() + absl::Minutes(minute);
     schedule.OnStep({.number = Step(minute), .is_leader = true}, now);
     if (!schedule.due()) continue;
-    schedule.OnSaved(now, now + cost);
+    schedule.set_due(false);
+    schedule.OnWritten(cost, now + cost);
     minutes.push_back(minute);
   }
   return minutes;

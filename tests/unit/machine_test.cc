@@ -55,11 +55,28 @@ class Machine : public testing::Test {
     return {ready.sequence, std::make_shared<Quorum>(quorum)};
   }
 
-  void CommitOneStepAlone() {
-    Hear(OfferAlone(Ask({.folders = {Folder::kJob, Folder::kRun}})));
+  void CommitOneStepAlone(uint32_t store = 0) {
+    Hear(OfferAlone(Ask({.folders = {Folder::kJob, Folder::kRun}, .store = store})));
     Tell(result::Checkpoints{});
     Tell(result::Done{});
     ASSERT_TRUE(Next<action::Return>()->step.has_value());
+    CommitAlone();
+  }
+
+  // The lighthouse says that the next step is to be saved before it is taken.
+  void StartAtRisk() {
+    Quorum next = *machine_.rules().slot()->quorum;
+    next.id = {2, 2};
+    next.version = *machine_.rules().version();
+    next.save_step = next.version.step;
+    Hear(Revoked{{1, 1}, "a member is lost"});
+    Tell(call::Start{});
+    const Ready ready = std::get<Ready>(machine_.TakeEffects().messages.back());
+    Hear(Offer{ready.sequence, std::make_shared<Quorum>(next)});
+    Tell(result::Done{});
+  }
+
+  void CommitAlone() {
     Tell(call::Commit{});
     Tell(result::Ballots{.ballots = {Next<action::ExchangeBallots>()->ballot}});
     ASSERT_TRUE(Next<action::Return>()->outcome.committed);
@@ -142,40 +159,59 @@ TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
   CommitOneStepAlone();
   Tell(call::Abandon{absl::InternalError("a bug"), call::Abandon::Whole::kYes});
   Hear(Save{});
-  ASSERT_TRUE(Next<action::Capture>().has_value());
-  Tell(result::Done{});
-  EXPECT_EQ(Next<action::WriteDraft>()->folder, Folder::kJob);
-  Tell(result::Done{absl::ResourceExhaustedError("the disk is full")});
-  EXPECT_EQ(Next<action::WriteDraft>()->folder, Folder::kRun);
-  Tell(result::Done{});
-  ASSERT_TRUE(Next<action::PublishDraft>().has_value());
-  EXPECT_OK(machine_.rules().dismissal());
-  Tell(result::Done{});
+  for (const Folder folder : {Folder::kJob, Folder::kRun}) {
+    EXPECT_EQ(Next<action::BeginSnapshot>()->to_folder, folder);
+    Tell(result::Snapshot{.begun = true});
+    Tell(result::Digest{});
+    ASSERT_TRUE(Next<action::PublishDraft>().has_value());
+    if (folder == Folder::kJob)
+      Tell(result::Write{absl::ResourceExhaustedError("the disk is full")});
+  }
+  for (int stage = 0; stage < 4; ++stage) {
+    EXPECT_OK(machine_.rules().dismissal());
+    Tell(result::Write{.stage = WriteStage::kOver});
+  }
   EXPECT_THAT(machine_.rules().dismissal(), Fails(absl::StatusCode::kInternal, "a bug"));
 }
 
-TEST_F(Machine, ASoleSurvivorSavesThoughSomeShardHasALaterFile) {
+TEST_F(Machine, AStateAtRiskWaitsForTheLaunchersCopyAndNotForTheDisk) {
+  CommitOneStepAlone(/*store=*/1);
+  StartAtRisk();
+  const action::BeginSnapshot snapshot = Next<action::BeginSnapshot>().value();
+  EXPECT_TRUE(snapshot.to_memory);
+  EXPECT_EQ(snapshot.to_folder, Folder::kJob);
+  Tell(result::Snapshot{.begun = true, .in_memory = true});
+  Tell(result::Digest{});
+  ASSERT_TRUE(Next<action::KeepSnapshot>().has_value());
+  EXPECT_TRUE(Next<action::Return>()->step.has_value());
+}
+
+TEST_F(Machine, WithNoLauncherItWaitsForTheDiskUntilThatStalls) {
   CommitOneStepAlone();
-  Quorum next = *machine_.rules().slot()->quorum;
-  next.id = {2, 2};
-  next.version = *machine_.rules().version();
-  next.save_step = next.version.step;
-  Hear(Revoked{{1, 1}, "a member is lost"});
+  StartAtRisk();
+  Tell(result::Snapshot{.begun = true});
+  Tell(result::Digest{});
+  EXPECT_EQ(Next<action::AwaitWrite>()->patience, Writing::kStalledAfter);
+  Tell(result::Write{.idle = Writing::kStalledAfter});
+  ASSERT_TRUE(Next<action::Return>()->step.has_value());
+  CommitAlone();
+
+  // It is given up in the end, and the run's folder gets the next.
   Tell(call::Start{});
-  const Ready ready = std::get<Ready>(machine_.TakeEffects().messages.back());
-  Hear(Offer{ready.sequence, std::make_shared<Quorum>(next)});
-  Tell(result::Done{});
-  Tell(result::Checkpoints{.in_job_folder = {{Step(4)}}});
-  ASSERT_TRUE(Next<action::OpenCheckpoint>().has_value());
-  Tell(result::Done{absl::AbortedError("shard 1: it is missing")});
-  EXPECT_TRUE(Next<action::Capture>().has_value());
+  EXPECT_EQ(Next<action::AwaitWrite>()->longest, absl::ZeroDuration());
+  Tell(result::Write{.idle = absl::Minutes(1)});
+  ASSERT_TRUE(Next<action::EndWrite>().has_value());
+  ASSERT_TRUE(Next<action::Return>()->step.has_value());
+  CommitAlone();
+  Tell(call::Start{});
+  EXPECT_EQ(Next<action::BeginSnapshot>()->to_folder, Folder::kRun);
 }
 
 TEST_F(Machine, SavesNothingInTheMiddleOfAnUpdate) {
   CommitOneStepAlone();
   Tell(call::Abandon{absl::InternalError("a bug")});
   Hear(Save{});
-  EXPECT_FALSE(Next<action::Capture>().has_value());
+  EXPECT_FALSE(Next<action::BeginSnapshot>().has_value());
   EXPECT_FALSE(machine_.rules().dismissal().ok());
 }
 

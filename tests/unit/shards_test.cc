@@ -2,10 +2,13 @@
 
 #include <array>
 #include <filesystem>
+#include <numeric>
 
+#include "checkpoint/folder.h"
 #include "shards/shard_group.h"
 #include "tests/support/job.h"
 #include "tests/support/process.h"
+#include "tests/support/stalled_disk.h"
 
 namespace stayline::test {
 namespace {
@@ -249,17 +252,85 @@ TEST_F(Shards, TheAuditNamesTheShard) {
   });
 }
 
+TEST_F(Shards, NonePublishesItsFileWhileAnotherIsStillWriting) {
+  const TempFolder folder;
+  Begin({.checkpoints = {.folder = folder / "saved", .steps = 2}});
+  const checkpoint::Folder of_first(folder / "saved", {});
+  const auto step = [&] { Run([](Manager& manager, int, int) { Pass(manager); }); };
+  {
+    const StalledDisk disk("shard-1");
+    for (int i = 0; i < 20; ++i) step();
+    StalledDisk::AwaitWriters(1);
+    step();
+    EXPECT_THAT(Must(of_first.List()), testing::IsEmpty());
+  }
+  Eventually("the checkpoint", [&] {
+    step();
+    return !Must(of_first.List()).empty();
+  });
+  EXPECT_EQ(Must(of_first.List()).back().step, 2);
+}
+
+// Six numbers, of which each shard has its part.
+TEST(Resharding, AHookGetsWhatAllShardsHaveSavedAndWithNoneItIsRefused) {
+  const TempFolder folder;
+  const auto run = [&](int count, bool has_hook) {
+    LocalLighthouse lighthouse(1);
+    std::vector<absl::Status> endings(count);
+    InParallel(count, [&](int shard) {
+      std::vector<int> part(6 / count);
+      const size_t first = shard * part.size();
+      std::iota(part.begin(), part.end(), first);
+      StateHooks hooks = {.save = [&] { return State{{{"part", Buffer::Of(part)}}}; }};
+      const auto reshard = [&](const std::vector<SavedState>& shards) {
+        std::vector<int> whole;
+        for (const SavedState& saved : shards) {
+          std::vector<int> next(saved.state.buffers.at(0).buffer.count);
+          RETURN_IF_ERROR(saved.read(0, Buffer::Of(next)));
+          whole.insert(whole.end(), next.begin(), next.end());
+        }
+        std::ranges::copy(std::span(whole).subspan(first, part.size()), part.begin());
+        return absl::OkStatus();
+      };
+      if (has_hook) hooks.reshard = reshard;
+      const auto manager =
+          lighthouse.Join("0", {.shard = shard,
+                                .shard_count = count,
+                                .checkpoints = {.folder = folder / "saved", .keep = 1}});
+      ASSERT_OK(manager->RegisterState("numbers", hooks));
+      ASSERT_OK(Sampler::Create(*manager, {.size = 100, .global_batch = 4}));
+      const absl::StatusOr<StepInfo> step = manager->StartStep();
+      if (!(endings[shard] = step.status()).ok()) return;
+      ASSERT_OK(manager->Commit());
+      for (size_t i = 0; i < part.size(); ++i) EXPECT_EQ(part[i]++, first + i + step->number);
+      EXPECT_OK(manager->Finish());
+    });
+    return endings[0];
+  };
+  for (const int count : {2, 3, 6, 1, 2}) EXPECT_OK(run(count, true));
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder / "saved"), {}), 2);
+  EXPECT_EQ(Must(checkpoint::Folder(folder / "saved", {}).List()).at(0).step, 5);
+  EXPECT_THAT(
+      run(3, false),
+      Fails(kRanksDisagree, "saved by 2 shard(s), and nothing says how to divide 'numbers'"));
+}
+
 TEST_F(Shards, ResumeFromTheNewestCheckpointThatIsCompleteOnAll) {
   const TempFolder folder;
-  const ManagerOptions options = {.checkpoints = {.folder = folder / "saved", .steps = 2}};
+  const ManagerOptions options = {.checkpoints = {.folder = folder / "saved"}};
   Begin(options);
   const auto first = state_[0];
-  Run([&](Manager& manager, int replica, int shard) {
-    while (++state_[replica][shard], Must(manager.StartStep()).number < 5) {
-      ASSERT_TRUE(Must(manager.Commit()).committed);
-    }
-  });
-  managers_ = {};
+  for (const int steps : {2, 4}) {
+    Run([&](Manager& manager, int replica, int shard) {
+      if (steps == 2) ++state_[replica][shard];
+      for (; Must(manager.StartStep()).number < steps; ++state_[replica][shard]) {
+        ASSERT_OK(manager.Commit());
+      }
+      EXPECT_OK(manager.Abandon(absl::InternalError("a bug")));
+    });
+    managers_ = {};
+    if (steps == 2) Add(0, options);
+  }
   int removed = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder / "saved")) {
     const std::string name = file.path().filename();

@@ -49,7 +49,7 @@ class Checkpoint:
                     lambda x: x.local if isinstance(x, LocalPart) else x, values[first]
                 )
             # Only a module that was registered by itself has a signature, and that was unwrapped.
-            return _with_plain_keys(state, may_be_wrapped=not pieces[first].signature)
+            return with_plain_keys(state, may_be_wrapped=not pieces[first].signature)
 
     @contextlib.contextmanager
     def _blaming(self, shard: int, name: str) -> Iterator[None]:
@@ -63,14 +63,14 @@ class Checkpoint:
             raise kind(f"{path}: cannot read {name!r}: {error}") from error
 
 
-def _with_plain_keys(value: Any, may_be_wrapped: bool) -> Any:
+def with_plain_keys(value: Any, may_be_wrapped: bool) -> Any:
     """Takes what torch.compile and DistributedDataParallel add out of modules' state_dicts."""
     if isinstance(value, SEQUENCES):
-        return with_items(value, [_with_plain_keys(item, True) for item in value])
+        return with_items(value, [with_plain_keys(item, True) for item in value])
     if not isinstance(value, dict):
         return value
     if not isinstance(metadata := getattr(value, "_metadata", None), dict):
-        return with_items(value, {key: _with_plain_keys(item, True) for key, item in value.items()})
+        return with_items(value, {key: with_plain_keys(item, True) for key, item in value.items()})
 
     def uncompiled(key: str) -> list[str]:
         return [word for word in key.split(".") if word != "_orig_mod"]

@@ -9,7 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stayline._tensors._tree import Spec
+
 SEQUENCES = (list, tuple, deque)
+# A part of a tensor, with a slice for each dimension.
+Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +26,11 @@ class LazyTensor:
     read: Callable[[], Tensor]
     # It was NumPy's.
     is_array: bool = False
+    # As it was saved, or as its first part was.
+    spec: Spec | None = None
+    # If it was a DTensor: how that was spread, and what reads only the parts that a box needs.
+    placements: list[list[Any]] | None = None
+    read_box: Callable[[Box], Tensor] | None = None
 
     def load(self) -> object:
         return self.read().numpy() if self.is_array else self.read()

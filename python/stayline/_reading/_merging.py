@@ -7,14 +7,15 @@ of its own. Anything else is the first shard's that has it.
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stayline._reading._lazy import SEQUENCES, LazyTensor, with_items
+from stayline._reading._lazy import SEQUENCES, Box, LazyTensor, with_items
 from stayline._reading._pieces import LocalPart
 from stayline.errors import UnsupportedError
 
@@ -62,28 +63,41 @@ class Merger:
 
         def read() -> Tensor:
             tensor = first.read()
-            if not self._warned and not all(_same(tensor, other.read()) for other in others):
-                self._note_difference(path)
+            if not all(_same(tensor, other.read()) for other in others):
+                self._note_different_tensors(path, first)
             return tensor
 
-        return self._made.setdefault(tuple(tensors), dataclasses.replace(first, read=read))
+        checked = dataclasses.replace(first, read=read, read_box=None) if others else first
+        return self._made.setdefault(tuple(tensors), checked)
 
     def _whole(self, part: LocalPart, parts: dict[int, LocalPart], path: str) -> LazyTensor:
         mesh = np.array(part.mesh, dtype=np.int64)
         if len(set(mesh.flat)) < mesh.size:
             raise ValueError(f"{path} is on a mesh that has a shard twice")
-        boxes: dict[LazyTensor, tuple[slice, ...]] = {}
+        boxes: dict[LazyTensor, Box] = {}
         for place, shard in np.ndenumerate(mesh):
-            if (box := _box_of(part, mesh.shape, place, path)) is not None:
+            box = box_of(part.shape, part.placements, mesh.shape, place, path)
+            if box not in boxes.values():
                 boxes[parts[int(shard)].local] = box
         for local, box in boxes.items():
             expected = part.local.dtype, tuple(side.stop - side.start for side in box)
             if (local.dtype, local.shape) != expected:
                 raise ValueError(f"the parts of {path} do not make up its shape, {part.shape}")
-        whole = LazyTensor(part.local.dtype, torch.Size(part.shape), _filler(part, boxes))
+        read_box = partial(_read_box, part.local.dtype, boxes)
+        whole = LazyTensor(
+            part.local.dtype,
+            torch.Size(part.shape),
+            partial(read_box, tuple(slice(0, size) for size in part.shape)),
+            spec=part.local.spec,
+            placements=part.placements,
+            read_box=read_box,
+        )
         # Empty parts are never tied.
         key = whole.dtype, whole.shape, *(local for local in boxes if local.nbytes)
         return self._made.setdefault(key, whole)
+
+    def _note_different_tensors(self, path: str, first: LazyTensor) -> None:
+        self._note_difference(path)
 
     def _note_difference(self, path: str) -> None:
         if not self._warned:
@@ -96,24 +110,35 @@ class Merger:
             )
 
 
-def _filler(part: LocalPart, boxes: dict[LazyTensor, tuple[slice, ...]]) -> Callable[[], Tensor]:
-    def read() -> Tensor:
-        whole = torch.empty(part.shape, dtype=part.local.dtype, device="cpu")
-        for local, box in boxes.items():
-            whole[box] = local.read()
-        return whole
+def _read_box(dtype: torch.dtype, parts: dict[LazyTensor, Box], wanted: Box) -> Tensor:
+    result = torch.empty([side.stop - side.start for side in wanted], dtype=dtype, device="cpu")
+    for local, box in parts.items():
+        common = [
+            range(max(a.start, b.start), min(a.stop, b.stop))
+            for a, b in zip(box, wanted, strict=True)
+        ]
+        if all(common):
+            result[_within(wanted, common)] = local.read()[_within(box, common)]
+    return result
 
-    return read
+
+def _within(box: Box, sides: list[range]) -> Box:
+    pairs = zip(box, sides, strict=True)
+    return tuple(slice(side.start - at.start, side.stop - at.start) for at, side in pairs)
 
 
-def _box_of(
-    part: LocalPart, counts: tuple[int, ...], place: tuple[int, ...], path: str
-) -> tuple[slice, ...] | None:
-    """Where the part of the shard at that place in the mesh lies; None if it repeats another's.
+def box_of(
+    shape: Sequence[int],
+    placements: list[list[Any]],
+    counts: Sequence[int],
+    place: Sequence[int],
+    path: str,
+) -> Box:
+    """Where the part of the shard at that place in a mesh of `counts` lies.
 
     Each mesh dimension cuts what the ones before have left, as torch.chunk does. FSDP over tensor
     parallelism is the exception: it comes first in the mesh and cuts last, which is "strided"."""
-    dimensions = list(zip(part.placements, counts, place, strict=True))
+    dimensions = list(zip(placements, counts, place, strict=True))
     cuts, strided = [], []
     for i, ([kind, *fields], count, index) in enumerate(dimensions):
         later = (n for p, n, _ in dimensions[i + 1 :] if p[:2] == ["Shard", *fields[:1]])
@@ -123,12 +148,10 @@ def _box_of(
             strided.append((fields[0], count, index))
         elif kind != "Replicate":
             raise UnsupportedError(
-                f"{path} is spread as {part.placements}, which cannot be put together here; ask "
+                f"{path} is spread as {placements}, which cannot be put together here; ask "
                 "for each shard's part"
             )
-        elif index > 0:
-            return None
-    sides = [range(size) for size in part.shape]
+    sides = [range(size) for size in shape]
     for dim, count, index in cuts + strided:
         length = -(-len(sides[dim]) // count)
         sides[dim] = sides[dim][index * length : (index + 1) * length]

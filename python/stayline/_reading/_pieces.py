@@ -44,7 +44,7 @@ class LocalPart:
 
 @dataclass(frozen=True)
 class StoredPiece:
-    file: _core.ShardFile
+    file: _core.ShardFile | _core.SavedState
     name: str
     signature: bytes
     metadata: bytes
@@ -85,7 +85,7 @@ class StoredPiece:
             self.file.read(buffer.place, buffer_of(leaf.memory))
             return leaf.tensor
 
-        return LazyTensor(dtype, model.shape, read)
+        return LazyTensor(dtype, model.shape, read, spec=spec)
 
 
 def _array(data: LazyTensor, code: str, shape: list[int] | None) -> object:
@@ -101,7 +101,7 @@ def _array(data: LazyTensor, code: str, shape: list[int] | None) -> object:
     def read() -> Tensor:
         return torch.from_numpy(data.read().numpy().view(kind).reshape(shape))
 
-    return LazyTensor(dtype, model.shape, read, is_array=True)
+    return LazyTensor(dtype, model.shape, read, is_array=True, spec=data.spec)
 
 
 def _sparse(indices: LazyTensor, values: LazyTensor, *rest: object) -> object:
@@ -116,3 +116,8 @@ def pieces_of(file: _core.ShardFile) -> dict[str, StoredPiece]:
         for name, signature, metadata, stored in file.pieces()
     )
     return {piece.name: piece for piece in pieces}
+
+
+def piece_of(name: str, saved: _core.SavedState) -> StoredPiece:
+    signature, metadata, stored = saved.piece()
+    return StoredPiece(saved, name, signature, metadata, [StoredBuffer(*b) for b in stored])

@@ -31,6 +31,8 @@ class Piece:
     local: bool = False
     # It was given as objects whose state_dicts hold nothing but their own state.
     transparent: bool = False
+    # Its signature says nothing that its tensors do not, so it can resume on other shards.
+    reshards: bool = False
     _incoming: list[_tree.Leaf] = field(default_factory=list)
 
     def flatten(self) -> _tree.Flat:
@@ -67,6 +69,9 @@ class Piece:
         leaves, self._incoming = self._incoming, []
         self.registry.arrive(self.name, _tree.assemble(metadata, [leaf.tensor for leaf in leaves]))
 
+    def reshard(self, shards: list[_core.SavedState]) -> None:
+        self.registry.arrive(self.name, self.registry.reshard(self, shards))
+
 
 def _describe(leaves: list[_tree.Leaf]) -> list[tuple[str, _core.Buffer, bool]]:
     return [(leaf.spec.name, buffer_of(leaf.memory), not leaf.spec.copied) for leaf in leaves]
@@ -75,8 +80,12 @@ def _describe(leaves: list[_tree.Leaf]) -> list[tuple[str, _core.Buffer, bool]]:
 class Registry(Participant):
     """Hands the pieces over just before the first step. Until then they need not be ready."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(
+        self, loop: Loop, reshard: Callable[[Piece, list[_core.SavedState]], object]
+    ) -> None:
         self._loop = loop
+        # Gives this shard's state of a piece, from what other shards have saved.
+        self.reshard = reshard
         self._handed_over = False
         self._pieces: dict[str, Piece] = {}
         self._arrived: dict[str, Any] = {}
@@ -135,5 +144,5 @@ class Registry(Participant):
         for piece in self:
             piece.local |= self._loop.local and piece.name != SYNCS
         for piece in self:
-            self._loop.core.register_state(piece.name, piece.signature(), piece)
+            self._loop.core.register_state(piece.name, piece.signature(), piece, piece.reshards)
         self._handed_over = True

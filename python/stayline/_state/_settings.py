@@ -58,7 +58,9 @@ def _classes(things: Mapping[str, object]) -> str:
 def _of_module(name: str, root: nn.Module, moved_on: bool) -> _Lines:
     for path, module in submodules(root):
         prefix = f"{path}." if path else ""
-        yield f"{name} classes", f"{path or name}: {type(module).__name__}"
+        # FSDP gives a module a subclass of its own.
+        kind = type(module).__name__.removeprefix("FSDP")
+        yield f"{name} modules", f"{path or name}: {kind}"
         for key, parameter in module._parameters.items():
             if parameter is not None:
                 yield f"{name} parameters", f"{prefix}{key}: {_shape(parameter)}"
@@ -66,7 +68,7 @@ def _of_module(name: str, root: nn.Module, moved_on: bool) -> _Lines:
             value = getattr(module, key, None)
             may_move = moved_on and isinstance(value, float)
             if key not in _NO_SETTING and not may_move and (text := _text(value)) is not None:
-                yield f"{name} {type(module).__name__}.{key}", f"{prefix}{key}: {text}"
+                yield f"{name} {kind}.{key}", f"{prefix}{key}: {text}"
 
 
 def _of_optimizer(name: str, optimizer: Optimizer, moved_on: bool) -> _Lines:

@@ -4,6 +4,7 @@ Importing PyTorch's module for them takes a second, which a program that has non
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch import Size, Tensor
@@ -60,16 +61,26 @@ def put_together(
     names: list[str],
     placements: list[list[Any]],
 ) -> Tensor:
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-    from torch.distributed.tensor.placement_types import _StridedShard
-
-    kinds: dict[str, Any] = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}
-    kinds["_StridedShard"] = lambda dim, factor: _StridedShard(dim, split_factor=factor)
     if (mesh := _meshes.get(str((ranks, names)))) is None:
         raise BadArgumentError(
             f"the state has a DTensor on the mesh {ranks} with the names {names}, and nothing that "
             "this replica has registered is on such a mesh"
         )
+    return on_mesh(local, shape, stride, mesh, placements)
+
+
+def on_mesh(
+    local: Tensor,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    mesh: DeviceMesh,
+    placements: list[list[Any]],
+) -> Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    kinds: dict[str, Any] = {kind.__name__: kind for kind in (Partial, Replicate, Shard)}
+    kinds["_StridedShard"] = lambda dim, factor: _StridedShard(dim, split_factor=factor)
     spread = [kinds[kind](*values) for kind, *values in placements]
     whole = DTensor.from_local(local, mesh, spread, shape=Size(shape), stride=tuple(stride))
     # An offloaded piece stays on the host, whatever the mesh's device.

@@ -43,6 +43,15 @@ struct State {
   std::shared_ptr<void> keep_alive = {};
 };
 
+// One shard's part of a piece of state, in a checkpoint.
+struct SavedState {
+  std::string signature = {};
+  // Its buffers have names, types and counts, but no memory.
+  State state = {};
+  // Fills host memory with the whole of the buffer of that index.
+  std::function<absl::Status(size_t index, const Buffer& target)> read = {};
+};
+
 // Describes state that is more than one fixed buffer. The hooks run on the training thread, inside
 // StartStep or Finish, and `save` also inside Commit, for the audit. They must not call the
 // Manager. An error from one is returned from there, as kBadArgument.
@@ -61,6 +70,12 @@ struct StateHooks {
 
   // Called when the buffers have been filled, with the peer's metadata.
   std::function<absl::Status(const std::string& metadata)> load = {};
+
+  // Replaces this shard's state by its part of a checkpoint that has another number of shards, or
+  // other signatures. It gets what each of those shards has saved, and takes the place of
+  // `allocate` and `load`. Without it, only state that has no buffers and is the same on all shards
+  // resumes so.
+  std::function<absl::Status(const std::vector<SavedState>& shards)> reshard = {};
 };
 
 }  // namespace stayline
