@@ -1,5 +1,6 @@
 // stayline: runs jobs, looks at them, drains or kills their replicas, and exports checkpoints.
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <optional>
@@ -119,6 +120,12 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   return run;
 }
 
+// The command as it was typed. CLI11 would take an argument such as [64,128] for a list of its own.
+std::vector<std::string> CommandOf(const CLI::App& run, const std::vector<std::string>& arguments) {
+  return {arguments.end() - std::ranges::count(run.parse_order(), run.get_option("command")),
+          arguments.end()};
+}
+
 CLI::App* AddStatus(CLI::App& app, StatusFlags& flags) {
   CLI::App* status =
       app.add_subcommand("status", "Show jobs, replicas and the reason for any wait");
@@ -165,6 +172,7 @@ int Main(int argc, char** argv) {
     return EXIT_FAILURE;
   }
   if (run->parsed()) {
+    run_flags.command = CommandOf(*run, run_flags.arguments);
     const absl::StatusOr<int> exit_code = Run(run_flags);
     return exit_code.ok() ? *exit_code : Fail(exit_code.status());
   }

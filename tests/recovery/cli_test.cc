@@ -73,6 +73,17 @@ TEST_F(Cli, RunPrefixesOutputAndPassesArgumentsAsTheyAre) {
   EXPECT_THAT(run.output(), HasSubstr("[replica-0] no newline\n"));
 }
 
+TEST_F(Cli, RunPassesListsAndDashesAsTheyAre) {
+  for (const Command& start : {Command{"--", "printf"}, Command{"printf"}}) {
+    Command command = {"stayline", "run", "--replicas", "1"};
+    command.insert(command.end(), start.begin(), start.end());
+    command.insert(command.end(), {"<%s>", "[64, 128]", "[]", "--", "", "[x]"});
+    Process run(command);
+    run.Wait();
+    EXPECT_THAT(run.output(), HasSubstr("] <[64, 128]><[]><--><><[x]>\n"));
+  }
+}
+
 TEST_F(Cli, RunDividesTheGpusAndKeepsThatAcrossRestarts) {
   const char* script =
       R"(echo "$LOCAL_RANK sees $CUDA_VISIBLE_DEVICES in life $TORCHELASTIC_RESTART_COUNT"
