@@ -1,6 +1,7 @@
 """What checkpoints and the memory tier cost training. docs/performance.md gives the method."""
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -21,7 +22,9 @@ import stayline
 
 PROGRAM = "build/bin/stayline"
 TENSORS = 16
-SAVE_EVERY = 5
+SAVE_EVERY = 10
+# The steps in which the audit is thorough, or the snapshots' memory is allocated.
+WARM_UP = 20
 
 
 def model_of(mib: int) -> torch.nn.Module:
@@ -51,7 +54,7 @@ def launch(folder: str, arguments: list[object], *flags: object) -> subprocess.P
     command += [sys.executable, __file__, "--replica", json.dumps(arguments)]
     return subprocess.Popen(
         list(map(str, command)),
-        env=os.environ | {"XDG_STATE_HOME": folder},
+        env=os.environ | {"XDG_STATE_HOME": folder, "STAYLINE_EVENTS": f"{folder}/events"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -67,11 +70,12 @@ def own_saves(folder: str, mib: int, saves: int) -> tuple[list[float], list[floa
     flags = "--checkpoint_dir", f"{folder}/own", "--checkpoint_steps", SAVE_EVERY
     output, _ = launch(folder, [mib, 1, SAVE_EVERY * (saves + 1) - 1], *flags).communicate()
     extra = [step[2] for step in steps_in(output)]
-    usual = statistics.median(extra)
-    # All that the steps up to the next save take more than usual.
-    periods = (extra[i : i + SAVE_EVERY] for i in range(SAVE_EVERY, len(extra), SAVE_EVERY))
-    pauses = [sum(max(0, one - usual) for one in period) for period in periods]
-    durable = re.findall(r"saved step \d*[05] to .* in ([\d.]+) ms", output)
+    # What a save's step and the next two take more than those further from a save.
+    usual = statistics.mean(x for i, x in enumerate(extra) if i > SAVE_EVERY and i % SAVE_EVERY > 2)
+    pauses = [sum(extra[i : i + 3]) - 3 * usual for i in range(SAVE_EVERY, len(extra), SAVE_EVERY)]
+    durable = re.findall(
+        r"saved step \d*0 to .* in ([\d.]+) ms", Path(folder, "events").read_text()
+    )
     return pauses, [float(ms) / 1000 for ms in durable]
 
 
@@ -124,14 +128,14 @@ def saves_table(folder: str, options: argparse.Namespace) -> None:
     rows = [*other_saves(folder, options.mib, options.saves)]
     rows.append(("Stayline", *own_saves(folder, options.mib, options.saves)))
     print(
-        f"| one save of {options.mib} MiB | pause | longest | until durable | over a plain write |"
+        f"| one save of {options.mib} MiB | pause | longest | until durable | quickest | over a plain write |"
     )
-    print("| --- | ---: | ---: | ---: | ---: |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: |")
     for name, pauses, durable in rows:
         seconds = statistics.median(durable)
         print(
             f"| {name} | {1000 * statistics.median(pauses):.1f} ms | {1000 * max(pauses):.1f} ms "
-            f"| {seconds:.2f} s | {seconds / statistics.median(rows[0][2]):.2f} |"
+            f"| {seconds:.2f} s | {min(durable):.2f} s | {seconds / statistics.median(rows[0][2]):.2f} |"
         )
 
 
@@ -140,19 +144,21 @@ def tier_table(folder: str, options: argparse.Namespace) -> None:
         "\n| state | a step | steps | time lost to the memory tier | processor time that it adds |"
     )
     print("| ---: | ---: | ---: | ---: | ---: |")
-    for mib, seconds, steps in (1, 0.05, 600), (options.mib, 1, options.long_steps):
+    for mib, seconds, steps in (1, 0.05, 1000), (options.mib, 1, options.long_steps):
         lost, used = [], []
-        for flags in [], ["--no_snapshots"]:
-            job = launch(folder, [mib, seconds, steps], "--no_auto_save", *flags)
+        for count, flags in (steps, []), (WARM_UP + steps // 5, ["--no_snapshots"]):
+            job = launch(folder, [mib, seconds, count], "--no_auto_save", *flags)
             lines, pids, samples = [], [], []
             for line in job.stdout or ():
                 lines.append(line)
                 pids += re.findall(r"\] pid (\d+)", line)
-                if any(step[0] in (5, steps - 2) for step in steps_in(line)):
+                if any(step[0] in (WARM_UP, count - 2) for step in steps_in(line)):
                     samples.append(processor_times(pids))
             job.wait()
-            lost.append(statistics.mean(step[2] for step in steps_in("".join(lines))[5:]) / seconds)
-            used.append(max(b - a for a, b in zip(*samples, strict=True)) / (steps - 7) / seconds)
+            extra = [step[2] for step in steps_in("".join(lines))[WARM_UP:]]
+            lost.append(statistics.mean(extra) / seconds)
+            most = max(after - before for before, after in zip(*samples, strict=True))
+            used.append(most / (count - 2 - WARM_UP) / seconds)
         figures = f"{lost[0] - lost[1]:.2%} | {used[0] - used[1]:.2%}"
         print(f"| {mib} MiB | {1000 * seconds:.0f} ms | {steps} | {figures} |", flush=True)
 
@@ -167,17 +173,18 @@ def loss_table(folder: str, options: argparse.Namespace) -> None:
     pids, lost, reached, kill_at = [], [], 0, 40
     for line in job.stdout or ():
         pids += map(int, re.findall(r"\] pid (\d+)", line))
-        if (resumed := re.search(r"resumed at step (\d+)", line)) and kill_at < 0:
-            lost.append(reached - int(resumed[1]))
-            kill_at = reached + random.randrange(20, 40)
-            if len(lost) == options.kills:
-                job.terminate()
         for number, *_ in steps_in(line):
+            if kill_at < 0 and len(pids) == 2 * len(lost) + 4:
+                lost.append(reached - int(number))
+                kill_at = reached + random.randrange(20, 40)
+                if len(lost) == options.kills:
+                    job.terminate()
             reached = int(number) + 1
             if reached == kill_at and len(lost) < options.kills:
                 time.sleep(random.uniform(0, 0.05))
-                for pid in pids[-2:]:
-                    os.kill(pid, signal.SIGKILL)
+                # Neither is to see the other die.
+                for how, pid in itertools.product([signal.SIGSTOP, signal.SIGKILL], pids[-2:]):
+                    os.kill(pid, how)
                 kill_at = -1
     job.wait()
     print("\n| all replicas are killed | steps lost | most |")

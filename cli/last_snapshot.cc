@@ -4,9 +4,11 @@
 #include <memory>
 #include <vector>
 
+#include "base/abandonable.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "checkpoint/background_write.h"
+#include "checkpoint/shard_files.h"
 
 namespace stayline::cli {
 namespace {
@@ -60,6 +62,16 @@ void Save(const std::vector<SnapshotStore::Snapshot>& shards, const std::filesys
   if (step <= outcome.saved_step || label.folder.empty()) return;
   std::vector<std::filesystem::path> folders = {label.folder};
   if (!fallback.empty() && fallback != label.folder) folders.push_back(fallback);
+  // Another launcher's replica may have saved.
+  const auto newest = [folder = label.folder] {
+    const auto files = checkpoint::OpenShardFiles(folder);
+    return files.ok() ? files->front().reader.manifest().version.step : Step();
+  };
+  if (const std::optional<Step> found = RunOrAbandon(kPatience, newest); found >= step) {
+    outcome.saved_step = *found;
+    outcome.saved_in = label.folder;
+    return;
+  }
   for (const std::filesystem::path& folder : folders) {
     const absl::Status written = WriteAll(shards, folder);
     if (written.ok()) {
@@ -75,12 +87,12 @@ void Save(const std::vector<SnapshotStore::Snapshot>& shards, const std::filesys
 }  // namespace
 
 void SaveLastSnapshot(const SnapshotStore& store, const std::filesystem::path& fallback,
-                      Outcome& outcome) {
+                      int64_t carried_on, Outcome& outcome) {
   const std::vector<SnapshotStore::Label> labels = store.List(0);
   for (const SnapshotStore::Label& label : labels) {
     const std::vector<SnapshotStore::Snapshot> shards = OpenAll(store, label);
     if (shards.empty()) continue;
-    Save(shards, fallback, outcome);
+    if (label.version.step >= carried_on) Save(shards, fallback, outcome);
     break;
   }
   for (const SnapshotStore::Label& label : labels) store.Clear(label.job);

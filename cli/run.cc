@@ -174,6 +174,18 @@ absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::stri
   return found == status.jobs().end() ? wire::JobStatus() : *found;
 }
 
+// The step at which the job trains on without this launcher, or 0.
+int64_t StepOfOthers(const std::string& job, const std::string& address) {
+  if (address.empty()) return 0;
+  const wire::JobStatus status =
+      AskAbout(job, address, absl::Seconds(1)).value_or(wire::JobStatus());
+  int64_t step = 0;
+  for (const wire::ReplicaStatus& replica : status.replicas()) {
+    if (replica.state() == "training") step = std::max(step, replica.step());
+  }
+  return step;
+}
+
 // Starts or finds the lighthouse, and runs the replicas.
 absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
                                SupervisorOptions options, Console& console) {
@@ -236,7 +248,7 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   ASSIGN_OR_RETURN(const std::optional<int> exit_code, Detach());
   if (exit_code.has_value()) {
     Outcome unknown;
-    if (store.has_value() && *exit_code > 128) SaveLastSnapshot(*store, fallback, unknown);
+    if (store.has_value() && *exit_code > 128) SaveLastSnapshot(*store, fallback, 0, unknown);
     return *exit_code;
   }
   variables[kSnapshotsVariable] = store.has_value() ? store->path() : "";
@@ -245,7 +257,7 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   const absl::Time begun = SteadyNow();
   absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
   if (store.has_value() && outcome.ok() && outcome->Judge().exit_code != 0) {
-    SaveLastSnapshot(*store, fallback, *outcome);
+    SaveLastSnapshot(*store, fallback, StepOfOthers(variables[kJobVariable], address), *outcome);
   }
   run.elapsed = SteadyNow() - begun;
   if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));

@@ -38,15 +38,9 @@ class BackgroundWrite::Writer {
     sigaddset(&too_large, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &too_large, nullptr);
 
-    const bool helps = options_.part > 0;
-    absl::Status status = helps ? Help(*spool) : WriteDraft(*spool);
-    std::exchange(spool, nullptr)->Abandon();
-    if (status.ok() && !helps) status = TakeLaterStages();
-    if (!status.ok() && !helps) unlink(draft_.c_str());
-    // Before it was confirmed it had none, and those of its version would be a later try's.
-    if (!status.ok() && !helps && options_.parts > 0 && permitted() > WriteStage::kWriting) {
-      folder_.RemoveParts(options_.version);
-    }
+    absl::Status status = options_.obstacle;
+    if (status.ok()) status = options_.part > 0 ? Help(*spool) : Write(spool);
+    if (spool != nullptr) std::exchange(spool, nullptr)->Abandon();
     const MutexLock lock(mutex_);
     result_.status.Update(status);
     ended_ = true;
@@ -84,6 +78,8 @@ class BackgroundWrite::Writer {
     oldest_kept_ = oldest_kept;
   }
 
+  const Folder& folder() const { return folder_; }
+
   WriteStage permitted() {
     const MutexLock lock(mutex_);
     return permitted_;
@@ -92,6 +88,7 @@ class BackgroundWrite::Writer {
   void Cancel(const absl::Status& reason) {
     {
       const MutexLock lock(mutex_);
+      if (permitted_ == WriteStage::kOver) return;
       Wake();
       result_.status.Update(Annotate(reason, result_.path));
     }
@@ -99,6 +96,19 @@ class BackgroundWrite::Writer {
   }
 
  private:
+  // Lets go of `spool`, and so of the snapshot's memory, as soon as it can.
+  absl::Status Write(std::shared_ptr<Spool>& spool) {
+    absl::Status status = WriteDraft(*spool);
+    std::exchange(spool, nullptr)->Abandon();
+    if (status.ok()) status = TakeLaterStages();
+    if (status.ok()) return status;
+    unlink(draft_.c_str());
+    // Before it was confirmed it had no parts, and those of its version would be a later try's.
+    if (options_.parts > 0 && permitted() > WriteStage::kWriting)
+      folder_.RemoveParts(options_.version);
+    return status;
+  }
+
   absl::Status WriteDraft(Spool& spool) {
     folder_.RemoveDrafts(options_.version);  // First, for this one may need their room.
     RETURN_IF_ERROR(folder_.Prepare());
@@ -139,6 +149,7 @@ class BackgroundWrite::Writer {
     ASSIGN_OR_RETURN(const std::vector<Version> versions, folder_.List());
     std::vector<Version> whole;
     for (const Version& older : versions) {
+      RETURN_IF_ERROR(NoteProgress());
       if (older >= options_.version || std::ssize(whole) == options_.older_kept) continue;
       const absl::StatusOr<Reader> file = Reader::Open(folder_.PathOf(older), folder_.owner());
       if (file.ok() && file->Verify([this] { NoteProgress().IgnoreError(); }).ok())
@@ -155,10 +166,12 @@ class BackgroundWrite::Writer {
     moved_at_ = SteadyNow();
     result_.stage = stage;
     if (stage == WriteStage::kPublished) result_.published_after = moved_at_ - begun_at_;
+    result_.busy += moved_at_ - busy_since_;
     changed_.NotifyAll();
     while (result_.status.ok() && stage == permitted_ && stage != WriteStage::kOver) {
       changed_.Wait(mutex_);
     }
+    busy_since_ = SteadyNow();
     return result_.status;
   }
 
@@ -191,6 +204,7 @@ class BackgroundWrite::Writer {
   CondVar changed_;
   protocol::result::Write result_ ABSL_GUARDED_BY(mutex_);
   absl::Time moved_at_ ABSL_GUARDED_BY(mutex_) = begun_at_;
+  absl::Time busy_since_ ABSL_GUARDED_BY(mutex_) = begun_at_;
   WriteStage permitted_ ABSL_GUARDED_BY(mutex_);
   Version oldest_kept_ ABSL_GUARDED_BY(mutex_);
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
@@ -233,6 +247,11 @@ void BackgroundWrite::RemoveBefore(const Version& oldest_kept) {
 }
 
 void BackgroundWrite::Cancel(const absl::Status& reason) { writer_->Cancel(reason); }
+
+bool BackgroundWrite::IsStuckIn(const Folder& folder) const {
+  return folder.path() == writer_->folder().path() && !ended() &&
+         writer_->Await({WriteStage::kOver}).idle >= protocol::Writing::kStalledAfter;
+}
 
 bool BackgroundWrite::ended() const { return writer_->AwaitEnd(-absl::InfiniteDuration()); }
 

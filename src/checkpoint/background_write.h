@@ -26,13 +26,14 @@ class BackgroundWrite {
     int older_kept = 0;
     int part = 0;
     int parts = 0;
+    absl::Status obstacle = {};  // If there is one, the write fails with it and touches no disk.
   };
 
   BackgroundWrite(Folder folder, const Options& options, std::shared_ptr<Spool> bytes);
   BackgroundWrite(const BackgroundWrite&) = delete;
   BackgroundWrite& operator=(const BackgroundWrite&) = delete;
-  // Completes a draft that is to be published, and else removes it. A thread whose disk has stalled
-  // is abandoned.
+  // Completes what it has been told to do, and removes a draft that is not to be published. A
+  // thread whose disk has stalled is abandoned.
   ~BackgroundWrite();
 
   // As the actions of these names. `on_progress` is called now and then while the disk moves.
@@ -42,11 +43,13 @@ class BackgroundWrite {
   void Confirm();
   void Publish();
   void RemoveBefore(const Version& oldest_kept);
-  // Unless it is over, `reason` becomes its result.
+  // `reason` becomes its result, unless it has been told to remove the older checkpoints.
   void Cancel(const absl::Status& reason);
 
   // Whether the destructor has nothing to wait for.
   bool ended() const;
+  // Whether its thread has been waiting for that folder's disk for a long time.
+  bool IsStuckIn(const Folder& folder) const;
 
  private:
   class Writer;

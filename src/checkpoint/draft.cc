@@ -36,6 +36,9 @@ absl::Status FillDraft(const Extent& draft, uint64_t size,
       sync_file_range(draft.file->get(), static_cast<off_t>(sent), kWriteBackBytes,
                       SYNC_FILE_RANGE_WRITE);
       sent += kWriteBackBytes;
+      // What is on the disk by now would only push the data set out of the cache.
+      if (sent % (4 * kWriteBackBytes) == 0)
+        posix_fadvise(draft.file->get(), 0, 0, POSIX_FADV_DONTNEED);
     }
     RETURN_IF_ERROR(proceed());
   }

@@ -1,6 +1,7 @@
 #include "checkpoint/extent.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/shared_memory.h"
 #include "base/status.h"
 
 namespace stayline::checkpoint {
@@ -47,6 +49,17 @@ absl::Status Extent::Write(uint64_t at, Bytes bytes) const {
     bytes = bytes.subspan(count);
   }
   return absl::OkStatus();
+}
+
+// It changes no byte, so that a snapshot may be taken meanwhile.
+void Extent::Allocate(const std::stop_token& stop) const {
+  constexpr uint64_t kAtOnce = uint64_t{16} << 20;
+  for (uint64_t at = 0; at < size && !stop.stop_requested(); at += kAtOnce) {
+    const absl::StatusOr<SharedMemory> memory =
+        SharedMemory::Map(*file, std::min(kAtOnce, size - at), offset + at);
+    if (!memory.ok()) return;
+    madvise(memory->bytes().data(), memory->bytes().size(), MADV_POPULATE_WRITE);
+  }
 }
 
 void Extents::Append(Extent next) {

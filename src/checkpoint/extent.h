@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct Extent {
   // `at` counts from `offset`. What cannot be read in full is kCorrupt.
   absl::Status Read(uint64_t at, MutableBytes bytes) const;
   absl::Status Write(uint64_t at, Bytes bytes) const;
+  // Has the kernel find memory for all of it, which can take far longer than a copy does.
+  void Allocate(const std::stop_token& stop) const;
   Extent Slice(uint64_t at, uint64_t count) const { return {file, offset + at, count}; }
 
   std::shared_ptr<const Fd> file;

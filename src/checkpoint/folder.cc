@@ -108,11 +108,14 @@ absl::Status Folder::Publish(const std::string& draft, const std::string& path) 
   return absl::OkStatus();
 }
 
+// The drafts go first, or a writer that is only slow could still publish a file that lacks a part.
 void Folder::RemoveDrafts(const Version& latest) const {
-  for (const Entry& entry : Scan().value_or(std::vector<Entry>())) {
-    if (entry.version >= latest) continue;
-    if (entry.kind == Entry::Kind::kDraft) unlink(entry.path.c_str());
-    if (entry.kind == Entry::Kind::kPart) RemoveIfOrphan(entry);
+  const std::vector<Entry> entries = Scan().value_or(std::vector<Entry>());
+  for (const Entry& entry : entries) {
+    if (entry.version < latest && entry.kind == Entry::Kind::kDraft) unlink(entry.path.c_str());
+  }
+  for (const Entry& entry : entries) {
+    if (entry.version < latest && entry.kind == Entry::Kind::kPart) RemoveIfOrphan(entry);
   }
 }
 

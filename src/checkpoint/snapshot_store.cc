@@ -123,6 +123,21 @@ absl::StatusOr<SnapshotStore::Snapshot> SnapshotStore::Claim(
   return Error(kAborted, "all slots are in use");
 }
 
+std::vector<Extent> SnapshotStore::Reserve(const Label& label, uint64_t size,
+                                           absl::FunctionRef<uint64_t()> available) const {
+  if (std::ranges::any_of(HeadersOf(label.shard), &Header::capacity)) return {};
+  std::vector<Snapshot> claimed;
+  std::vector<Extent> places;
+  while (claimed.size() < kSlotsKept) {
+    absl::StatusOr<Snapshot> next = Claim(label, size, available);
+    if (!next.ok()) return {};
+    places.push_back({Lock(0, false), next->bytes.offset, size});
+    if (places.back().file == nullptr) return {};
+    claimed.push_back(*std::move(next));
+  }
+  return places;
+}
+
 absl::Status SnapshotStore::Seal(const Snapshot& snapshot) const {
   const Extent slot = {snapshot.bytes.file, snapshot.bytes.offset - kHeaderBytes, kHeaderBytes};
   const int64_t now = absl::ToUnixNanos(SteadyNow());

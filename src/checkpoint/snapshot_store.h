@@ -56,6 +56,10 @@ class SnapshotStore {
   // memory that is otherwise `available`, and kAborted if all slots are in use.
   absl::StatusOr<Snapshot> Claim(const Label& label, uint64_t size,
                                  absl::FunctionRef<uint64_t()> available) const;
+  // The places of a shard's first two snapshots, which are not locked, so that their memory can be
+  // allocated ahead of time. Empty if it has had any, or there is no room.
+  std::vector<Extent> Reserve(const Label& label, uint64_t size,
+                              absl::FunctionRef<uint64_t()> available) const;
   // For one that has been filled.
   absl::Status Seal(const Snapshot& snapshot) const;
 

@@ -150,6 +150,7 @@ void EncodeSnapshot(const action::BeginSnapshot& in, WireAction::BeginSnapshot* 
   out->set_streams(in.streams);
   out->set_part(in.part);
   out->set_parts(in.parts);
+  out->set_at_once(in.at_once);
   out->set_optional(in.optional);
 }
 action::BeginSnapshot DecodeSnapshot(const WireAction::BeginSnapshot& in) {
@@ -162,6 +163,7 @@ action::BeginSnapshot DecodeSnapshot(const WireAction::BeginSnapshot& in) {
           .streams = in.streams(),
           .part = in.part(),
           .parts = in.parts(),
+          .at_once = in.at_once(),
           .optional = in.optional()};
 }
 

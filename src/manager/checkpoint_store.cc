@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <future>
-#include <thread>
 
+#include "base/abandonable.h"
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/memory_limit.h"
@@ -60,20 +60,14 @@ checkpoint::Folder CheckpointStore::Get(Folder folder) const {
 }
 
 protocol::result::Checkpoints CheckpointStore::List(absl::Duration patience) const {
-  std::packaged_task<protocol::result::Checkpoints()> scan([job = job_folder_, run = run_folder_] {
+  using protocol::result::Checkpoints;
+  const auto scan = [job = job_folder_, run = run_folder_] {
     using Versions = std::vector<Version>;
     const absl::StatusOr<Versions> of_job = job ? job->List() : Versions();
     const absl::StatusOr<Versions> of_run = run ? run->List() : Versions();
-    return protocol::result::Checkpoints{of_job.status(), of_job.value_or(Versions()),
-                                         of_run.value_or(Versions())};
-  });
-  std::future<protocol::result::Checkpoints> scanned = scan.get_future();
-  std::thread thread(std::move(scan));
-  const bool answers =
-      patience == absl::InfiniteDuration() ||
-      scanned.wait_for(absl::ToChronoNanoseconds(patience)) == std::future_status::ready;
-  answers ? thread.join() : thread.detach();
-  protocol::result::Checkpoints found = answers ? scanned.get() : protocol::result::Checkpoints();
+    return Checkpoints{of_job.status(), of_job.value_or(Versions()), of_run.value_or(Versions())};
+  };
+  Checkpoints found = RunOrAbandon(patience, scan).value_or(Checkpoints());
   if (!store_.has_value()) return found;
   for (const SnapshotStore::Label& label : store_->List(options_.owner.shard)) {
     if (label.job == job_in_store_) found.in_memory.push_back(label.version);
@@ -101,6 +95,10 @@ absl::StatusOr<SnapshotStore::Snapshot> CheckpointStore::Claim(const Version& ve
   return store_->Claim(LabelOf(version), size, [] { return AvailableMemory(); });
 }
 
+std::vector<checkpoint::Extent> CheckpointStore::Reserve(uint64_t size) const {
+  return store_->Reserve(LabelOf({}), size, [] { return AvailableMemory(); });
+}
+
 // After a failure the one before still stands.
 void CheckpointStore::Seal(const SnapshotStore::Snapshot& snapshot) const {
   store_->Seal(snapshot).IgnoreError();
@@ -116,6 +114,11 @@ void CheckpointStore::BeginWrite(Folder folder, const checkpoint::BackgroundWrit
   std::erase_if(writes_, [](const auto& write) { return write->ended(); });
   writes_.push_back(
       std::make_unique<checkpoint::BackgroundWrite>(Get(folder), options, std::move(bytes)));
+}
+
+bool CheckpointStore::IsStuck(Folder folder) const {
+  return std::ranges::any_of(writes_,
+                             [&](const auto& write) { return write->IsStuckIn(Get(folder)); });
 }
 
 bool CheckpointStore::is_writing() const { return !writes_.empty() && !write().ended(); }

@@ -52,6 +52,7 @@ class CheckpointStore {
   uint32_t store_id() const { return store_.has_value() ? store_->id() : 0; }
   absl::StatusOr<checkpoint::SnapshotStore::Snapshot> Claim(const Version& version,
                                                             uint64_t size) const;
+  std::vector<checkpoint::Extent> Reserve(uint64_t size) const;
   void Seal(const checkpoint::SnapshotStore::Snapshot& snapshot) const;
   void ClearStore() const;
 
@@ -59,6 +60,8 @@ class CheckpointStore {
                   std::shared_ptr<checkpoint::Spool> bytes);
   // Whether a write still has a thread.
   bool is_writing() const;
+  // Whether one that has been given up is still waiting for that folder's disk.
+  bool IsStuck(protocol::Folder folder) const;
   // The one that was begun last.
   checkpoint::BackgroundWrite& write() const { return *writes_.back(); }
   void EndWrite();

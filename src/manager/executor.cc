@@ -190,7 +190,7 @@ void Executor::Take(const action::MarkCheckpoint& action) {
 }
 
 void Executor::Take(const action::MarkEnded& action) {
-  if (action.how == action::MarkEnded::How::kFinished) resources_.checkpoints.ClearStore();
+  if (action.how == action::MarkEnded::How::kFinished) snapshots_.Clear();
   resources_.reporter.Take(action);
 }
 

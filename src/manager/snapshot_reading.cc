@@ -48,7 +48,7 @@ const SnapshotReading::Result* SnapshotReading::Await(absl::Duration longest) co
 // A program may swap other weights in during a step, or perturb them, and put all back before its
 // vote. No audit sees that, but a copy would have it.
 absl::Status SnapshotReading::TakeSamples() {
-  constexpr size_t kMostSamples = 64;
+  constexpr size_t kMostSamples = 256;
   const std::vector<StateBuffer> buffers = work_.snapshot.Buffers();
   std::vector<uint64_t> indices;
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -81,11 +81,8 @@ absl::Status SnapshotReading::Read(Result& result) {
   if (work_.encoder.has_value()) RETURN_IF_ERROR(work_.encoder->Encode(put, on_chunk));
   for (auto& [index, end] : ends) {
     ASSIGN_OR_RETURN(const uint64_t checksum, Checksum(Buffer::Of(end)));
-    result.state_changed |= checksum != samples_.at(index);
-  }
-  if (result.state_changed) {
-    return Error(kAborted, "the program changes its state inside a step, so from now on it waits ",
-                 "for each copy");
+    if (checksum != samples_.at(index))
+      return Error(kAborted, "the state has changed inside the step");
   }
   // After the copy, so that it shows any damage which that has.
   ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, Checksums(work_.to_hash));

@@ -33,7 +33,6 @@ class SnapshotReading {
   struct Result {
     absl::Status status = {};
     uint64_t digest = 0;
-    bool state_changed = false;  // That is the error: the copy is not of the state as it was.
     absl::Duration processor_time = {};  // In the background.
   };
 

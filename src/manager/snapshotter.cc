@@ -1,7 +1,10 @@
 #include "manager/snapshotter.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -14,6 +17,10 @@ namespace stayline {
 
 using checkpoint::Spool;
 using protocol::SnapshotWish;
+
+// A snapshot's memory has this part of its size to spare, for the headers and for metadata that
+// grows.
+constexpr uint64_t kHeadroom = 256;
 
 bool SnapshotBudget::Earn(absl::Duration time, bool under_way) {
   // What goes unused is not saved up for many snapshots in a row.
@@ -50,7 +57,11 @@ SnapshotWish Snapshotter::Wish() {
   const absl::Time now = SteadyNow();
   const absl::Duration time = now - std::exchange(wished_at_, now).value_or(now);
   if (!budget_.Earn(time, reading_ != nullptr)) return SnapshotWish::kNotYet;
-  return checkpoints_.store_id() != 0 ? SnapshotWish::kWanted : SnapshotWish::kIndifferent;
+  // With no launcher it wants one only to learn how much memory its saves are going to need.
+  const bool wanted =
+      checkpoints_.store_id() != 0 ||
+      (!knows_size_ && std::ranges::count(checkpoints_.folders(), protocol::Folder::kJob) > 0);
+  return wanted ? SnapshotWish::kWanted : SnapshotWish::kIndifferent;
 }
 
 protocol::result::Snapshot Snapshotter::Begin(const protocol::action::BeginSnapshot& action) {
@@ -64,7 +75,12 @@ absl::Status Snapshotter::Prepare(const protocol::action::BeginSnapshot& action)
   SnapshotReading::Work work;
   ASSIGN_OR_RETURN(work.snapshot, capture_.Whole(action.version));
   const size_t bytes = work.snapshot.bytes();
-  if (action.optional && !budget_.Affords(bytes)) return absl::OkStatus();
+  const bool first = !std::exchange(knows_size_, true);
+  if (!action.to_memory) own_copy_.reset();
+  if (action.optional && !budget_.Affords(bytes)) {
+    if (first && action.to_memory) AllocateAhead(bytes);
+    return absl::OkStatus();
+  }
   if (action.hashes) {
     ASSIGN_OR_RETURN(const std::vector<heal::StateCapture::Entry> entries, capture_.Replicated());
     for (const auto& [piece, entry] : entries) work.to_hash.push_back(entry->buffer);
@@ -73,8 +89,7 @@ absl::Status Snapshotter::Prepare(const protocol::action::BeginSnapshot& action)
   // A small state is read sooner than a thread would start.
   const uint64_t size = work.spool != nullptr ? work.spool->size() : bytes;
   reading_ = std::make_unique<SnapshotReading>(std::move(work), size >= Spool::kWindowBytes);
-  return changes_in_steps_ ? AwaitReading(protocol::Writing::kStalledAfter).status
-                           : absl::OkStatus();
+  return action.at_once ? AwaitReading(protocol::Writing::kStalledAfter).status : absl::OkStatus();
 }
 
 absl::Status Snapshotter::PrepareCopy(const protocol::action::BeginSnapshot& action,
@@ -84,18 +99,19 @@ absl::Status Snapshotter::PrepareCopy(const protocol::action::BeginSnapshot& act
       checkpoint::PartsFor(work.snapshot.Buffers(), action.parts)};
   const bool saves = action.to_folder.has_value();
   const bool helps = write.part > 0 && write.part < write.parts && !checkpoints_.is_writing();
-  if (!action.to_memory && !saves && !helps) return absl::OkStatus();
+  const bool to_store = action.to_memory && checkpoints_.store_id() != 0;
+  if (!to_store && !saves && !helps) return absl::OkStatus();
 
   ASSIGN_OR_RETURN(checkpoint::Encoder encoder,
                    checkpoint::Encoder::For(checkpoints_.owner(), work.snapshot));
   const uint64_t size = encoder.size();
   const bool large = size >= Spool::kWindowBytes;
-  if (action.to_memory) ClaimMemory(action.version, size);
+  if (to_store) ClaimMemory(action.version, size);
   std::optional<checkpoint::Extent> copy;
   if (in_memory_.has_value()) {
     copy = in_memory_->bytes;
   } else if ((saves || helps) && large && !action.streams) {
-    copy = checkpoint::AllocateCopy(size, checkpoints_.owner().shard_count, AvailableMemory());
+    copy = OwnCopy(size, !to_store && action.to_folder == protocol::Folder::kJob);
   }
   if (!copy.has_value() && !saves) return absl::OkStatus();
 
@@ -104,10 +120,42 @@ absl::Status Snapshotter::PrepareCopy(const protocol::action::BeginSnapshot& act
   writes_ = saves || helps;
   streams_ = large && !copy.has_value();
   if (streams_) write.parts = 0;
-  if (writes_) {
-    checkpoints_.BeginWrite(action.to_folder.value_or(protocol::Folder::kJob), write, work.spool);
+  const protocol::Folder folder = action.to_folder.value_or(protocol::Folder::kJob);
+  // Each thread that is stuck holds a snapshot's memory. One that is streamed holds none.
+  if (writes_ && !action.streams && checkpoints_.IsStuck(folder)) {
+    write.obstacle = Error(kDeadline, "the disk of ", checkpoints_.Get(folder).path().native(),
+                           " is still stalled");
   }
+  if (writes_) checkpoints_.BeginWrite(folder, write, work.spool);
   return absl::OkStatus();
+}
+
+// So that the first copies fit into a step, as later ones do.
+void Snapshotter::AllocateAhead(uint64_t bytes) {
+  if (bytes < Spool::kWindowBytes) return;
+  const uint64_t size = bytes + (bytes / kHeadroom);
+  std::vector<checkpoint::Extent> places;
+  if (checkpoints_.store_id() != 0) {
+    places = checkpoints_.Reserve(size);
+  } else if (OwnCopy(bytes, true).has_value()) {
+    // With a count of its own, so that the copy is not taken to be in use.
+    places = {{std::make_shared<Fd>(fcntl(own_copy_->file->get(), F_DUPFD_CLOEXEC, 0)), 0,
+               own_copy_->size}};
+  }
+  allocator_ = std::jthread([places = std::move(places)](const std::stop_token& stop) {
+    for (const checkpoint::Extent& place : places) place.Allocate(stop);
+  });
+}
+
+std::optional<checkpoint::Extent> Snapshotter::OwnCopy(uint64_t size, bool keeps) {
+  if (own_copy_.has_value() && own_copy_->size >= size && own_copy_->file.use_count() == 1) {
+    return own_copy_->Slice(0, size);
+  }
+  own_copy_.reset();
+  const std::optional<checkpoint::Extent> copy = checkpoint::AllocateCopy(
+      size + (size / kHeadroom), checkpoints_.owner().shard_count, AvailableMemory());
+  if (keeps) own_copy_ = copy;
+  return copy.has_value() ? std::optional(copy->Slice(0, size)) : std::nullopt;
 }
 
 void Snapshotter::ClaimMemory(const Version& version, uint64_t size) {
@@ -124,7 +172,6 @@ void Snapshotter::ClaimMemory(const Version& version, uint64_t size) {
 protocol::result::Digest Snapshotter::Await(absl::Duration patience) {
   const absl::Time start = SteadyNow();
   const SnapshotReading::Result& result = AwaitReading(patience);
-  changes_in_steps_ |= result.state_changed;
   budget_.Spend(pause_ + (SteadyNow() - start) + result.processor_time);
   return {result.status, result.digest};
 }
@@ -147,6 +194,12 @@ void Snapshotter::Keep() {
   if (in_memory_.has_value()) checkpoints_.Seal(*in_memory_);
   if (std::exchange(writes_, false)) checkpoints_.write().Confirm();
   Drop();
+}
+
+void Snapshotter::Clear() {
+  allocator_ = {};
+  own_copy_.reset();
+  checkpoints_.ClearStore();
 }
 
 void Snapshotter::Drop() {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -58,11 +59,15 @@ class Snapshotter {
   void Keep();
   // When it returns, nothing reads the state.
   void Drop();
+  // The job has finished, so its snapshots' memory is given back.
+  void Clear();
 
  private:
   absl::Status Prepare(const protocol::action::BeginSnapshot& action);
   absl::Status PrepareCopy(const protocol::action::BeginSnapshot& action,
                            SnapshotReading::Work& work);
+  void AllocateAhead(uint64_t bytes);
+  std::optional<checkpoint::Extent> OwnCopy(uint64_t size, bool keeps);
   void ClaimMemory(const Version& version, uint64_t size);
   const SnapshotReading::Result& AwaitReading(absl::Duration patience);
 
@@ -72,7 +77,9 @@ class Snapshotter {
   SnapshotBudget budget_;
   std::optional<absl::Time> wished_at_;
   bool reported_shortage_ = false;
-  bool changes_in_steps_ = false;  // The program has been seen to, so it must wait for the copy.
+  bool knows_size_ = false;
+  std::optional<checkpoint::Extent> own_copy_;  // A leader with no launcher keeps its memory.
+  std::jthread allocator_;
 
   // The snapshot under way.
   std::unique_ptr<SnapshotReading> reading_;

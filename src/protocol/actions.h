@@ -117,7 +117,7 @@ struct BeginSnapshot {
   using Result = result::Snapshot;
   Version version;
   bool hashes = false;     // For a digest that the members compare.
-  bool to_memory = false;  // The launcher's, if there is room.
+  bool to_memory = false;  // The launcher's, if there is one and it has room.
   // It also begins to write a draft there, which goes on after the snapshot is over. A shard has
   // one such write at a time.
   std::optional<Folder> to_folder = {};
@@ -127,6 +127,7 @@ struct BeginSnapshot {
   // no `to_folder`: the shard helps the leader if it can, and nothing more is heard of that.
   int part = 0;
   int parts = 1;
+  bool at_once = false;   // The reading is over before the program goes on.
   bool optional = false;  // A shard declines if it would take too much of the time.
 };
 

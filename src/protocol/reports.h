@@ -134,6 +134,7 @@ struct Write {
   std::vector<Version> whole = {};      // From kVerified on: those older checkpoints, newest first.
   std::string path = {};                // Shard 0.
   absl::Duration published_after = {};  // Shard 0.
+  absl::Duration busy = {};  // Shard 0. Its time so far, less that of waiting for the machine.
 };
 
 // The rest answer actions that only shard 0 takes.

@@ -9,10 +9,12 @@ namespace {
 
 using Write = Writing::Write;
 
-// The save of a named step waits for the one before until that is this old. So a small state is
-// saved at each such step, however short the steps are.
-constexpr absl::Duration kQuickWrite = absl::Milliseconds(200);
-
+constexpr Writing::Wait kNotAtAll = {.longest = absl::ZeroDuration(),
+                                     .enough = WriteStage::kVerified};
+// A named step waits for the save before its own. So a small state is saved at each such step,
+// however short the steps are.
+constexpr Writing::Wait kBriefly = {.longest = absl::Milliseconds(100),
+                                    .enough = WriteStage::kVerified};
 constexpr Writing::Wait kUnlessStalled = {.patience = Writing::kStalledAfter};
 
 }  // namespace
@@ -45,10 +47,9 @@ void Saving::BeforeStep(const StepInfo& step, const Then<absl::Status>& then) {
 
   const bool named = schedule_.IsNamed(step.number);
   const bool saves = leads && has_folder() && (named || schedule_.due());
-  const Write* earlier = writing_.current();
-  const absl::Time until =
-      saves && named && earlier != nullptr ? earlier->begun_at + kQuickWrite : absl::InfinitePast();
-  FollowWrite({until}, [=, this, trial = step.trial.has_value()](const auto& /*over*/) {
+  const bool trial = step.trial.has_value();
+  FollowWrite(saves && named ? kBriefly : kNotAtAll, [=, this](const auto& /*over*/) {
+    if (!leads) next_folder_ = 0;
     // Nobody can audit a sole holder.
     if (schedule_.at_risk() && (rules_.audited() || sole_holder)) return SaveAtRisk(then);
     if (trial || !is_new_work()) return then(absl::OkStatus());
@@ -74,11 +75,13 @@ void Saving::BeginStepSnapshot(bool for_disk, bool named, const Then<absl::Statu
       SnapshotFor(for_disk && needed ? std::optional(folders_[next_folder_]) : std::nullopt);
   snapshot.hashes = !alone;
   const bool planned = plan.quorum == quorum.id && plan.place.has_value();
-  snapshot.to_memory = store_ != 0 && (rules_.slot()->leads() || planned);
-  if (planned && needed && has_job_folder() && snapshot.to_folder != Folder::kRun) {
+  snapshot.to_memory = rules_.slot()->leads() || (planned && store_ != 0);
+  if (planned && needed && has_job_folder() && snapshot.to_folder != Folder::kRun &&
+      writing_.current() == nullptr) {
     snapshot.part = *plan.place;
     snapshot.parts = plan.copiers;
   }
+  snapshot.at_once = changes_in_steps_;
   snapshot.optional = !needed;
   BeginSnapshot(snapshot, [then](const result::Snapshot& begun) { then(begun.status); });
 }
@@ -102,10 +105,7 @@ void Saving::BeforeVote(Evidence evidence, const Then<Evidence>& then) {
     if (read.status.ok()) {
       own.snapshot.digest = read.digest;
     } else {
-      sequence_.Log(LogLevel::kInfo, rules_.name().text, " drops its snapshot of step ",
-                    snapshot_->version.step.value(), ": ", read.status.message());
-      if (snapshot_->to_folder.has_value()) schedule_.set_due(true);
-      DropSnapshot();
+      RejectSnapshot(read.status.message());
     }
     complete(std::move(own));
   };
@@ -113,8 +113,19 @@ void Saving::BeforeVote(Evidence evidence, const Then<Evidence>& then) {
 }
 
 void Saving::AfterVote(const Verdict& verdict) {
-  const bool sound = verdict.outcome.committed && (verdict.snapshots_agree || verdict.audited);
-  sound&& snapshot_.has_value() ? KeepSnapshot() : DropSnapshot();
+  if (!snapshot_.has_value() || !verdict.outcome.committed) return DropSnapshot();
+  // The audit has found the states equal, so they were not as they are now while they were read.
+  if (verdict.snapshots_differ) return RejectSnapshot("the members' differ");
+  verdict.snapshots_agree || verdict.audited ? KeepSnapshot() : DropSnapshot();
+}
+
+void Saving::RejectSnapshot(absl::string_view why) {
+  sequence_.Log(LogLevel::kInfo, rules_.name().text, " drops its snapshot of step ",
+                snapshot_->version.step.value(), ", as ", why,
+                "; from now on it takes each before the step begins");
+  changes_in_steps_ = true;
+  if (snapshot_->to_folder.has_value()) schedule_.set_due(true);
+  DropSnapshot();
 }
 
 void Saving::SaveAsSurvivor(bool whole, bool samples_suspect, const Then<absl::Status>& then) {
@@ -155,7 +166,12 @@ void Saving::SaveAndWait(const Writing::Wait& wait, Then<Outcome> then) {
   then_ = std::move(then);
   outcome_ = {};
   DropSnapshot();
-  FollowWrite(wait_, [this](const auto& /*earlier*/) { TryFolder(0); });
+  // This save is going to prune, so an earlier one need not read the older checkpoints through.
+  Writing::Wait earlier = wait_;
+  if (writing_.current() != nullptr && writing_.current()->version != rules_.version()) {
+    earlier.enough = WriteStage::kPublished;
+  }
+  FollowWrite(earlier, [this](const auto& /*over*/) { TryFolder(0); });
 }
 
 void Saving::TryFolder(size_t index) {
@@ -264,7 +280,8 @@ void Saving::TakeSnapshot(const action::BeginSnapshot& snapshot, absl::Duration 
                           const Then<result::Snapshot>& then) {
   BeginSnapshot(snapshot, [=, this](const result::Snapshot& begun) {
     if (!begun.status.ok()) return then(begun);
-    sequence_.Run(action::AwaitSnapshot{patience}, [=, this](const result::Digest& read) {
+    const action::AwaitSnapshot await = {std::min(patience, writing_.timeout())};
+    sequence_.Run(await, [=, this](const result::Digest& read) {
       read.status.ok() ? KeepSnapshot() : DropSnapshot();
       then(read.status.ok() ? begun : result::Snapshot{read.status});
     });
@@ -275,7 +292,7 @@ void Saving::FollowWrite(const Writing::Wait& wait, const Then<std::optional<Wri
   if (writing_.current() == nullptr) return then(std::nullopt);
   writing_.Advance(wait, [this, then](const std::optional<Write>& write) {
     if (!write.has_value()) return then(write);
-    schedule_.OnWritten(sequence_.now() - write->begun_at, sequence_.wall_clock());
+    schedule_.OnWritten(write->busy, sequence_.wall_clock());
     next_folder_ = 0;
     if (!write->status.ok()) {
       sequence_.Log(LogLevel::kWarning,

@@ -85,6 +85,7 @@ class Saving {
 
   void BeginSnapshot(const action::BeginSnapshot& snapshot, const Then<result::Snapshot>& then);
   void KeepSnapshot();
+  void RejectSnapshot(absl::string_view why);
   // Begins, awaits and keeps one.
   void TakeSnapshot(const action::BeginSnapshot& snapshot, absl::Duration patience,
                     const Then<result::Snapshot>& then);
@@ -101,6 +102,7 @@ class Saving {
   QuorumId scheduled_for_;  // The last quorum that `schedule_` was told of.
   size_t next_folder_ = 0;  // For the next save in the background. Those before it have failed.
   bool reported_skip_ = false;
+  bool changes_in_steps_ = false;  // The program seems to, and puts the state back before the vote.
   // What the latest write to each folder is of, unless that has failed or the state may differ.
   std::map<Folder, Version> saved_;
   std::optional<action::BeginSnapshot> snapshot_;  // Until it is kept or dropped.

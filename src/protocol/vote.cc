@@ -104,10 +104,10 @@ bool CompareSnapshots(std::span<const Ballot> ballots, Verdict& verdict) {
     for_disk |= vote.for_disk != 0;
     complete &= vote.digest != 0;
     if (digest == 0) digest = vote.digest;
-    if (vote.digest != 0 && vote.digest != digest) return true;
+    verdict.snapshots_differ |= vote.digest != 0 && vote.digest != digest;
   }
-  verdict.snapshots_agree = complete;
-  return for_disk && !complete;
+  verdict.snapshots_agree = complete && !verdict.snapshots_differ;
+  return verdict.snapshots_differ || (for_disk && !complete);
 }
 
 // Sets the finding, if there is one.

@@ -68,8 +68,10 @@ struct Verdict {
   bool somebody_trains = false;
 
   Finding finding = Finding::kNone;
-  bool audited = false;          // All members but the `damaged` are known to hold one state.
-  bool snapshots_agree = false;  // All members have taken one, and of the same state.
+  bool audited = false;  // All members but the `damaged` are known to hold one state.
+  // Of the digests of the members' snapshots. Neither holds if some have taken none.
+  bool snapshots_agree = false;
+  bool snapshots_differ = false;
   std::vector<Rank> damaged;
   uint16_t non_finite_tries = 0;
   bool job_stops = false;  // No retry can cure the finding.

@@ -15,7 +15,7 @@ Writing::Writing(Sequence& sequence, int shard_count, absl::Duration timeout)
       timeout_(std::max(timeout, absl::Minutes(1))) {}
 
 void Writing::OnBegun(const action::BeginSnapshot& snapshot) {
-  write_ = {snapshot.version, *snapshot.to_folder, snapshot.older_kept, sequence_.now()};
+  write_ = {snapshot.version, *snapshot.to_folder, snapshot.older_kept};
   reported_stall_ = false;
 }
 
@@ -33,26 +33,28 @@ void Writing::Advance(const Wait& wait, const Then<std::optional<Write>>& then) 
   if (!write_.has_value()) return then(std::nullopt);
   const action::AwaitWrite await = {
       .stage = static_cast<WriteStage>(static_cast<int>(write_->stage) + 1),
-      .longest = std::max(wait.until - sequence_.now(), absl::ZeroDuration()),
+      .longest = std::max(wait.longest - write_->waited, absl::ZeroDuration()),
       .patience = std::min(wait.patience, reported_stall_ ? timeout_ : kStalledAfter)};
-  sequence_.Run(await, [=, this](const result::Write& write) {
+  sequence_.Run(await, [=, this, start = sequence_.now()](const result::Write& write) {
     write_->path = write.path;
-    if (!write.status.ok()) return then(End(write.status));
+    write_->busy = write.busy;
+    write_->waited += std::min(sequence_.now() - start, await.longest);
+    if (!write.status.ok()) return then(Fail(write.status));
     if (write.stage >= await.stage) {
       write_->stage = await.stage;
-      if (await.stage == WriteStage::kOver) return then(End(absl::OkStatus()));
       OnStage(write);
-      return Advance(wait, then);
+      if (await.stage < wait.enough) return Advance(wait, then);
+      return then(std::exchange(write_, std::nullopt));
     }
     if (write.idle >= timeout_) {
-      return then(End(Error(kDeadline, write.path, ": the disk has not answered for ",
-                            absl::FormatDuration(timeout_))));
+      return then(Fail(Error(kDeadline, write.path, ": the disk has not answered for ",
+                             absl::FormatDuration(timeout_))));
     }
     if (write.idle >= kStalledAfter && !std::exchange(reported_stall_, true)) {
       sequence_.Log(LogLevel::kWarning, "the disk has stalled, and step ",
                     write_->version.step.value(), " is still being saved to ", write.path);
     }
-    const bool waits_on = sequence_.now() < wait.until && write.idle < wait.patience;
+    const bool waits_on = write_->waited < wait.longest && write.idle < wait.patience;
     waits_on ? Advance(wait, then) : then(std::nullopt);
   });
 }
@@ -82,7 +84,7 @@ void Writing::OnStage(const result::Write& reached) {
   }
 }
 
-Writing::Write Writing::End(const absl::Status& status) {
+Writing::Write Writing::Fail(const absl::Status& status) {
   Write over = *write_;
   if (over.stage < WriteStage::kPublished) over.status = status;
   Cancel();

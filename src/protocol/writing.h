@@ -22,16 +22,19 @@ class Writing {
     Version version;
     Folder folder = Folder::kJob;
     int older_kept = 0;
-    absl::Time begun_at = {};
     WriteStage stage = WriteStage::kWriting;  // That all shards have reached.
     absl::Status status = {};
     std::string path = {};
+    absl::Duration busy = {};    // As in result::Write.
+    absl::Duration waited = {};  // For it, by the replica.
   };
 
-  // How long to wait: not past `until`, and not for a disk that has been idle for `patience`.
+  // How long to wait: for one write at most `longest` in all, and not for a disk that has been idle
+  // for `patience`.
   struct Wait {
-    absl::Time until = absl::InfiniteFuture();
+    absl::Duration longest = absl::InfiniteDuration();
     absl::Duration patience = absl::InfiniteDuration();
+    WriteStage enough = WriteStage::kOver;  // The shards see to the rest, as far as they may.
   };
 
   // A disk that has been idle for this long is reported.
@@ -40,6 +43,7 @@ class Writing {
   // A write fails once its disk has been idle for `timeout`, or a minute if that is longer.
   Writing(Sequence& sequence, int shard_count, absl::Duration timeout);
 
+  absl::Duration timeout() const { return timeout_; }
   // Null if none is under way.
   const Write* current() const { return write_.has_value() ? &*write_ : nullptr; }
 
@@ -53,7 +57,7 @@ class Writing {
 
  private:
   void OnStage(const result::Write& reached);
-  Write End(const absl::Status& status);
+  Write Fail(const absl::Status& status);
 
   Sequence& sequence_;
   const int shard_count_;

@@ -180,6 +180,10 @@ def of_each_shard(rank):
     return torch.full([3], rank)
 
 
+def of_floats(_):
+    return torch.zeros(3)
+
+
 def longer(_):
     return torch.full([4], 0)
 
@@ -194,7 +198,8 @@ def test_what_the_program_has_sharded_by_itself_is_refused(run):
     assert "table differs between its shards" in run(refusal_of, hold, of_each_shard)
 
 
-def test_a_tensor_of_another_shape_is_refused(run):
+def test_a_tensor_of_another_shape_or_dtype_is_refused(run):
     run(hold, of_each_shard)
     for shards in 1, 2:
-        assert "shape [4] here, and [3]" in run(refusal_of, hold, longer, shards=shards)
+        assert "int64[4] here, and int64[3]" in run(refusal_of, hold, longer, shards=shards)
+        assert "float32[3] here" in run(refusal_of, hold, of_floats, shards=shards)

@@ -184,6 +184,7 @@ void Shard::Take(const action::BeginSnapshot& action) {
   if (action.optional && world_.scheduler.Chance(5))
     return After(0, [] { return result::Snapshot(); });
   snapshot_ = {action, model_};
+  snapshot_->action.to_memory &= world_.scenario.launchers > 0;
   if (action.hashes) damage_to_find_ = model_.damage;
   // Members that have just committed together can audit each other before one of them saves.
   for (Replica* other : world_.replicas) {
@@ -196,7 +197,7 @@ void Shard::Take(const action::BeginSnapshot& action) {
   }
   // The slot that does not have the newest is overwritten.
   Files& memory = world_.MemoryOf(replica_.index())[index_];
-  if (action.to_memory && memory.size() > 1) memory.erase(memory.begin());
+  if (snapshot_->action.to_memory && memory.size() > 1) memory.erase(memory.begin());
   if (action.to_folder.has_value()) {
     if (action.to_folder == protocol::Folder::kAside) replica_.NoteUnsaved();
     write_ = std::make_shared<Write>(Write{*snapshot_});
@@ -204,7 +205,7 @@ void Shard::Take(const action::BeginSnapshot& action) {
     AdvanceWrite(hangs ? world_.Lasting(world_.scheduler.Between(1000, 7000))
                        : world_.scheduler.Between(1, 100));
   }
-  After(0, [action] { return result::Snapshot{.begun = true, .in_memory = action.to_memory}; });
+  After(0, [this] { return result::Snapshot{{}, true, snapshot_->action.to_memory}; });
 }
 
 void Shard::Take(const action::AwaitSnapshot& /*action*/) {

@@ -162,6 +162,7 @@ TEST_F(Machine, TheLastHolderTriesTheNextFolderAndLeavesOnlyOnceItHasSaved) {
   for (const Folder folder : {Folder::kJob, Folder::kRun}) {
     EXPECT_EQ(Next<action::BeginSnapshot>()->to_folder, folder);
     Tell(result::Snapshot{.begun = true});
+    EXPECT_EQ(Next<action::AwaitSnapshot>()->patience, absl::Minutes(1)) << "a disk may hang";
     Tell(result::Digest{});
     ASSERT_TRUE(Next<action::PublishDraft>().has_value());
     if (folder == Folder::kJob)

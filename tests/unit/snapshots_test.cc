@@ -4,6 +4,9 @@
 #include <filesystem>
 #include <set>
 
+#include "absl/time/clock.h"
+
+#include "checkpoint/folder.h"
 #include "checkpoint/shard_files.h"
 #include "tests/support/event_file.h"
 #include "tests/support/job.h"
@@ -104,6 +107,19 @@ TEST_F(Snapshots, TheEarlierCheckpointsStayWhileTheDiskHangs) {
   Train(20);
   StalledDisk::AwaitWriters(1);
   EXPECT_OK(Must(checkpoint::OpenShardFiles(folder_)).at(0).reader.Verify([] {}));
+}
+
+TEST_F(Snapshots, EachNamedStepIsSavedIfTheStepsLeaveTimeForIt) {
+  options_.checkpoints.steps = 1;
+  Begin(1, 100);
+  const checkpoint::Folder folder(folder_, {});
+  for (int step = 1; step <= 3; ++step) {
+    Train(step + 1, [&](int) { absl::SleepFor(absl::Milliseconds(150)); });
+    Eventually("its file", [&] {
+      const std::vector<Version> versions = Must(folder.List());
+      return !versions.empty() && versions[0].step == step;
+    });
+  }
 }
 
 TEST_F(Snapshots, WithNoRoomForACopyTheSaveIsStreamed) {

@@ -33,7 +33,29 @@ def reshard(
     values = {shard: piece_of(piece.name, saved).decode() for shard, saved in enumerate(shards)}
     whole = _StrictMerger(piece.name).merge(values, piece.name)
     own = None if piece.name == OWN else piece.state_dict()
+    _check_same_tensors(whole, own, piece.name)
     return _Spreader(piece, list(optimizers)).spread(whole, own, piece.name)
+
+
+def _check_same_tensors(saved: object, own: object, name: str) -> None:
+    """What the signature of a tensor or a module says, apart from how they are spread."""
+    pairs = [(name, saved, own)] if isinstance(own, Tensor) else []
+    if isinstance(saved, dict) and isinstance(own, dict) and hasattr(own, "_metadata"):
+        pairs = [(f"{name}[{key!r}]", saved.get(key), item) for key, item in own.items()]
+    for path, there, here in pairs:
+        if not (isinstance(there, LazyTensor) and isinstance(here, Tensor)):
+            continue
+        may_change = here is not own and there.spec is not None and there.spec.copied
+        if (there.dtype, there.shape) != (here.dtype, here.shape) and not may_change:
+            raise _mismatch(path, there, here)
+
+
+def _mismatch(path: str, saved: LazyTensor, own: Tensor) -> Exception:
+    here, there = (f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in (own, saved))
+    return RanksDisagreeError(
+        f"this replica's state differs from the checkpoint's: {path} is {here} here, and {there} "
+        "there; to start over, use another folder"
+    )
 
 
 class _StrictMerger(Merger):
@@ -112,11 +134,7 @@ class _Spreader:
                 return saved.read().to(device)
             return _part_of(saved, meshes[0], saved.placements, device, path)
         if own.shape != saved.shape and (_dtensors.is_dtensor(own) or not saved.spec.copied):
-            raise RanksDisagreeError(
-                f"this replica's state differs from the checkpoint's: {path} has the shape "
-                f"{list(own.shape)} here, and {list(saved.shape)} there; to start over, use "
-                "another folder"
-            )
+            raise _mismatch(path, saved, own)
         device = _dtensors.local_of(own).device
         if not _dtensors.is_dtensor(own):
             return saved.read().to(device)
