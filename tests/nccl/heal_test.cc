@@ -6,6 +6,8 @@
 #include "heal/restoration.h"
 #include "heal/source.h"
 #include "tests/nccl/on_gpus.h"
+#include "tests/support/job.h"
+#include "tests/support/process.h"
 
 namespace stayline::test {
 namespace {
@@ -46,6 +48,31 @@ TEST(Healing, GoesOnWithWhatHasReachedTheGpu) {
   EXPECT_EQ(answers, 2 + 1);  // The missing chunks, and one checksum for the rest.
   on_joiner.Download();
   EXPECT_TRUE(own == theirs);
+}
+
+TEST(Saving, ReadsTheGpuWhileTheStepIsOpen) {
+  const TempFolder parent;
+  const ManagerOptions options = {.checkpoints = {.folder = parent / "saved", .steps = 2}};
+  std::vector<int> weights(10 * heal::kChunkBytes / sizeof(int));
+  const Mirror on_gpu(Buffer::Of(weights));
+  // Each update numbers the weights from the step on. Gives the first step.
+  const auto train = [&](int steps) {
+    Job job(1, options);
+    EXPECT_OK(job[0].RegisterBuffer("weights", on_gpu.twin()));
+    const int64_t first = Must(job[0].StartStep()).number;
+    for (int step = 1; step <= steps; ++step) {
+      Pass(job[0]);
+      std::iota(weights.begin(), weights.end(), step);
+      on_gpu.Upload();
+    }
+    return first;
+  };
+  train(3);
+  ASSERT_EQ(train(0), 2);
+  on_gpu.Download();
+  std::vector<int> expected(weights.size());
+  std::iota(expected.begin(), expected.end(), 2);
+  EXPECT_TRUE(weights == expected);
 }
 
 }  // namespace
