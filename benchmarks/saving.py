@@ -127,15 +127,14 @@ def other_saves(
 def saves_table(folder: str, options: argparse.Namespace) -> None:
     rows = [*other_saves(folder, options.mib, options.saves)]
     rows.append(("Stayline", *own_saves(folder, options.mib, options.saves)))
-    print(
-        f"| one save of {options.mib} MiB | pause | longest | until durable | quickest | over a plain write |"
-    )
+    print(f"| a save of {options.mib} MiB | pause | longest | durable | quickest | over plain |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    plain = statistics.median(rows[0][2])
     for name, pauses, durable in rows:
         seconds = statistics.median(durable)
         print(
             f"| {name} | {1000 * statistics.median(pauses):.1f} ms | {1000 * max(pauses):.1f} ms "
-            f"| {seconds:.2f} s | {min(durable):.2f} s | {seconds / statistics.median(rows[0][2]):.2f} |"
+            f"| {seconds:.2f} s | {min(durable):.2f} s | {seconds / plain:.2f} |"
         )
 
 
@@ -170,7 +169,9 @@ def processor_times(pids: list[str]) -> list[float]:
 
 def loss_table(folder: str, options: argparse.Namespace) -> None:
     job = launch(folder, [1, 0.05, 10**9])
-    pids, lost, reached, kill_at = [], [], 0, 40
+    pids: list[int] = []
+    lost: list[int] = []
+    reached, kill_at = 0, 40
     for line in job.stdout or ():
         pids += map(int, re.findall(r"\] pid (\d+)", line))
         for number, *_ in steps_in(line):

@@ -4,16 +4,13 @@ import argparse
 import collections
 import random
 import re
-import shutil
 import signal
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import checker
+import entry
 from cluster import BAD_SAMPLES, HEARTBEAT_TIMEOUT, WORDS, Cluster, footprint
 from faults import ELDER, KINDS, Faults
 from network import Network
@@ -169,19 +166,13 @@ def run(options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--faults", type=int, default=80)
     parser.add_argument("--shards", type=int, default=2)
     parser.add_argument("--keep_steps", action="store_true")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    options = parser.parse_args()
+    options = entry.parse(parser)
     if options.faults < 50:
         parser.error("--faults must be at least 50")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
-    folder = Path(tempfile.mkdtemp(prefix="stayline-chaos-"))
-    print(f"Seed {options.seed}. If the run fails, its logs stay in {folder}.", flush=True)
-    run(options, folder)
-    shutil.rmtree(folder)
+    entry.run_in_a_folder(run, options)
 
 
 if __name__ == "__main__":

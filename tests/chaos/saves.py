@@ -9,14 +9,12 @@ import os
 import random
 import re
 import select
-import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
+import entry
 from checker import require
 from cluster import PATIENCE
 
@@ -217,15 +215,9 @@ def run(options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", type=Path, default=Path("build/bin"))
     parser.add_argument("--faults", type=int, default=12, help="for each shape of job")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    options = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
-    folder = Path(tempfile.mkdtemp(prefix="stayline-chaos-"))
-    print(f"Seed {options.seed}. If the run fails, its logs stay in {folder}.", flush=True)
-    run(options, folder)
-    shutil.rmtree(folder)
+    options = entry.parse(parser)
+    entry.run_in_a_folder(run, options)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,8 @@ def run(job, processes, tmp_path):
 
         run_id = uuid.uuid4().hex
         with ThreadPoolExecutor(replicas) as threads:
-            return list(threads.map(replica, range(replicas)))[0][0]
+            first, *_ = threads.map(replica, range(replicas))
+        return first[0]
 
     return run
 

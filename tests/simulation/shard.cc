@@ -185,7 +185,6 @@ void Shard::Take(const action::BeginSnapshot& action) {
     return After(0, [] { return result::Snapshot(); });
   snapshot_ = {action, model_};
   snapshot_->action.to_memory &= world_.scenario.launchers > 0;
-  if (action.hashes) damage_to_find_ = model_.damage;
   // Members that have just committed together can audit each other before one of them saves.
   for (Replica* other : world_.replicas) {
     const QuorumId quorum = action.version.committed_by;
@@ -212,6 +211,7 @@ void Shard::Take(const action::AwaitSnapshot& /*action*/) {
   if (snapshot_->model.weights != model_.weights) {
     throw Violation("G1: the state has changed while a snapshot was taken");
   }
+  if (snapshot_->action.hashes) damage_to_find_ = snapshot_->model.damage;
   After(world_.scheduler.Between(0, 1),
         [this] { return result::Digest{.digest = snapshot_->model.damage | 2}; });
 }

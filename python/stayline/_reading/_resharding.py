@@ -1,8 +1,8 @@
 """This shard's state, from a checkpoint that was divided otherwise.
 
 The saved shards are merged into one state, which is left unread. Each of its tensors is then spread
-as the first of these that there is: the tensor in the same place of this replica's own state; for an
-optimizer's state, its parameter; the tensor as it was saved, on the one mesh of the parameters.
+as the first of these that there is: the tensor in the same place of this replica's own state; for
+an optimizer's state, its parameter; the tensor as it was saved, on the one mesh of the parameters.
 """
 
 import logging
