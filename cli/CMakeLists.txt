@@ -1,6 +1,6 @@
 stayline_layer(cli
   SOURCES child.cc console.cc detach.cc dismiss.cc export.cc fork_server.cc gpus.cc
-          last_snapshot.cc outcome.cc pipe.cc replica_process.cc restart_policy.cc run.cc run_files.cc run_record.cc status.cc
+          memory_tier.cc outcome.cc pipe.cc replica_process.cc restart_policy.cc run.cc run_files.cc run_record.cc status.cc
           summary.cc supervisor.cc tracebacks.cc
   USES stayline_checkpoint stayline_codec stayline_events stayline_quorum stayline_net
   PRIVATE stayline_client stayline_lighthouse stayline_report)

@@ -11,7 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "cli/detach.h"
 #include "cli/gpus.h"
-#include "cli/last_snapshot.h"
+#include "cli/memory_tier.h"
 #include "cli/run_files.h"
 #include "cli/status.h"
 #include "cli/summary.h"
@@ -158,14 +158,6 @@ std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
   return shares_job ? absl::StrCat(id, "-", options.replicas[0].text) : id;
 }
 
-std::optional<checkpoint::SnapshotStore> CreateStore(const RunFlags& flags) {
-  if (flags.no_snapshots) return std::nullopt;
-  absl::StatusOr<checkpoint::SnapshotStore> store = checkpoint::SnapshotStore::Create();
-  if (store.ok()) return *std::move(store);
-  LogWarning("no snapshots are kept in memory: ", store.status().message());
-  return std::nullopt;
-}
-
 // The job's status, if the lighthouse has one.
 absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::string& address,
                                          absl::Duration timeout) {
@@ -241,23 +233,22 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   variables[kRunFolderVariable] = run.folder;
 
   // Both of the launcher's processes hold it, so that it outlives either.
-  const std::optional<checkpoint::SnapshotStore> store = CreateStore(flags);
-  const std::filesystem::path fallback =
-      variables.contains(kAutoSaveVariable) && variables[kAutoSaveVariable] == "0" ? ""
-                                                                                   : run.folder;
+  const bool auto_saves =
+      !variables.contains(kAutoSaveVariable) || variables[kAutoSaveVariable] != "0";
+  const MemoryTier memory(!flags.no_snapshots, auto_saves ? run.folder : "");
   ASSIGN_OR_RETURN(const std::optional<int> exit_code, Detach());
   if (exit_code.has_value()) {
     Outcome unknown;
-    if (store.has_value() && *exit_code > 128) SaveLastSnapshot(*store, fallback, 0, unknown);
+    if (*exit_code > 128) memory.SaveLastSnapshot(0, unknown);
     return *exit_code;
   }
-  variables[kSnapshotsVariable] = store.has_value() ? store->path() : "";
+  variables[kSnapshotsVariable] = memory.path();
 
   Console console(LogIn(run.folder));
   const absl::Time begun = SteadyNow();
   absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
-  if (store.has_value() && outcome.ok() && outcome->Judge().exit_code != 0) {
-    SaveLastSnapshot(*store, fallback, StepOfOthers(variables[kJobVariable], address), *outcome);
+  if (outcome.ok() && outcome->Judge().exit_code != 0) {
+    memory.SaveLastSnapshot(StepOfOthers(variables[kJobVariable], address), *outcome);
   }
   run.elapsed = SteadyNow() - begun;
   if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));

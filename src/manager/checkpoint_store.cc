@@ -131,7 +131,7 @@ void CheckpointStore::EndWrite() {
 absl::StatusOr<checkpoint::ShardFile> CheckpointStore::Find(
     const protocol::action::OpenCheckpoint& wanted) const {
   const auto& [folder, version] = wanted;
-  const absl::Status missing = Error(kAborted, "it is missing");
+  absl::Status missing = Error(kAborted, "it is missing");
   const std::string path = PathOf(folder, version);
   if (folder == Folder::kMemory) {
     if (!store_.has_value()) return missing;

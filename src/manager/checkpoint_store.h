@@ -41,6 +41,7 @@ class CheckpointStore {
   const checkpoint::Folder& Use(protocol::Folder folder, const std::filesystem::path& path);
   // Those in use, the job's first.
   std::vector<protocol::Folder> folders() const;
+  bool has_job_folder() const { return job_folder_.has_value(); }
   // `folder` is not kMemory.
   checkpoint::Folder Get(protocol::Folder folder) const;
   protocol::result::Checkpoints List(absl::Duration patience = absl::InfiniteDuration()) const;

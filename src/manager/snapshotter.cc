@@ -59,8 +59,7 @@ SnapshotWish Snapshotter::Wish() {
   if (!budget_.Earn(time, reading_ != nullptr)) return SnapshotWish::kNotYet;
   // With no launcher it wants one only to learn how much memory its saves are going to need.
   const bool wanted =
-      checkpoints_.store_id() != 0 ||
-      (!knows_size_ && std::ranges::count(checkpoints_.folders(), protocol::Folder::kJob) > 0);
+      checkpoints_.store_id() != 0 || (!knows_size_ && checkpoints_.has_job_folder());
   return wanted ? SnapshotWish::kWanted : SnapshotWish::kIndifferent;
 }
 
@@ -160,8 +159,8 @@ std::optional<checkpoint::Extent> Snapshotter::OwnCopy(uint64_t size, bool keeps
 
 void Snapshotter::ClaimMemory(const Version& version, uint64_t size) {
   constexpr absl::Duration kTryAgainAfter = absl::Minutes(10);
-  absl::StatusOr<checkpoint::SnapshotStore::Snapshot> claimed = checkpoints_.Claim(version, size);
-  if (claimed.ok()) in_memory_ = *std::move(claimed);
+  const auto claimed = checkpoints_.Claim(version, size);
+  if (claimed.ok()) in_memory_ = *claimed;
   if (claimed.status().code() != kExhausted) return;
   budget_.Suspend(kTryAgainAfter);
   if (std::exchange(reported_shortage_, true)) return;

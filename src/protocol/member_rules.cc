@@ -22,14 +22,15 @@ constexpr const char* kOwnNotFinite = "the gradient has a NaN or an infinity";
 SnapshotPlan PlanSnapshots(std::span<const Ballot> ballots, const QuorumSlot& slot) {
   SnapshotPlan plan = {.quorum = slot.quorum->id};
   if (slot.leads()) plan.place = 0;
-  std::vector<uint32_t> stores = {ballots[slot.quorum->leader].snapshot.store};
+  const uint32_t leaders = ballots[slot.quorum->leader].snapshot.store;
+  std::vector<uint32_t> stores;  // Other than that.
   for (int rank = 0; rank < std::ssize(ballots); ++rank) {
     const SnapshotVote& vote = ballots[rank].snapshot;
     plan.wish = std::max(plan.wish, vote.wish);
     plan.somebody_saves |= vote.saving != 0;
     if (rank == slot.quorum->leader) continue;
     if (vote.store != 0) {
-      if (std::ranges::count(stores, vote.store) > 0) continue;
+      if (vote.store == leaders || std::ranges::count(stores, vote.store) > 0) continue;
       stores.push_back(vote.store);
     }
     if (rank == slot.rank) plan.place = plan.copiers;
@@ -306,7 +307,9 @@ AuditWindow MemberRules::audit_window(const Intent& intent) const {
 
 bool MemberRules::WantsAudit(const Intent& intent) const {
   if (intent.read_only()) return false;
-  return audit_.requested() || (intent.kind == StepKind::kTrain ? audit_.is_new() : !audited());
+  if (intent.kind == StepKind::kTrain) return audit_.requested() || audit_.is_new();
+  // Two members may each have passed among others, and yet differ.
+  return audit_.requested() || !audited() || !quorum_.has_audited;
 }
 
 Ballot MemberRules::Vote(const Intent& intent, const Evidence& evidence) const {
@@ -382,6 +385,7 @@ void MemberRules::OnFindings(std::span<const Ballot> ballots, const Verdict& ver
     version_.reset();
   } else if (verdict.audited) {
     audit_.OnPassed(version_->step);
+    quorum_.has_audited = true;
   }
   needs_no_save_ = verdict.finding == Verdict::Finding::kNoMajority;
 }

@@ -177,6 +177,7 @@ class MemberRules {
     bool change_wanted = false;
     bool joiner_coming = false;
     bool audit_is_due = false;
+    bool has_audited = false;
     // The votes that would have ended the quorum, had that audit not been due.
     int ends_put_off = 0;
     bool lighthouse_lost = false;

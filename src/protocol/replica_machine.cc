@@ -207,11 +207,15 @@ void ReplicaMachine::On(call::Commit& call) {
   Evidence& evidence = call.evidence;
   if (rules_.on_loss() == LossPolicy::kMakeUp) evidence.speed = timing_.speed().speed();
   if (rules_.keeping()) evidence.compute_us = 0;
-  const auto vote = [this, error = std::move(call.error)](const Evidence& own) {
-    voting_.Vote(intent_, {error, own}, step_.trial.has_value(),
-                 [this](const Verdict& verdict) { CloseStep(verdict); });
-  };
-  step_.read_only ? vote(evidence) : saving_.BeforeVote(std::move(evidence), vote);
+  if (evidence.choice != Choice::kYes) saving_.DropSnapshot();
+  if (!saving_.has_snapshot()) return Vote(std::move(call));
+  saving_.AwaitSnapshot([this, call] { Vote(call); });
+}
+
+void ReplicaMachine::Vote(call::Commit own) {
+  if (!step_.read_only) saving_.AddTo(own.evidence);
+  voting_.Vote(intent_, std::move(own), step_.trial.has_value(),
+               [this](const Verdict& verdict) { CloseStep(verdict); });
 }
 
 void ReplicaMachine::CloseStep(const Verdict& verdict) {

@@ -109,6 +109,7 @@ class ReplicaMachine {
   void ReturnStepAsItIs(action::Return answer);
 
   // From the vote to the end of Commit.
+  void Vote(call::Commit own);
   void CloseStep(const Verdict& verdict);
   void RecordOutcome(const Verdict& verdict);
 

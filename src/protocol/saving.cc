@@ -45,19 +45,28 @@ void Saving::BeforeStep(const StepInfo& step, const Then<absl::Status>& then) {
   if (!has_place() || !is_new_work()) schedule_.Cancel();
   if (!has_folder()) schedule_.set_due(false);
 
-  const bool named = schedule_.IsNamed(step.number);
-  const bool saves = leads && has_folder() && (named || schedule_.due());
   const bool trial = step.trial.has_value();
-  FollowWrite(saves && named ? kBriefly : kNotAtAll, [=, this](const auto& /*over*/) {
-    if (!leads) next_folder_ = 0;
-    // Nobody can audit a sole holder.
-    if (schedule_.at_risk() && (rules_.audited() || sole_holder)) return SaveAtRisk(then);
-    if (trial || !is_new_work()) return then(absl::OkStatus());
-    BeginStepSnapshot(saves && !IsSavedOrUnderWay(folders_[0]), named, then);
-  });
+  if (writing_.current() == nullptr) return BeginStep(sole_holder, trial, then);
+  FollowWrite(WantsCheckpoint() && schedule_.IsNamed(step.number) ? kBriefly : kNotAtAll,
+              [=, this](const auto& /*over*/) { BeginStep(sole_holder, trial, then); });
 }
 
-void Saving::BeginStepSnapshot(bool for_disk, bool named, const Then<absl::Status>& then) {
+void Saving::BeginStep(bool sole_holder, bool trial, const Then<absl::Status>& then) {
+  if (!rules_.slot()->leads()) next_folder_ = 0;
+  // Nobody can audit a sole holder.
+  if (schedule_.at_risk() && (rules_.audited() || sole_holder)) return SaveAtRisk(then);
+  trial || !is_new_work() ? then(absl::OkStatus()) : BeginStepSnapshot(then);
+}
+
+bool Saving::WantsCheckpoint() const {
+  return rules_.slot()->leads() && has_folder() &&
+         (schedule_.due() || schedule_.IsNamed(rules_.version()->step)) &&
+         !IsSavedOrUnderWay(folders_[0]);
+}
+
+void Saving::BeginStepSnapshot(const Then<absl::Status>& then) {
+  const bool named = schedule_.IsNamed(rules_.version()->step);
+  bool for_disk = WantsCheckpoint();
   const Quorum& quorum = membership_.quorum();
   const SnapshotPlan& plan = rules_.snapshots();
   const bool alone = quorum.members.size() == 1;
@@ -86,30 +95,25 @@ void Saving::BeginStepSnapshot(bool for_disk, bool named, const Then<absl::Statu
   BeginSnapshot(snapshot, [then](const result::Snapshot& begun) { then(begun.status); });
 }
 
-void Saving::BeforeVote(Evidence evidence, const Then<Evidence>& then) {
-  const auto complete = [this, then](Evidence own) {
-    const Write* write = writing_.current();
-    own.saves_next =
-        has_place() && rules_.slot()->leads() && schedule_.AtRiskAfter(rules_.version()->step);
-    own.snapshot.store = store_;
-    own.snapshot.for_disk = snapshot_.has_value() && snapshot_->to_folder.has_value();
-    own.snapshot.saving =
-        schedule_.due() || (write != nullptr && write->stage < WriteStage::kPublished);
-    if (schedule_.due() && write == nullptr) own.snapshot.wish = SnapshotWish::kNeeded;
-    then(own);
-  };
-  if (evidence.choice != Choice::kYes) DropSnapshot();
-  if (!snapshot_.has_value()) return complete(std::move(evidence));
-  const auto on_read = [=, this](const result::Digest& read) {
-    Evidence own = evidence;
-    if (read.status.ok()) {
-      own.snapshot.digest = read.digest;
-    } else {
-      RejectSnapshot(read.status.message());
-    }
-    complete(std::move(own));
-  };
-  sequence_.Run(action::AwaitSnapshot{Writing::kStalledAfter}, on_read);
+void Saving::AwaitSnapshot(const Then<>& then) {
+  sequence_.Run(action::AwaitSnapshot{Writing::kStalledAfter},
+                [this, then](const result::Digest& read) {
+                  digest_ = read.digest;
+                  if (!read.status.ok()) RejectSnapshot(read.status.message());
+                  then();
+                });
+}
+
+void Saving::AddTo(Evidence& evidence) const {
+  const Write* write = writing_.current();
+  evidence.saves_next =
+      has_place() && rules_.slot()->leads() && schedule_.AtRiskAfter(rules_.version()->step);
+  SnapshotVote& vote = evidence.snapshot;
+  vote.digest = snapshot_.has_value() ? digest_ : 0;
+  vote.store = store_;
+  vote.for_disk = snapshot_.has_value() && snapshot_->to_folder.has_value();
+  vote.saving = schedule_.due() || (write != nullptr && write->stage < WriteStage::kPublished);
+  if (schedule_.due() && write == nullptr) vote.wish = SnapshotWish::kNeeded;
 }
 
 void Saving::AfterVote(const Verdict& verdict) {

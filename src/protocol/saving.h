@@ -49,10 +49,12 @@ class Saving {
   // A training step, in this order. It fails only if a hook does, for training goes on whatever the
   // disks say.
   void BeforeStep(const StepInfo& step, const Then<absl::Status>& then);
-  // Gives `evidence` with this part's share of the ballot.
-  void BeforeVote(Evidence evidence, const Then<Evidence>& then);
+  bool has_snapshot() const { return snapshot_.has_value(); }
+  // If it has one.
+  void AwaitSnapshot(const Then<>& then);
+  void AddTo(Evidence& evidence) const;
   void AfterVote(const Verdict& verdict);
-  // For a step that may have ended with no vote.
+  // For a step that has failed, or may have ended with no vote.
   void DropSnapshot();
   // In the middle of a step, before a sole survivor takes the samples of those that it has lost.
   // It fails if a save is due and the state is not `whole`. With `samples_suspect` one is due
@@ -75,7 +77,9 @@ class Saving {
   bool IsSavedOrUnderWay(Folder folder) const;
   action::BeginSnapshot SnapshotFor(std::optional<Folder> folder) const;
 
-  void BeginStepSnapshot(bool for_disk, bool named, const Then<absl::Status>& then);
+  void BeginStep(bool sole_holder, bool trial, const Then<absl::Status>& then);
+  bool WantsCheckpoint() const;
+  void BeginStepSnapshot(const Then<absl::Status>& then);
   void SaveAtRisk(const Then<absl::Status>& then);
 
   void SaveAndWait(const Writing::Wait& wait, Then<Outcome> then);
@@ -106,6 +110,7 @@ class Saving {
   // What the latest write to each folder is of, unless that has failed or the state may differ.
   std::map<Folder, Version> saved_;
   std::optional<action::BeginSnapshot> snapshot_;  // Until it is kept or dropped.
+  uint64_t digest_ = 0;
 
   // The SaveAndWait in progress.
   Writing::Wait wait_;

@@ -64,6 +64,8 @@ class Cluster:
         subprocess.run(["umount", self.disk], check=True)
 
     def spawn(self, host, log, command, variables):
+        # A shell's background job ignores SIGINT, and one under nohup SIGHUP.
+        command = ["env", "--default-signal=INT,HUP", *command]
         with (self.folder / f"{log}.log").open("a") as output:
             return subprocess.Popen(
                 ["setpriv", "--pdeathsig", "KILL", *self.network.on(host), *map(str, command)],

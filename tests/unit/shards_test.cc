@@ -300,7 +300,8 @@ TEST(Resharding, AHookGetsWhatAllShardsHaveSavedAndWithNoneItIsRefused) {
       ASSERT_OK(manager->RegisterState("numbers", hooks));
       ASSERT_OK(Sampler::Create(*manager, {.size = 100, .global_batch = 4}));
       const absl::StatusOr<StepInfo> step = manager->StartStep();
-      if (!(endings[shard] = step.status()).ok()) return;
+      endings[shard] = step.status();
+      if (!step.ok()) return;
       ASSERT_OK(manager->Commit());
       for (size_t i = 0; i < part.size(); ++i) EXPECT_EQ(part[i]++, first + i + step->number);
       EXPECT_OK(manager->Finish());

@@ -1,7 +1,8 @@
-#include "cli/last_snapshot.h"
+#include "cli/memory_tier.h"
 
 #include <list>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/abandonable.h"
@@ -86,16 +87,27 @@ void Save(const std::vector<SnapshotStore::Snapshot>& shards, const std::filesys
 
 }  // namespace
 
-void SaveLastSnapshot(const SnapshotStore& store, const std::filesystem::path& fallback,
-                      int64_t carried_on, Outcome& outcome) {
-  const std::vector<SnapshotStore::Label> labels = store.List(0);
+MemoryTier::MemoryTier(bool enabled, std::filesystem::path fallback)
+    : fallback_(std::move(fallback)) {
+  if (!enabled) return;
+  const absl::StatusOr<SnapshotStore> store = SnapshotStore::Create();
+  if (store.ok()) {
+    store_ = *store;
+  } else {
+    LogWarning("no snapshots are kept in memory: ", store.status().message());
+  }
+}
+
+void MemoryTier::SaveLastSnapshot(int64_t carried_on, Outcome& outcome) const {
+  if (!store_.has_value()) return;
+  const std::vector<SnapshotStore::Label> labels = store_->List(0);
   for (const SnapshotStore::Label& label : labels) {
-    const std::vector<SnapshotStore::Snapshot> shards = OpenAll(store, label);
+    const std::vector<SnapshotStore::Snapshot> shards = OpenAll(*store_, label);
     if (shards.empty()) continue;
-    if (label.version.step >= carried_on) Save(shards, fallback, outcome);
+    if (label.version.step >= carried_on) Save(shards, fallback_, outcome);
     break;
   }
-  for (const SnapshotStore::Label& label : labels) store.Clear(label.job);
+  for (const SnapshotStore::Label& label : labels) store_->Clear(label.job);
 }
 
 }  // namespace stayline::cli
