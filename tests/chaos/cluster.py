@@ -47,7 +47,8 @@ class Cluster:
         self.lighthouse = None
         self.births = {name: [] for name in self.names}
         self.commits = {}  # Each replica's latest.
-        self.mended = set()  # Those that an audit has named, or that have healed.
+        self.mended = {}  # By replica: whether an audit has named it, or it has healed first.
+        self.flips_overwritten = 0
         (folder / "events.jsonl").touch()
         self.events = (folder / "events.jsonl").open("rb")
 
@@ -163,6 +164,7 @@ class Cluster:
             return name in self.mended
 
         self.wait(f"an audit to name {name}", dealt_with)
+        self.flips_overwritten += not self.mended[name]
 
     def await_line(self, log, text):
         """Returns the function that waits until the log has `text` once more than it has now."""
@@ -197,6 +199,9 @@ class Cluster:
             if event["event"] == "commit":
                 self.commits[event["replica"]] = event
             elif event["event"] == "damage":
-                self.mended.add(re.search(r"the state of (\w+) differs", event["reason"])[1])
+                # A joiner may have copied the damage.
+                names = re.search(r"the state of (.+?) differs", event["reason"])[1]
+                for name in re.split(", | and ", names):
+                    self.mended.setdefault(name, True)
             elif event["event"] == "heal":
-                self.mended.add(event["replica"])
+                self.mended.setdefault(event["replica"], False)

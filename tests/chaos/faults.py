@@ -53,7 +53,7 @@ class Faults:
             self.cluster.end(name)
             self.cluster.await_training(len(self.cluster.names))
         self.flipped.add(self.cluster.replicas[name][0].pid)
-        self.cluster.mended.discard(name)
+        self.cluster.mended.pop(name, None)
         self.random.choice(self.cluster.replicas[name]).send_signal(signal.SIGXCPU)
         self.cluster.await_damage(name)
 

@@ -105,7 +105,7 @@ def check_weights(cluster, steps):
         checker.require(found == expected != [], f"G1: {log.stem} ends at {found}, not {expected}")
 
 
-def check_findings(events, tally):
+def check_findings(events, tally, overwritten):
     """A NaN may go down with a step that fails anyway. Each flipped bit is found, and no other."""
 
     def count(kind):
@@ -116,7 +116,8 @@ def check_findings(events, tally):
     skipped = checker.skipped(events)
     checker.require(skipped and all(i % 5 == 0 for i in skipped), f"samples {skipped} were skipped")
     print(f"{len(skipped)} bad samples were found and skipped.")
-    checker.require(count("damage") == tally["flip_bit"], f"G10: {count('damage')} audits failed")
+    missed = tally["flip_bit"] - count("damage")
+    checker.require(0 <= missed <= overwritten, f"G10: {count('damage')} audits failed")
 
 
 def check_flat(footprints):
@@ -149,7 +150,7 @@ def run(options, folder):
     epochs = checker.check(events, trace, cluster.births, steps, options.keep_steps)
     checker.check_the_checker(events, trace, cluster.births, steps, options.keep_steps)
     check_weights(cluster, steps)
-    check_findings(events, tally)
+    check_findings(events, tally, cluster.flips_overwritten)
     for kind, count in sorted(tally.items()):
         print(f"{count:6}  {kind}")
     keepers = {e["quorum"] for e in events if e.get("reason", "").startswith("keeps the step")}
