@@ -282,7 +282,7 @@ void Program::Apply(const StepOutcome& outcome) {
     validated_ = step_.number;
     return;
   }
-  validated_ = Step(-1);  // The job may have gone back, and come to that step again.
+  validated_.reset();  // The job may have gone back, and come to that step again.
   if (moved_) world_.Reach("a kept step commits");
   if (world_.scenario.on_loss == LossPolicy::kMakeUp && !world_.hands_back &&
       step_.skipped.empty() && model_.assigner.position().skipped().empty()) {
