@@ -71,10 +71,12 @@ void Checker::OnHeld(const void* life, Step step) { held_[life] = std::max(held_
 
 // One that is left may be a step behind, if the last vote did not reach it. If that one has
 // crashed, the loss is not this replica's doing.
-void Checker::OnDeparture(const void* life, Step step) {
+void Checker::OnDeparture(const void* life, Step step, bool others_were_to_stay) {
   held_.erase(life);
   const auto carries_on = [step](const auto& other) { return other.second >= step - 1; };
-  if (saved_ >= step || std::ranges::any_of(held_, carries_on)) return;
+  // One that was to stay may have left too, and saved the step that it had.
+  const int64_t enough = step - (others_were_to_stay ? 1 : 0);
+  if (saved_ >= enough || std::ranges::any_of(held_, carries_on)) return;
   throw Violation(
       absl::StrCat("G9: the last holder of step ", step.value(), " left without saving"));
 }

@@ -76,7 +76,7 @@ class Checker {
 
   // The furthest that a life has got; its departure in good order; and a checkpoint.
   void OnHeld(const void* life, Step step);
-  void OnDeparture(const void* life, Step step);
+  void OnDeparture(const void* life, Step step, bool others_were_to_stay);
   void OnSaved(Step step) { saved_ = std::max(saved_, step); }
   void OnPruned(Step left) const;
   void OnFinish(Step step) const;

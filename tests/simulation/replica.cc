@@ -189,6 +189,8 @@ void Replica::OnBallots(const Round& vote, std::span<const protocol::Ballot> bal
   const protocol::QuorumSlot& slot = shards_[0].peers().slot();
   const protocol::Verdict verdict = protocol::Count(slot.quorum->members, ballots);
   const StepKind kind = ballots[0].kind;
+  others_stay_ = ballots[slot.rank].leaves != 0 &&
+                 std::ranges::count(ballots, 0, &protocol::Ballot::leaves) > 0;
   if (verdict.states_differ() && kind == StepKind::kAudit) {
     world_.Reach("damage is found before a save");
   }
@@ -240,7 +242,7 @@ void Replica::End() {
 void Replica::CheckDeparture() {
   const Version version = rules().version().value_or(Version());
   const bool from_memory = version.committed_by.counter == 0 && world_.scenario.launchers > 0;
-  world_.checkers[0].OnDeparture(this, from_memory ? Step() : version.step);
+  world_.checkers[0].OnDeparture(this, from_memory ? Step() : version.step, others_stay_);
 }
 
 void Replica::Beat() {

@@ -89,6 +89,7 @@ class Replica {
   std::optional<protocol::LastStep> last_step_;
   std::optional<Version> before_restoring_;
   Round last_vote_;
+  bool others_stay_ = false;  // By that vote, after which this one leaves.
   bool snapshot_is_compared_ = false;
   bool loading_ = false;  // The next report ends a restoration.
   // A save has failed or gone aside, or an audit has found no majority, since the last good save.
