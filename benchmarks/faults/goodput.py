@@ -16,7 +16,7 @@ from journal import Entry
 from readme_loop import Task
 from trainers import System, Work
 
-CALM_STEPS = 5
+CALM_STEPS = 14
 SYSTEMS = [
     LAUNCHED,
     System("torchft, tuned", "torchft", tuned_ms=250),
@@ -77,9 +77,9 @@ def measure(
         for _ in range(CALM_STEPS + 1):
             commits = fleet.await_commits(size, time.monotonic())
             ends.append((commits[0].step, statistics.mean(commit.at for commit in commits)))
-        step_time = statistics.median(
-            (b - a) / (j - i) for (i, a), (j, b) in itertools.pairwise(ends)
-        )
+        times = [(b - a) / (j - i) for (i, a), (j, b) in itertools.pairwise(ends)]
+        # The first steps share the cores with what is still starting, which would flatter the rest.
+        step_time = statistics.median(times[len(times) // 2 :])
 
         def wait_until(moment: float) -> None:
             while (left := moment - time.monotonic()) > 0:
