@@ -27,7 +27,7 @@ uint64_t StoredSize(uint64_t bytes) {
 
 int PartsFor(const std::vector<StateBuffer>& buffers, int writers) {
   constexpr uint64_t kLeastPart = uint64_t{32} << 20;
-  const uint64_t parts = std::min<uint64_t>(
+  const auto parts = std::min<uint64_t>(
       {static_cast<uint64_t>(writers), kMostParts, ReplicatedSize(buffers) / kLeastPart});
   return parts > 1 ? static_cast<int>(parts) : 0;
 }

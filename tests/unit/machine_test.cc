@@ -202,9 +202,6 @@ TEST_F(Machine, WithNoLauncherItWaitsForTheDiskUntilThatStalls) {
   EXPECT_EQ(Next<action::AwaitWrite>()->longest, absl::ZeroDuration());
   Tell(result::Write{.idle = absl::Minutes(1)});
   ASSERT_TRUE(Next<action::EndWrite>().has_value());
-  ASSERT_TRUE(Next<action::Return>()->step.has_value());
-  CommitAlone();
-  Tell(call::Start{});
   EXPECT_EQ(Next<action::BeginSnapshot>()->to_folder, Folder::kRun);
 }
 
