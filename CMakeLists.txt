@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-project(stayline VERSION 0.1.0 DESCRIPTION "Fault-tolerant distributed training" LANGUAGES C CXX)
+# The only place where the version is written, besides its heading in CHANGELOG.md.
+project(stayline VERSION 0.2.0 DESCRIPTION "Fault-tolerant distributed training" LANGUAGES C CXX)
 
 option(STAYLINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STAYLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})

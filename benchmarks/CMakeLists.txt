@@ -1,5 +1,6 @@
 add_subdirectory(collectives)
 add_subdirectory(lighthouse)
+add_subdirectory(scale)
 add_subdirectory(steps)
 if(NCCL_FOUND)
   add_subdirectory(gpu)

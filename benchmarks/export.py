@@ -1,4 +1,4 @@
-"""The time and the memory that `stayline export` takes. docs/performance.md gives the method."""
+"""The time and the memory that `stayline export` takes. See docs/concepts/performance.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""What checkpoints and the memory tier cost training. docs/performance.md gives the method."""
+"""What checkpoints and the memory tier cost training. See docs/concepts/performance.md."""
 
 import argparse
 import itertools

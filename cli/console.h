@@ -1,61 +1,68 @@
-// The launcher's output. A pager that is paused or a connection that has stalled must hold up
-// neither the replicas nor the lighthouse, so nobody who writes here ever waits.
+// The launcher's output: standard output and standard error, the footer on a terminal, and the log.
+// Nobody who writes here ever waits. Thread-safe.
 
 #ifndef STAYLINE_CLI_CONSOLE_H_
 #define STAYLINE_CLI_CONSOLE_H_
 
+#include <cstdint>
 #include <filesystem>
-#include <functional>
-#include <memory>
 #include <string>
-#include <thread>
 
-#include "absl/strings/string_view.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "cli/line_queue.h"
+
+#include "base/mutex.h"
 
 namespace stayline::cli {
 
-// Hands lines to a function that may block, on a thread of its own. When too many wait, the oldest
-// give way to a line that counts them. Thread-safe.
-class LineQueue {
- public:
-  using Sink = std::function<void(int fd, absl::string_view text)>;
-
-  // `where` ends the sentence that stands for lines which were dropped.
-  LineQueue(size_t capacity, std::string where, Sink sink);
-  // Abandons the thread if that is still blocked.
-  ~LineQueue();
-
-  void Push(int fd, std::string text);
-  // Waits for the queue to empty, unless it does not move for `patience`. Returns whether the sink
-  // has had every line.
-  bool Flush(absl::Duration patience);
-
- private:
-  struct State;
-
-  const std::shared_ptr<State> state_;
-  std::thread thread_;
+// Of the launcher's own lines. The log has them all.
+enum class Importance : uint8_t {
+  kDetail,   // The protocol's, for --verbose.
+  kNews,     // What happens to the job.
+  kWarning,  // What goes wrong. Even --quiet shows it.
+  kNone,     // Above all lines.
 };
 
-// Sends all to standard output or standard error, and to a log. While one lives, it also gets the
-// library's log lines.
+// While one lives, it also gets the library's log lines, and all that is said.
 class Console {
  public:
-  explicit Console(const std::filesystem::path& log);
+  Console(const std::filesystem::path& log, Importance least_shown);
   ~Console();
 
-  void Print(int fd, const std::string& text);
-  // As LineQueue::Flush, for the two streams.
-  bool Flush(absl::Duration patience);
+  bool shows(Importance importance) const { return importance >= least_shown_; }
+  bool has_footer() const { return has_footer_; }
 
-  // A log that has grown too long is renamed to this, and begun again.
-  static std::filesystem::path Older(const std::filesystem::path& log);
+  // Whole lines, to the screen and the log.
+  void Print(int fd, const std::string& lines);
+  // Whole lines, only to the log.
+  void Log(const std::string& lines);
+  // Any bytes, only to the screen.
+  void PassThrough(int fd, const std::string& bytes);
+  // Rows that stay below all else, with newlines between them.
+  void SetFooter(const std::string& rows);
+
+  // Waits for all to be written, unless it does not move for `patience`.
+  void Flush(absl::Duration patience);
 
  private:
+  const Importance least_shown_;
+  const bool has_footer_;
   LineQueue streams_;
   LineQueue log_;
+
+  Mutex mutex_;
+  std::string footer_ ABSL_GUARDED_BY(mutex_);
+  int open_line_on_ ABSL_GUARDED_BY(mutex_) = -1;  // The stream whose last line is unfinished.
 };
+
+// One line of the launcher's own, whatever `sentence` holds.
+void SayLine(Importance importance, const std::string& sentence);
+
+template <typename... Pieces>
+void Say(Importance importance, const Pieces&... pieces) {
+  SayLine(importance, absl::StrCat(pieces...));
+}
 
 }  // namespace stayline::cli
 

@@ -6,14 +6,31 @@
 
 #include <cerrno>
 
+#include "absl/time/clock.h"
+
 #include "base/status.h"
 
 namespace stayline::cli {
+namespace {
 
-sigset_t StopSignals() {
+// Does what SIGTSTP would have done, once the child has had a moment to clear its footer.
+void Suspend(pid_t child) {
+  absl::SleepFor(absl::Milliseconds(100));
+  sigset_t stop;
+  sigemptyset(&stop);
+  sigaddset(&stop, SIGTSTP);
+  raise(SIGTSTP);
+  pthread_sigmask(SIG_UNBLOCK, &stop, nullptr);
+  pthread_sigmask(SIG_BLOCK, &stop, nullptr);
+  kill(child, SIGCONT);
+}
+
+}  // namespace
+
+sigset_t PassedOnSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGTSTP, SIGCONT}) {
     // One that nohup has turned off stays off.
     struct sigaction action = {};
     sigaction(signal, nullptr, &action);
@@ -23,7 +40,7 @@ sigset_t StopSignals() {
 }
 
 absl::StatusOr<std::optional<int>> Detach() {
-  sigset_t signals = StopSignals();
+  sigset_t signals = PassedOnSignals();
   sigaddset(&signals, SIGCHLD);
   sigaddset(&signals, SIGXFSZ);  // A log that cannot grow is no reason to end.
   std::signal(SIGCHLD, SIG_DFL);
@@ -41,6 +58,7 @@ absl::StatusOr<std::optional<int>> Detach() {
   for (;;) {
     const int signal = sigwaitinfo(&signals, nullptr);
     if (signal > 0 && signal != SIGCHLD) kill(child, signal);
+    if (signal == SIGTSTP) Suspend(child);
     // The first process of a container has orphans to reap too.
     int status = 0;
     for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;) {

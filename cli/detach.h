@@ -10,11 +10,12 @@
 
 namespace stayline::cli {
 
-// Those that stop a run.
-sigset_t StopSignals();
+// Those that stop a run; and SIGTSTP and SIGCONT, around the time for which Ctrl-Z stops the
+// parent.
+sigset_t PassedOnSignals();
 
 // Forks, and so must be called before any thread starts. The child gets nothing back, and goes on
-// in a session of its own with the stop signals blocked. The parent passes those on until the child
+// in a session of its own with those signals blocked. The parent passes them on until the child
 // ends, and gets its exit code. If the parent is killed, the child gets SIGTERM.
 absl::StatusOr<std::optional<int>> Detach();
 

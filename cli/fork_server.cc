@@ -13,9 +13,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "cli/console.h"
 
 #include "base/clock.h"
-#include "base/log.h"
 #include "base/status.h"
 #include "net/waiter.h"
 #include "warm_sources.h"
@@ -42,15 +42,18 @@ std::string PythonWithTorch(pid_t process) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ForkServer>> ForkServer::Create(std::vector<std::string> command,
-                                                               Variables variables) {
+                                                               Variables variables,
+                                                               bool has_input) {
   ASSIGN_OR_RETURN(Pipe reports, Pipe::Open());
   return std::unique_ptr<ForkServer>(
-      new ForkServer(std::move(command), std::move(variables), std::move(reports)));
+      new ForkServer(std::move(command), std::move(variables), has_input, std::move(reports)));
 }
 
-ForkServer::ForkServer(std::vector<std::string> command, Variables variables, Pipe reports)
+ForkServer::ForkServer(std::vector<std::string> command, Variables variables, bool has_input,
+                       Pipe reports)
     : command_(std::move(command)),
       variables_(std::move(variables)),
+      has_input_(has_input),
       report_pipe_(std::move(reports)),
       reports_(report_pipe_.reader.get(), [this](absl::string_view line) { OnReport(line); }) {}
 
@@ -73,7 +76,9 @@ absl::Status ForkServer::Start(const std::string& python) {
   command.insert(command.end(), {k_sitecustomize_py, k_fork_server_py, k_import_record_py,
                                  k_import_replay_py, k_process_identity_py});
   command.insert(command.end(), command_.begin(), command_.end());
-  ASSIGN_OR_RETURN(std::unique_ptr<Child> child, Child::Spawn(command, variables_));
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Child> child,
+      Child::Spawn(command, variables_, has_input_ ? Streams::kInput : Streams::kPipes));
   last_words_.clear();
   LineReader out(child->out_fd(), [](absl::string_view) {});
   LineReader err(child->err_fd(), [this](absl::string_view line) {
@@ -84,18 +89,19 @@ absl::Status ForkServer::Start(const std::string& python) {
   return absl::OkStatus();
 }
 
-std::unique_ptr<Child> ForkServer::Fork(const Variables& variables) {
+std::unique_ptr<Child> ForkServer::Fork(const Variables& variables, Streams streams) {
   if (!server_.has_value() || !server_->ready) return nullptr;
-  absl::StatusOr<std::unique_ptr<Child>> child =
-      Child::Adopt([&](const Child::Ends& ends) { return Request(variables, ends); });
+  absl::StatusOr<std::unique_ptr<Child>> child = Child::Adopt(
+      [&](const Child::Ends& ends) { return Request(variables, ends, streams); }, streams);
   return child.ok() ? *std::move(child) : nullptr;
 }
 
-absl::StatusOr<pid_t> ForkServer::Request(const Variables& variables, const Child::Ends& ends) {
+absl::StatusOr<pid_t> ForkServer::Request(const Variables& variables, const Child::Ends& ends,
+                                          Streams streams) {
   const absl::string_view nul("\0", 1);
-  const std::string request =
-      absl::StrCat(ends.out, nul, ends.err, nul, ends.lifeline, nul,
-                   absl::StrJoin(variables, nul, absl::PairFormatter("=")), nul, nul);
+  const std::string request = absl::StrCat(
+      ends.out, nul, ends.err, nul, ends.lifeline, nul, streams == Streams::kPipes ? 0 : 1, nul,
+      absl::StrJoin(variables, nul, absl::PairFormatter("=")), nul, nul);
   forked_.reset();
   bool waiting =
       write(server_->requests.writer.get(), request.data(), request.size()) == std::ssize(request);
@@ -137,7 +143,7 @@ void ForkServer::OnReport(absl::string_view line) {
     forked_ = pid;
   } else if (fields[0] == "ready" && server_.has_value()) {
     server_->ready = true;
-    LogInfo("restarts are warm from now on");
+    Say(Importance::kNews, "restarts are warm from now on: PyTorch is already imported");
   } else if (fields[0] == "stale" && ready) {
     Stop("the installed packages have changed", false);
   } else if (fields[0] == "differs" && fields.size() == 4) {
@@ -159,7 +165,7 @@ void ForkServer::OnExit() {
 void ForkServer::Stop(absl::string_view reason, bool for_good) {
   server_.reset();
   if (for_good) starts_left_ = 0;
-  LogInfo("restarts are cold", starts_left_ > 0 ? " for now: " : ": ", reason);
+  Say(Importance::kNews, "restarts are cold", starts_left_ > 0 ? " for now: " : ": ", reason);
 }
 
 }  // namespace stayline::cli

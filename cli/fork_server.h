@@ -2,8 +2,9 @@
 // process that has done them, and has it fork each replacement. Its code is in warm/, and is built
 // into the launcher. For the supervisor's thread.
 //
-// A request is three of the launcher's descriptors and the replica's variables, each ended by a
-// NUL, and one more NUL. The server and its forks report in lines, with tabs between the fields:
+// A request is three of the launcher's descriptors, 1 if the fork is to keep the server's standard
+// input or else 0, and the replica's variables, each ended by a NUL, and one more NUL. The server
+// and its forks report in lines, with tabs between the fields:
 //   ready                            the imports are done
 //   forked PID                       answers a request; the launcher is that process's parent
 //   stale                            answers a request; packages have been installed or removed
@@ -33,9 +34,10 @@ namespace stayline::cli {
 
 class ForkServer {
  public:
-  // `variables` are those that all replicas have in common. No process is started yet.
+  // `variables` are those that all replicas have in common. No process is started yet. Only if
+  // the server `has_input`, which is the launcher's, can a fork have that.
   static absl::StatusOr<std::unique_ptr<ForkServer>> Create(std::vector<std::string> command,
-                                                            Variables variables);
+                                                            Variables variables, bool has_input);
   ForkServer(const ForkServer&) = delete;
   ForkServer& operator=(const ForkServer&) = delete;
 
@@ -44,7 +46,7 @@ class ForkServer {
   void StartIfUsefulFor(pid_t process);
 
   // As Child::Spawn would start the command. Null if it has to be started cold.
-  std::unique_ptr<Child> Fork(const Variables& variables);
+  std::unique_ptr<Child> Fork(const Variables& variables, Streams streams);
 
   // As those of ReplicaProcess. `OnPolled` must get what the last `Watch` has added.
   void Watch(std::vector<pollfd>& fds) const;
@@ -63,10 +65,11 @@ class ForkServer {
     bool ready = false;
   };
 
-  ForkServer(std::vector<std::string> command, Variables variables, Pipe reports);
+  ForkServer(std::vector<std::string> command, Variables variables, bool has_input, Pipe reports);
 
   absl::Status Start(const std::string& python);
-  absl::StatusOr<pid_t> Request(const Variables& variables, const Child::Ends& ends);
+  absl::StatusOr<pid_t> Request(const Variables& variables, const Child::Ends& ends,
+                                Streams streams);
   void OnReport(absl::string_view line);
   void OnExit();
   // Ends the server. Unless that is `for_good`, another may follow.
@@ -74,6 +77,7 @@ class ForkServer {
 
   const std::vector<std::string> command_;
   const Variables variables_;
+  const bool has_input_;
   const Pipe report_pipe_;  // It outlasts a server, as that one's forks do.
   LineReader reports_;
 

@@ -51,15 +51,23 @@ std::vector<std::string> InstalledGpus() {
 
 absl::StatusOr<GpuPlan> DivideGpus(int replicas, int shards) {
   GpuPlan plan;
-  if (replicas * shards == 1) return plan;
   const char* const named = std::getenv(kVisibleGpusVariable);  // NOLINT(concurrency-mt-unsafe)
+  const bool may_share = absl::EqualsIgnoreCase(Environment("STAYLINE_BACKEND"), "host");
+  if (replicas * shards == 1) {
+    // It gets all that there are, so the driver, which is slow to start, need not count them.
+    const bool has_gpus =
+        named != nullptr ? !NamedGpus(named).empty() : access("/dev/nvidiactl", F_OK) == 0;
+    plan.most_replicas = has_gpus && !may_share ? 1 : 0;
+    return plan;
+  }
   const std::vector<std::string> gpus = named != nullptr ? NamedGpus(named) : InstalledGpus();
   const size_t each = gpus.size() / replicas;
   if (std::cmp_greater_equal(each, shards)) {
-    for (int i = 0; i < replicas; ++i) {
+    for (size_t i = 0; i < gpus.size() / each; ++i) {
       plan.parts.push_back(absl::StrJoin(std::span(gpus).subspan(i * each, each), ","));
     }
-  } else if (!gpus.empty() && !absl::EqualsIgnoreCase(Environment("STAYLINE_BACKEND"), "host")) {
+    if (!may_share) plan.most_replicas = static_cast<int>(plan.parts.size());
+  } else if (!gpus.empty() && !may_share) {
     plan.shortage = absl::StrCat(
         "this run has ", replicas * shards, " processes, and NCCL needs a GPU for each, but ",
         named != nullptr ? "CUDA_VISIBLE_DEVICES names " : "the machine has ", gpus.size(),

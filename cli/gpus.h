@@ -14,11 +14,14 @@ namespace stayline::cli {
 inline constexpr const char* kVisibleGpusVariable = "CUDA_VISIBLE_DEVICES";
 
 struct GpuPlan {
-  // A value of that variable for each replica, or nothing if it is to stay as it is.
+  // A value of that variable for each replica, and for further ones as far as GPUs are left; or
+  // nothing if it is to stay as it is.
   std::vector<std::string> parts;
   // Says that the machine has too few. A program may need none, so that is an error only once it
   // sets NCCL up.
   std::string shortage;
+  // If not 0, more replicas than this would have to share a GPU that they may need.
+  int most_replicas = 0;
 };
 
 // Too few GPUs are an error at once if the variable names them.

@@ -1,18 +1,27 @@
-// stayline: runs jobs, looks at them, drains or kills their replicas, and exports checkpoints.
+// stayline: runs jobs, looks at them, scales them, drains or kills their replicas, and exports
+// checkpoints.
 
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
 
 #include "CLI/CLI.hpp"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "cli/completion.h"
 #include "cli/dismiss.h"
-#include "cli/export.h"
+#include "cli/doctor/doctor.h"
+#include "cli/key.h"
+#include "cli/python.h"
+#include "cli/report/report.h"
 #include "cli/run.h"
+#include "cli/scale.h"
 #include "cli/status.h"
 
 #include "base/environment.h"
@@ -37,6 +46,7 @@ void AddStateFlags(CLI::App& run, RunFlags& flags) {
          "--checkpoint_dir,--checkpoint-dir",
          [&flags](const std::string& name) { flags.checkpoint_dir = name; },
          "Save the job's state in this folder, and resume from it")
+      ->type_name("FOLDER")
       ->envname(kCheckpointDirVariable);
   run.add_option("--checkpoint_every,--checkpoint-every", flags.checkpoint_every,
                  "Save this often; by default 10m")
@@ -67,7 +77,7 @@ void AddStateFlags(CLI::App& run, RunFlags& flags) {
 }
 
 void AddLighthouseFlag(CLI::App& command, std::string& address) {
-  command.add_option("--lighthouse", address, "The lighthouse's host:port")
+  command.add_option("--lighthouse", address, "The lighthouse's host:port, or several with commas")
       ->envname(kLighthouseVariable)
       ->default_str(net::kDefaultLighthouse);
 }
@@ -75,13 +85,15 @@ void AddLighthouseFlag(CLI::App& command, std::string& address) {
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   CLI::App* run = app.add_subcommand("run", "Run a job's replicas, and restart those that die");
   run->add_option("--replicas", flags.replicas, "How many to run on this machine")
-      ->required()
+      ->capture_default_str()
       ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));
   run->add_option("--shards", flags.shards,
                   "Processes in each replica; they get torchrun's variables, and restart together")
       ->check(CLI::Range(1, protocol::kMaxShards).description(""));
   run->add_flag("--share_gpus,--share-gpus", flags.share_gpus,
                 "Every replica sees all GPUs; by default they are divided among the replicas");
+  run->add_flag("--as_torchft,--as-torchft", flags.as_torchft,
+                "Run a program that was written for torchft: `import torchft` gives Stayline");
   run->add_flag("--cold_restarts,--cold-restarts", flags.cold_restarts,
                 "Keep no process ready that has imported PyTorch; each restart imports it again");
   run->add_flag("--no_snapshots,--no-snapshots", flags.no_snapshots,
@@ -98,8 +110,10 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       ->check(CLI::Range(0, 1'000'000'000).description(""))
       ->needs(kill_every);
   CLI::Option* lighthouse =
-      run->add_option("--lighthouse", flags.lighthouse,
-                      "The host:port of a running lighthouse; without one, a lighthouse is started")
+      run->add_option(
+             "--lighthouse", flags.lighthouse,
+             "The host:port of a running lighthouse, or several with commas; without one, a "
+             "lighthouse is started")
           ->envname(kLighthouseVariable);
   run->add_option("--job", flags.job, "The job's name")
       ->envname(kJobVariable)
@@ -108,9 +122,15 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
       "--name", flags.name,
       "Replicas are NAME-0, NAME-1, ...; by default 'replica', or with --lighthouse the "
       "host's name");
+  CLI::Option* quiet =
+      run->add_flag("--quiet,-q", flags.quiet,
+                    "Show only the program's own output, what goes wrong, and how to resume");
+  run->add_flag("--verbose,-v", flags.verbose,
+                "Also show the log of the lighthouse and the replicas")
+      ->excludes(quiet);
   AddStateFlags(*run, flags);
   lighthouse::AddSettingsFlags(*run, flags.settings);
-  lighthouse::AddHttpFlag(*run, flags.http_bind);
+  lighthouse::AddHttpFlags(*run, flags.http_bind, flags.http_hosts);
   run->get_option("--min_replicas")->envname(kMinReplicasVariable);
   // These belong to a lighthouse, so they cannot apply to one that is already running.
   lighthouse->excludes("--join_timeout_ms", "--heartbeat_timeout_ms", "--least_patience_ms",
@@ -145,6 +165,107 @@ CLI::App* AddDismiss(CLI::App& app, const char* name, const char* help, DismissF
   return command;
 }
 
+CLI::App* AddDoctor(CLI::App& app, doctor::Flags& flags) {
+  CLI::App* command =
+      app.add_subcommand("doctor", "Check this machine and its settings, and say what to mend");
+  command->add_option("--replicas", flags.replicas, "Check that there is room for this many")
+      ->check(CLI::Range(1, protocol::kMaxReplicas).description(""));
+  command->add_option("--shards", flags.shards, "Processes in each replica")
+      ->check(CLI::Range(1, protocol::kMaxShards).description(""));
+  command
+      ->add_option("--lighthouse", flags.lighthouse, "Check this host:port, or several with commas")
+      ->envname(kLighthouseVariable);
+  command
+      ->add_option("--checkpoint_dir,--checkpoint-dir", flags.checkpoint_dir, "Check this folder")
+      ->type_name("FOLDER")
+      ->envname(kCheckpointDirVariable);
+  command->add_option("--timeout", flags.timeout, "For each check; by default from 30s to 3m")
+      ->type_name("DURATION");
+  return command;
+}
+
+CLI::App* AddReport(CLI::App& app, report::Flags& flags) {
+  CLI::App* command =
+      app.add_subcommand("report", "Make an HTML page of a run: its timeline, faults and time");
+  command
+      ->add_option("logs", flags.inputs, "Runs' folders or event logs; by default the latest run")
+      ->type_name("FILE");
+  command->add_option("-o,--output", flags.output, "The page, or - for standard output")
+      ->type_name("FILE")
+      ->capture_default_str();
+  return command;
+}
+
+// CLI11 checks the variables of every command, so a bad one of `run` would stop `doctor` too.
+void IgnoreVariablesOfOthers(CLI::App& app, const std::string& chosen) {
+  for (CLI::App* command : app.get_subcommands(nullptr)) {
+    if (command->check_name(chosen)) continue;
+    for (CLI::Option* option : command->get_options()) option->envname("");
+  }
+}
+
+CLI::App* AddScale(CLI::App& app, ScaleFlags& flags) {
+  CLI::App* scale = app.add_subcommand("scale", "Add or drain replicas of a running job");
+  scale->add_option("replicas", flags.replicas, "How many the job is to have, on all machines")
+      ->required();
+  scale->add_option("--job", flags.job, "The job's name, if several are running")
+      ->envname(kJobVariable);
+  AddLighthouseFlag(*scale, flags.lighthouse);
+  return scale;
+}
+
+CLI::App* AddCompletion(CLI::App& app, std::string& shell) {
+  CLI::App* completion = app.add_subcommand("completion", "Print a script for a shell's Tab key");
+  completion->add_option("shell", shell, "Try it with: source <(stayline completion bash)")
+      ->required()
+      ->check(CLI::IsMember({"bash", "zsh", "fish"}));
+  return completion;
+}
+
+// CLI11 shows the type of an argument as "FOLDER", say, or as "TEXT:{bash,zsh,fish}".
+CommandSpec SpecOf(const CLI::App& command) {
+  CommandSpec spec = {command.get_parent() == nullptr ? "" : command.get_name(),
+                      command.get_description()};
+  spec.takes_paths = spec.name == "export";  // Python parses its arguments.
+  for (const CLI::Option* option : command.get_options()) {
+    const std::string type = option->get_type_name();
+    const bool is_path = absl::StrContains(type, "FOLDER") || absl::StrContains(type, "FILE");
+    if (option->get_positional()) {
+      spec.takes_paths |= is_path;
+      spec.takes_command |= option->get_name() == "command";
+      if (const size_t brace = type.find('{'); brace != std::string::npos) {
+        spec.words = absl::StrSplit(type.substr(brace), absl::ByAnyChar("{,}"), absl::SkipEmpty());
+      }
+      continue;
+    }
+    // A flag's words may be joined by either sign, and it is offered with underscores.
+    std::map<std::string, std::vector<std::string>> spellings;
+    for (const std::string& name : option->get_lnames()) {
+      spellings[absl::StrReplaceAll(name, {{"-", "_"}})].push_back("--" + name);
+    }
+    for (const auto& [name, names] : spellings) {
+      spec.flags.push_back(
+          {names, option->get_description(), option->get_items_expected_min() > 0, is_path});
+    }
+  }
+  return spec;
+}
+
+std::string Completion(const CLI::App& app, const std::string& shell) {
+  std::vector<CommandSpec> commands = {SpecOf(app)};
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(SpecOf(*command));
+  return CompletionScript(shell, commands);
+}
+
+std::string DescribeMistake(const CLI::App* app, const CLI::Error& error) {
+  const std::vector<CLI::App*> chosen = app->get_subcommands();
+  const std::string name = chosen.empty() ? "" : " " + chosen[0]->get_name();
+  const char* const example =
+      name == " run" ? "For instance: stayline run --replicas 2 -- python train.py\n" : "";
+  return absl::StrCat("stayline: ", error.what(), "\n", example, "See `stayline", name,
+                      " --help`.\n");
+}
+
 int Fail(const absl::Status& status) {
   std::cerr << "stayline: " << status.message() << "\n";
   return EXIT_FAILURE;
@@ -152,19 +273,31 @@ int Fail(const absl::Status& status) {
 
 int Main(int argc, char** argv) {
   CLI::App app("Fault-tolerant distributed training.", "stayline");
-  app.set_version_flag("--version", STAYLINE_VERSION);
+  app.set_version_flag("--version", "stayline " STAYLINE_VERSION);
+  app.failure_message(DescribeMistake);
   app.require_subcommand(0, 1);
   RunFlags run_flags = {.arguments = {argv, argv + argc}};
   StatusFlags status_flags;
   DismissFlags dismiss_flags;
+  doctor::Flags doctor_flags;
+  report::Flags report_flags;
+  ScaleFlags scale_flags;
+  std::string shell;
   const CLI::App* run = AddRun(app, run_flags);
   const CLI::App* status = AddStatus(app, status_flags);
+  const CLI::App* scale = AddScale(app, scale_flags);
   AddDismiss(app, "drain", "Have replicas leave at a step boundary", dismiss_flags)
       ->add_flag("--force", dismiss_flags.force, "Even if the job's state is lost with them");
   const CLI::App* kill = AddDismiss(app, "kill", "End replicas at once", dismiss_flags);
+  const CLI::App* key =
+      app.add_subcommand("key", "Print the token's read-only key, for the dashboard and metrics");
+  const CLI::App* doctor = AddDoctor(app, doctor_flags);
+  const CLI::App* report = AddReport(app, report_flags);
   const CLI::App* exports = app.add_subcommand("export", "List a checkpoint, or write out a part");
+  const CLI::App* completion = AddCompletion(app, shell);
   if (argc > 1 && exports->check_name(argv[1]))
     return Fail(Export(std::span(argv, argc).subspan(2)));
+  if (argc > 1) IgnoreVariablesOfOthers(app, argv[1]);
   CLI11_PARSE(app, argc, argv);
 
   if (app.get_subcommands().empty()) {
@@ -176,9 +309,19 @@ int Main(int argc, char** argv) {
     const absl::StatusOr<int> exit_code = Run(run_flags);
     return exit_code.ok() ? *exit_code : Fail(exit_code.status());
   }
+  if (doctor->parsed()) {
+    const absl::StatusOr<int> exit_code = doctor::Run(doctor_flags);
+    return exit_code.ok() ? *exit_code : Fail(exit_code.status());
+  }
   dismiss_flags.kill = kill->parsed();
-  const absl::StatusOr<std::string> text =
-      status->parsed() ? Status(status_flags) : Dismiss(dismiss_flags);
+  const absl::StatusOr<std::string> text = [&]() -> absl::StatusOr<std::string> {
+    if (key->parsed()) return ReadOnlyKey();
+    if (status->parsed()) return Status(status_flags);
+    if (report->parsed()) return report::Write(report_flags);
+    if (scale->parsed()) return Scale(scale_flags);
+    if (completion->parsed()) return Completion(app, shell);
+    return Dismiss(dismiss_flags);
+  }();
   if (!text.ok()) return Fail(text.status());
   std::cout << *text;
   return EXIT_SUCCESS;

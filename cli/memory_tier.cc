@@ -42,8 +42,8 @@ absl::Status AwaitAll(const std::list<checkpoint::BackgroundWrite>& writes, Writ
   return absl::OkStatus();
 }
 
-absl::Status WriteAll(const std::vector<SnapshotStore::Snapshot>& shards,
-                      const std::filesystem::path& folder) {
+absl::Status WriteShards(const std::vector<SnapshotStore::Snapshot>& shards,
+                         const std::filesystem::path& folder) {
   std::list<checkpoint::BackgroundWrite> writes;
   for (const auto& [label, bytes] : shards) {
     ASSIGN_OR_RETURN(const checkpoint::Reader reader, checkpoint::Reader::Open(bytes, ""));
@@ -74,7 +74,7 @@ void Save(const std::vector<SnapshotStore::Snapshot>& shards, const std::filesys
     return;
   }
   for (const std::filesystem::path& folder : folders) {
-    const absl::Status written = WriteAll(shards, folder);
+    const absl::Status written = WriteShards(shards, folder);
     if (written.ok()) {
       LogInfo("saved step ", step, " from memory to ", folder.native());
       outcome.saved_step = step;

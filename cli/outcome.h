@@ -1,5 +1,5 @@
-// What has happened in a run, and the exit status that follows from it. docs/endings.md has the
-// same as a table.
+// What has happened in a run, and the exit status that follows from it. docs/concepts/endings.md
+// has the same as a table.
 
 #ifndef STAYLINE_CLI_OUTCOME_H_
 #define STAYLINE_CLI_OUTCOME_H_

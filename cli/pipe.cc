@@ -1,10 +1,12 @@
 #include "cli/pipe.h"
 
 #include <fcntl.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 
 #include "absl/strings/match.h"
 
@@ -22,6 +24,24 @@ absl::StatusOr<Pipe> Pipe::Open() {
   if (pipe2(ends.data(), O_CLOEXEC) != 0) return ErrnoError("cannot make a pipe", errno);
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
   return Pipe{.reader = Fd(ends[0]), .writer = Fd(ends[1])};
+}
+
+absl::StatusOr<Pipe> Pipe::OpenTerminal(const winsize& size) {
+  constexpr int kFlags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+  Pipe ends = {.reader = Fd(posix_openpt(kFlags | O_NONBLOCK))};
+  if (ends.reader.valid() && unlockpt(ends.reader.get()) == 0) {
+    ends.writer = Fd(ioctl(ends.reader.get(), TIOCGPTPEER, kFlags));
+  }
+  if (!ends.writer.valid()) {
+    return WithSuffix(ErrnoError("cannot make a pseudo-terminal", errno),
+                      "; to do without, run with </dev/null");
+  }
+  termios modes = {};
+  tcgetattr(ends.writer.get(), &modes);
+  modes.c_oflag &= ~OPOST;
+  tcsetattr(ends.writer.get(), TCSANOW, &modes);
+  ioctl(ends.reader.get(), TIOCSWINSZ, &size);
+  return ends;
 }
 
 bool LineReader::Read() {

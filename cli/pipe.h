@@ -3,6 +3,8 @@
 #ifndef STAYLINE_CLI_PIPE_H_
 #define STAYLINE_CLI_PIPE_H_
 
+#include <sys/ioctl.h>
+
 #include <functional>
 #include <string>
 #include <utility>
@@ -19,6 +21,8 @@ struct Pipe {
   Fd writer;
 
   static absl::StatusOr<Pipe> Open();
+  // A pseudo-terminal, which leaves the bytes as they are.
+  static absl::StatusOr<Pipe> OpenTerminal(const winsize& size);
 };
 
 // Cuts what comes out of a descriptor into lines.

@@ -6,11 +6,12 @@
 #include <iterator>
 #include <utility>
 
-#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 
 #include "base/clock.h"
 #include "base/environment.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "net/socket.h"
 
 namespace stayline::cli {
@@ -51,7 +52,11 @@ ReplicaProcess::ReplicaProcess(const ReplicaProcessOptions& options, const Conte
     : context_(context),
       grace_period_(options.grace_period),
       short_grace_period_(options.short_grace_period),
-      begun_at_(SteadyNow()) {}
+      begun_at_(SteadyNow()),
+      has_input_(options.streams != Streams::kPipes) {
+  // With the output in a pipe, the modes may be those of a pager at its other end.
+  if (options.streams == Streams::kTerminal) input_modes_.emplace();
+}
 
 absl::StatusOr<std::unique_ptr<ReplicaProcess>> ReplicaProcess::Begin(
     const ReplicaName& name, const ReplicaProcessOptions& options, int restarts,
@@ -73,58 +78,45 @@ absl::StatusOr<std::unique_ptr<ReplicaProcess>> ReplicaProcess::Begin(
       variables["RANK"] = variables["LOCAL_RANK"] = variables["ROLE_RANK"] = absl::StrCat(shard);
     }
     const std::string label = shards == 1 ? name.text : absl::StrCat(name.text, "/", shard);
-    std::unique_ptr<Child> child =
-        context.fork_server == nullptr ? nullptr : context.fork_server->Fork(variables);
+    std::unique_ptr<Child> child = context.fork_server == nullptr
+                                       ? nullptr
+                                       : context.fork_server->Fork(variables, options.streams);
     running->warm_ |= child != nullptr;
     if (child == nullptr) {
-      ASSIGN_OR_RETURN(child, Child::Spawn(options.command, variables));
+      ASSIGN_OR_RETURN(child, Child::Spawn(options.command, variables, options.streams));
     }
-    running->processes_.push_back({label, std::move(child), TracebackFilter(context.shown)});
-    running->Relay(running->processes_.back());
+    auto output = std::make_unique<ProcessOutput>(label, *child, context.console, context.shown);
+    running->processes_.push_back({std::move(child), std::move(output)});
   }
   return running;
 }
 
-void ReplicaProcess::Relay(Process& process) {
-  process.out.emplace(process.child->out_fd(), [this, &process](absl::string_view line) {
-    context_.console.Print(STDOUT_FILENO, absl::StrCat("[", process.label, "] ", line));
-  });
-  process.err.emplace(process.child->err_fd(), [this, &process](absl::string_view line) {
-    const absl::string_view words = absl::StripAsciiWhitespace(line);
-    if (!words.empty()) process.last_words = std::string(words);
-    Show(process, process.tracebacks.OnLine(line));
-  });
+std::vector<std::string> ReplicaProcess::Bars(bool also_passed_through) const {
+  for (const Process& process : processes_) {
+    std::vector<std::string> bars = process.output->Bars(also_passed_through);
+    if (!bars.empty()) return bars;
+  }
+  return {};
 }
 
-void ReplicaProcess::Show(const Process& process, const std::vector<std::string>& lines) const {
-  for (const std::string& line : lines) {
-    context_.console.Print(STDERR_FILENO, absl::StrCat("[", process.label, "] ", line));
-  }
+void ReplicaProcess::FitTerminal() const {
+  for (const Process& process : processes_) process.child->FitTerminal();
 }
 
 absl::Time ReplicaProcess::Watch(std::vector<pollfd>& fds) const {
   absl::Time wake_at = escalate_at_;
   for (const Process& process : processes_) {
-    const int end = process.orphan.valid() ? process.orphan.fd() : process.child->exit_fd();
-    for (const int fd : {process.out->fd(), process.err->fd(), end}) fds.push_back({fd, POLLIN});
-    wake_at = std::min(wake_at, process.show_at);
+    wake_at = std::min(wake_at, process.output->Watch(fds));
+    fds.push_back(
+        {process.orphan.valid() ? process.orphan.fd() : process.child->exit_fd(), POLLIN});
   }
   return stopping_ == Stopping::kTrainers ? std::min(wake_at, SteadyNow() + kLookEvery) : wake_at;
 }
 
 void ReplicaProcess::OnPolled(std::span<const pollfd>& polled) {
-  const auto ready = [&polled] { return std::exchange(polled, polled.subspan(1))[0].revents != 0; };
   processes_.remove_if([&](Process& process) {
-    if (ready()) process.out->Read();
-    if (ready()) {
-      process.err->Read();
-      process.show_at = SteadyNow() + absl::Seconds(1);
-    } else if (SteadyNow() >= process.show_at) {
-      // What looked like the start of a traceback has had no end.
-      Show(process, process.tracebacks.Finish());
-      process.show_at = absl::InfiniteFuture();
-    }
-    return ready() && OnExit(process);
+    process.output->OnPolled(polled);
+    return std::exchange(polled, polled.subspan(1))[0].revents != 0 && OnExit(process);
   });
   Escalate();
 }
@@ -137,9 +129,8 @@ bool ReplicaProcess::OnExit(Process& process) {
     return false;
   }
   ExitStatus status = process.child->Reap();
-  process.out->Finish();
-  process.err->Finish();
-  Show(process, process.tracebacks.Finish());
+  process.output->Finish();
+  if (input_modes_.has_value()) input_modes_->Restore();
   // A script around the trainer may have been ended, or may have swallowed the trainer's status.
   if (context_.page->stage == StatusPage::Stage::kDrained &&
       (status.ok() || IsByStopSignal(status))) {
@@ -147,13 +138,23 @@ bool ReplicaProcess::OnExit(Process& process) {
   }
   if (status.ok() || IsFailure(ending_)) return true;
   ending_ = status;
-  ended_by_ = process.label;
+  ended_by_ = process.output->label();
   if (status.signal == 0) {
-    exception_ = process.tracebacks.error();
-    last_words_ = process.last_words;
+    exception_ = process.output->exception();
+    last_words_ = process.output->last_words();
   }
   if (IsFailure(status)) SignalAll(SIGKILL);
   return true;
+}
+
+std::string ReplicaProcess::Detail() const {
+  const std::string& detail = exception_.empty() ? last_words_ : exception_;
+  return detail.empty() ? "" : ": " + Printable(detail, kMaxReasonBytes);
+}
+
+std::string ReplicaProcess::Cause() const {
+  return absl::StrReplaceAll(ending_.ToString(), {{"was killed by ", ""}, {"exited with ", ""}}) +
+         Detail();
 }
 
 void ReplicaProcess::Stop() {

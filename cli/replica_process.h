@@ -22,8 +22,8 @@
 #include "cli/child.h"
 #include "cli/console.h"
 #include "cli/fork_server.h"
-#include "cli/pipe.h"
-#include "cli/tracebacks.h"
+#include "cli/process_output.h"
+#include "cli/terminal.h"
 
 #include "events/status_page.h"
 #include "stayline/ids.h"
@@ -38,6 +38,7 @@ struct ReplicaProcessOptions {
   // From SIGTERM to SIGKILL, for trainers and for all else.
   absl::Duration grace_period;
   absl::Duration short_grace_period;
+  Streams streams = Streams::kPipes;
 };
 
 class ReplicaProcess {
@@ -46,7 +47,7 @@ class ReplicaProcess {
   struct Context {
     const StatusPage& page;
     Console& console;
-    ShownTracebacks& shown;
+    ShownOutput& shown;
     ForkServer* fork_server;  // Null for a cold start.
   };
 
@@ -65,6 +66,13 @@ class ReplicaProcess {
   // One of its processes, unless it is over.
   pid_t pid() const { return processes_.front().child->pid(); }
 
+  // Whether it may read the user's terminal.
+  bool has_input() const { return has_input_; }
+  // As ProcessOutput::Bars, of the first shard that has any.
+  std::vector<std::string> Bars(bool also_passed_through) const;
+  // As Child::FitTerminal.
+  void FitTerminal() const;
+
   // Appends what to poll, and says until when; and deals with what poll has said of that, taking it
   // off `polled`.
   absl::Time Watch(std::vector<pollfd>& fds) const;
@@ -81,26 +89,24 @@ class ReplicaProcess {
   const ExitStatus& ending() const { return ending_; }
   // For instance "replica-1 was killed by SIGKILL".
   std::string DescribeExit() const { return ended_by_ + " " + ending_.ToString(); }
-  // The exception with which that shard ended, if it is known; else its last words.
+  const std::string& ended_by() const { return ended_by_; }
+  // That and its exception, or else its last words.
+  std::string Obituary() const { return DescribeExit() + Detail(); }
+  // The same in short: "SIGKILL", or "status 1: NameError: name 'x' is not defined".
+  std::string Cause() const;
+  // The exception with which that shard ended, if it is known.
   const std::string& exception() const { return exception_; }
-  const std::string& last_words() const { return last_words_; }
 
  private:
   struct Process {
-    std::string label;
     std::unique_ptr<Child> child;
-    TracebackFilter tracebacks;
-    std::optional<LineReader> out = {};
-    std::optional<LineReader> err = {};
-    std::string last_words = {};
-    absl::Time show_at = absl::InfiniteFuture();  // Lines that are held back.
+    std::unique_ptr<ProcessOutput> output;
     ProcessHandle orphan = {};  // For poll: a trainer that has outlived the script around it.
   };
 
   ReplicaProcess(const ReplicaProcessOptions& options, const Context& context);
 
-  void Relay(Process& process);
-  void Show(const Process& process, const std::vector<std::string>& lines) const;
+  std::string Detail() const;
   std::vector<pid_t> TrainersOf(const Process& process) const;
   void Signal(const Process& process, int signal) const;
   // Returns whether the process is over.
@@ -112,7 +118,9 @@ class ReplicaProcess {
   const absl::Duration short_grace_period_;
   const absl::Time begun_at_;
   bool warm_ = false;
-  std::list<Process> processes_;  // Those that still run.
+  const bool has_input_;
+  std::optional<InputModes> input_modes_;  // As it has found them.
+  std::list<Process> processes_;           // Those that still run.
 
   // While it is being stopped.
   enum class Stopping : uint8_t {

@@ -9,22 +9,27 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "cli/descriptors.h"
 #include "cli/detach.h"
 #include "cli/gpus.h"
 #include "cli/memory_tier.h"
 #include "cli/run_files.h"
-#include "cli/status.h"
 #include "cli/summary.h"
 #include "cli/supervisor.h"
+#include "cli/survey.h"
+#include "cli/wording.h"
 
 #include "base/clock.h"
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/switch.h"
 #include "base/text.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/run_folder.h"
+#include "client/requests.h"
 #include "lighthouse/lighthouse.h"
 #include "net/interface.h"
 
@@ -36,14 +41,6 @@ constexpr absl::Duration kGracePeriod = absl::Minutes(10);
 constexpr absl::Duration kShortGracePeriod = absl::Seconds(5);
 // How long the end of the run waits for output that does not move; less after a signal.
 constexpr absl::Duration kOutputPatience = absl::Seconds(10);
-
-// A flag that can be on or off, else its variable.
-absl::StatusOr<std::optional<bool>> Switch(std::optional<bool> flag, const char* variable) {
-  const std::string text = Environment(variable);
-  if (flag.has_value() || text.empty() || absl::SimpleAtob(text, &flag.emplace())) return flag;
-  return Error(kBadArgument, variable, " is '", Printable(text, kMaxNameBytes),
-               "'; expected 1 or 0");
-}
 
 // As an absolute path, for the program may change its directory. Empty if there is none.
 absl::StatusOr<std::string> CheckpointFolder(const RunFlags& flags) {
@@ -64,7 +61,7 @@ absl::StatusOr<std::string> CheckpointFolder(const RunFlags& flags) {
 absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& variables) {
   if (flags.max_replicas > 0 && flags.max_replicas < flags.settings.min_replicas) {
     return Error(kBadArgument, "--max_replicas is ", flags.max_replicas, ", but --min_replicas is ",
-                 flags.settings.min_replicas);
+                 flags.settings.min_replicas, "; raise the one or lower the other");
   }
   variables[kMaxSkippedVariable] = absl::StrCat(flags.max_skipped_samples);
   for (const auto& [variable, number] :
@@ -76,7 +73,7 @@ absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& v
   }
   for (const auto& [variable, flag] : {std::pair(kDrainVariable, flags.drain_on_sigterm),
                                        std::pair(kAutoSaveVariable, flags.auto_save)}) {
-    ASSIGN_OR_RETURN(const std::optional<bool> on, Switch(flag, variable));
+    ASSIGN_OR_RETURN(const std::optional<bool> on, ReadSwitch(flag, variable));
     if (on.has_value()) variables[variable] = *on ? "1" : "0";
   }
   ASSIGN_OR_RETURN(const std::string folder, CheckpointFolder(flags));
@@ -92,14 +89,71 @@ absl::Status PassOn(const RunFlags& flags, std::map<std::string, std::string>& v
   return absl::OkStatus();
 }
 
+absl::Status PassOnTorchftAlias(const RunFlags& flags, const std::filesystem::path& run_folder,
+                                std::map<std::string, std::string>& variables) {
+  if (!flags.as_torchft) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::filesystem::path alias, WriteTorchftAlias(run_folder));
+  const std::string rest = Environment("PYTHONPATH");
+  variables["PYTHONPATH"] = absl::StrCat(alias.native(), rest.empty() ? "" : ":", rest);
+  // torchft's programs expect torchrun. One inside the command replaces these.
+  if (!flags.shards.has_value()) {
+    variables.insert({{"RANK", "0"},
+                      {"LOCAL_RANK", "0"},
+                      {"WORLD_SIZE", "1"},
+                      {"LOCAL_WORLD_SIZE", "1"},
+                      {"MASTER_ADDR", "127.0.0.1"},
+                      {"MASTER_PORT", "0"}});
+  }
+  return absl::OkStatus();
+}
+
 // On the usual port if that is free, so that `stayline status` needs no flag.
 absl::StatusOr<lighthouse::Lighthouse> StartLighthouse(const RunFlags& flags) {
-  lighthouse::Options options = {.http_bind = flags.http_bind, .settings = flags.settings};
+  lighthouse::Options options = {
+      .http_bind = flags.http_bind, .http_hosts = flags.http_hosts, .settings = flags.settings};
   options.settings.all_replicas = flags.replicas;
   absl::StatusOr<lighthouse::Lighthouse> started = lighthouse::Lighthouse::Start(options);
   if (started.ok()) return started;
   options.bind = "127.0.0.1:0";
   return lighthouse::Lighthouse::Start(options);
+}
+
+// Gives the replicas their GPUs and descriptors, and finds how many more those would allow.
+absl::Status PlanResources(const RunFlags& flags, bool own_lighthouse, SupervisorOptions& options) {
+  const int shards = flags.shards.value_or(1);
+  options.most_replicas = protocol::kMaxReplicas;
+  const auto limit = [&](int most, const char* why) {
+    if (most >= options.most_replicas) return;
+    options.most_replicas = most;
+    options.limit = why;
+  };
+  if (!flags.share_gpus) {
+    ASSIGN_OR_RETURN(GpuPlan gpus, DivideGpus(flags.replicas, shards));
+    options.gpus = std::move(gpus.parts);
+    if (!gpus.shortage.empty()) options.each.variables[kGpuShortageVariable] = gpus.shortage;
+    if (gpus.most_replicas > 0) {
+      limit(gpus.most_replicas,
+            "their GPUs are all given out. Add a machine with `stayline run --lighthouse`; or run "
+            "`stayline drain --all`, and resume with more --replicas");
+    }
+  }
+  if (flags.as_torchft) {
+    limit(flags.replicas,
+          "a program for torchft splits its data by NUM_REPLICA_GROUPS, which cannot change. Run "
+          "`stayline drain --all`, and resume with more --replicas");
+  }
+  RETURN_IF_ERROR(AllowDescriptorsFor(flags.replicas, shards, own_lighthouse));
+  limit(ReplicasWithinLimit(shards, own_lighthouse),
+        "the limit on open files allows no more. Add a launcher with `stayline run --lighthouse`");
+  return absl::OkStatus();
+}
+
+Importance LeastShown(const RunFlags& flags) {
+  if (flags.verbose) return Importance::kDetail;
+  const std::string level = absl::AsciiStrToLower(Environment(kLogVariable));
+  if (level == "off") return Importance::kNone;
+  if (flags.quiet || level == "warn" || level == "warning") return Importance::kWarning;
+  return level == "info" ? Importance::kDetail : Importance::kNews;
 }
 
 // All that can be checked before anything is started.
@@ -111,7 +165,7 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
   // Asked for in so many words, a drain may also be that of a trainer which the launcher cannot
   // see.
   ASSIGN_OR_RETURN(const std::optional<bool> drains,
-                   Switch(flags.drain_on_sigterm, kDrainVariable));
+                   ReadSwitch(flags.drain_on_sigterm, kDrainVariable));
   ReplicaProcessOptions& each = options.each;
   each.grace_period = drains != false ? kGracePeriod : kShortGracePeriod;
   each.short_grace_period = drains == true ? kGracePeriod : kShortGracePeriod;
@@ -124,19 +178,21 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
     options.min_replicas = flags.settings.min_replicas;
     if (options.min_replicas > flags.replicas) {
       return Error(kBadArgument, "--min_replicas is ", options.min_replicas,
-                   ", but --replicas is only ", flags.replicas);
+                   ", but --replicas is only ", flags.replicas,
+                   "; start more, or name a --lighthouse at which other machines join");
     }
   }
   if (!flags.kill_every.empty()) {
     ASSIGN_OR_RETURN(options.kill_every, ParseDuration("--kill_every", flags.kill_every));
-    if (flags.replicas == 1) LogWarning("--kill_every will spare the only replica");
+    if (flags.replicas == 1)
+      LogWarning("--kill_every will spare the only replica; give --replicas 2 or more");
   }
 
-  const std::string stem = own_lighthouse ? "replica" : net::HostName();
-  for (int i = 0; i < flags.replicas; ++i) {
-    options.replicas.push_back({absl::StrCat(flags.name.empty() ? stem : flags.name, "-", i)});
-    RETURN_IF_ERROR(CheckName("replica's name", options.replicas.back().text));
-  }
+  options.stem = own_lighthouse ? "replica" : net::HostName();
+  if (!flags.name.empty()) options.stem = flags.name;
+  options.replicas = flags.replicas;
+  options.job_min_replicas = flags.settings.min_replicas;
+  RETURN_IF_ERROR(CheckName("replica's name", absl::StrCat(options.stem, "-", flags.replicas - 1)));
   const std::string job = Setting(flags.job, kJobVariable, "default");
   RETURN_IF_ERROR(CheckName("job's name", job));
   options.each.variables = {{kJobVariable, job},
@@ -144,67 +200,128 @@ absl::StatusOr<SupervisorOptions> Plan(const RunFlags& flags, bool own_lighthous
                             {kMinReplicasVariable, absl::StrCat(flags.settings.min_replicas)},
                             {"PYTHONUNBUFFERED", "1"}};
   RETURN_IF_ERROR(PassOn(flags, options.each.variables));
-  if (!flags.share_gpus) {
-    ASSIGN_OR_RETURN(GpuPlan gpus, DivideGpus(flags.replicas, flags.shards.value_or(1)));
-    options.gpus = std::move(gpus.parts);
-    if (!gpus.shortage.empty()) each.variables[kGpuShortageVariable] = gpus.shortage;
-  }
+  RETURN_IF_ERROR(PlanResources(flags, own_lighthouse, options));
   return options;
 }
 
 // The launchers of a job on several machines may have one run id and one home.
 std::string NameOfRun(const SupervisorOptions& options, bool shares_job) {
   const std::string& id = options.each.variables.at(kRunIdVariable);
-  return shares_job ? absl::StrCat(id, "-", options.replicas[0].text) : id;
+  return shares_job ? absl::StrCat(id, "-", options.stem, "-0") : id;
 }
 
-// The job's status, if the lighthouse has one.
-absl::StatusOr<wire::JobStatus> AskAbout(const std::string& job, const std::string& address,
-                                         absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const wire::StatusReply status, AskLighthouse(address, timeout));
-  const auto found = std::ranges::find(status.jobs(), job, &wire::JobStatus::name);
-  return found == status.jobs().end() ? wire::JobStatus() : *found;
-}
+// Tells whether this run of a job has finished, where an earlier one under its name may have too.
+class FinishWatch {
+ public:
+  explicit FinishWatch(std::string job) : job_(std::move(job)) {}
+
+  // What a lighthouse says first is from before the run.
+  bool HasFinished(const Survey& survey) {
+    bool finished = false;
+    for (size_t i = 0; i < survey.replies.size(); ++i) {
+      if (!survey.replies[i].ok()) continue;
+      const wire::JobStatus now = survey.JobAt(i, job_);
+      const wire::JobStatus& before = before_.try_emplace(i, now).first->second;
+      finished |= now.state() == "finished" &&
+                  (before.state() != "finished" || now.quorums() != before.quorums());
+    }
+    return finished;
+  }
+
+  // The lighthouse is new.
+  void AssumeNoEarlierRun() { before_.try_emplace(0); }
+
+ private:
+  const std::string job_;
+  std::map<size_t, wire::JobStatus> before_;  // By lighthouse.
+};
 
 // The step at which the job trains on without this launcher, or 0.
 int64_t StepOfOthers(const std::string& job, const std::string& address) {
   if (address.empty()) return 0;
-  const wire::JobStatus status =
-      AskAbout(job, address, absl::Seconds(1)).value_or(wire::JobStatus());
   int64_t step = 0;
-  for (const wire::ReplicaStatus& replica : status.replicas()) {
-    if (replica.state() == "training") step = std::max(step, replica.step());
+  for (const Survey::Job& part :
+       Survey::Take(address, absl::Seconds(1)).value_or(Survey()).Jobs()) {
+    if (part.status.name() != job) continue;
+    for (const wire::ReplicaStatus& replica : part.status.replicas()) {
+      if (replica.state() == "training") step = std::max(step, replica.step());
+    }
   }
   return step;
 }
 
 // Starts or finds the lighthouse, and runs the replicas.
 absl::StatusOr<Outcome> RunJob(const RunFlags& flags, std::string address,
-                               SupervisorOptions options, Console& console) {
+                               SupervisorOptions options, Console& console, EventFile& events) {
   const std::string job = options.each.variables[kJobVariable];
   std::optional<lighthouse::Lighthouse> own;
-  wire::JobStatus before;
+  FinishWatch finish(job);
   if (address.empty()) {
     ASSIGN_OR_RETURN(own, StartLighthouse(flags));
     address = own->address().ToString();
+    finish.AssumeNoEarlierRun();
+    options.lighthouses.emplace_back(
+        [&own](const auto& report, auto /*timeout*/, const auto& /*stop*/) {
+          return own->server().Report(report);
+        });
     // Those are for some other lighthouse: this one is on loopback, and has no certificate.
     for (const char* variable : {kTlsCaVariable, kTlsCertVariable, kTlsKeyVariable}) {
       options.each.variables[variable] = "";
     }
   } else {
-    ASSIGN_OR_RETURN(before, AskAbout(job, address, kLighthousePatience));
+    ASSIGN_OR_RETURN(const Survey before, Survey::TakeForUser(address));
+    finish.HasFinished(before);
+    for (const client::Endpoint& one : before.lighthouses) {
+      options.lighthouses.push_back(client::ReportTo(one));
+    }
+    // One word, for the advice below.
+    address = absl::StrJoin(net::SplitAddresses(address), ",");
   }
   options.each.variables[kLighthouseVariable] = address;
   options.ask_lighthouse = [&]() -> absl::StatusOr<bool> {
-    const absl::StatusOr<wire::JobStatus> now = AskAbout(job, address, absl::Seconds(1));
+    const absl::StatusOr<Survey> now = Survey::Take(address, absl::Seconds(1));
     if (!now.ok()) return own.has_value() ? absl::StatusOr<bool>(false) : now.status();
-    // An earlier run under this name may have finished too.
-    return now->state() == "finished" &&
-           (before.state() != "finished" || now->quorums() != before.quorums());
+    return finish.HasFinished(*now);
   };
-  LogInfo("running job ", job, "; watch it with: stayline status --lighthouse ", address);
-  if (own.has_value() && !own->url().empty()) LogInfo("the dashboard is at ", own->url());
-  return Supervise(options, console);
+  const std::string where =
+      address == net::kDefaultLighthouse ? "" : " --lighthouse " + ShellWord(address);
+  Say(Importance::kNews, "starting ", Count(flags.replicas, "replica"), " of job ", job,
+      "; watch it with: stayline status", where);
+  if (own.has_value() && !own->url().empty())
+    Say(Importance::kNews, "the dashboard is at ", own->url());
+  return Supervise(options, console, events);
+}
+
+Event EndOf(const absl::StatusOr<Outcome>& outcome) {
+  const auto [exit_code, cause] =
+      outcome.ok() ? outcome->Judge()
+                   : Outcome::Verdict{1, std::string(outcome.status().message())};
+  return {.kind = Event::Kind::kEnd,
+          .time = absl::Now(),
+          .step = Step(outcome.ok() ? outcome->steps : 0),
+          .participants = exit_code,
+          .reason = exit_code == 0 ? "finished" : cause};
+}
+
+// Prints the summary, completes the logs, and removes the run's folder if that `may_go` and has
+// nothing to resume from.
+void SumUp(const absl::StatusOr<Outcome>& outcome, RunFacts run, bool may_go, Console& console,
+           EventFile& events) {
+  const Event end = EndOf(outcome);
+  const bool succeeded = end.participants == 0;
+  const bool goes =
+      may_go && (succeeded || (end.step == 0 && !checkpoint::HasCheckpoints(run.folder)));
+  run.logs = goes ? EndedFolder(run.folder) : run.folder;
+  events.Add(end);
+  if (outcome.ok()) {
+    const std::string summary = Summary(*outcome, run);
+    succeeded&& run.brief ? console.Log(summary) : console.Print(STDOUT_FILENO, summary);
+  }
+  const absl::Duration patience =
+      outcome.ok() && outcome->signal != 0 ? kOutputPatience / 5 : kOutputPatience;
+  console.Flush(patience);
+  events.Flush(patience);
+  if (goes) RetireRunFolder(run.folder);
 }
 
 }  // namespace
@@ -215,7 +332,8 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   std::map<std::string, std::string>& variables = options.each.variables;
   RunFacts run = {.arguments = flags.arguments,
                   .resumed = !flags.resume.empty(),
-                  .shares_job = !address.empty()};
+                  .shares_job = !address.empty(),
+                  .brief = flags.quiet};
   ASSIGN_OR_RETURN(run.folder, OpenRunFolder(flags.resume, variables[kJobVariable],
                                              NameOfRun(options, run.shares_job)));
   const auto named = variables.find(kCheckpointDirVariable);
@@ -228,9 +346,11 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
     ASSIGN_OR_RETURN(claims.emplace_back(), Claim(folder));
   }
   if (run.resumed && !checkpoint::HasCheckpoints(run.folder)) {
-    return Error(kBadArgument, "cannot resume, as there is no checkpoint in ", flags.resume);
+    return Error(kBadArgument, "cannot resume, as there is no checkpoint in ", flags.resume,
+                 "; to start afresh, leave out --resume");
   }
   variables[kRunFolderVariable] = run.folder;
+  RETURN_IF_ERROR(PassOnTorchftAlias(flags, run.folder, variables));
 
   // Both of the launcher's processes hold it, so that it outlives either.
   const bool auto_saves =
@@ -244,21 +364,19 @@ absl::StatusOr<int> Run(const RunFlags& flags) {
   }
   variables[kSnapshotsVariable] = memory.path();
 
-  Console console(LogIn(run.folder));
+  Console console(LogIn(run.folder), LeastShown(flags));
+  EventFile events(EventsIn(run.folder));
+  events.Add({.kind = Event::Kind::kRun,
+              .time = absl::Now(),
+              .participants = flags.replicas,
+              .reason = variables[kJobVariable]});
   const absl::Time begun = SteadyNow();
-  absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console);
+  absl::StatusOr<Outcome> outcome = RunJob(flags, address, options, console, events);
   if (outcome.ok() && outcome->Judge().exit_code != 0) {
     memory.SaveLastSnapshot(StepOfOthers(variables[kJobVariable], address), *outcome);
   }
   run.elapsed = SteadyNow() - begun;
-  if (outcome.ok()) console.Print(STDOUT_FILENO, Summary(*outcome, run));
-  const bool all_shown =
-      console.Flush(outcome.ok() && outcome->signal != 0 ? kOutputPatience / 5 : kOutputPatience);
-  const bool nothing_done =
-      (!outcome.ok() || outcome->steps == 0) && !checkpoint::HasCheckpoints(run.folder);
-  if (!is_asked_for && (nothing_done || (outcome.ok() && outcome->Judge().exit_code == 0))) {
-    ClearRunFolder(run.folder, !all_shown);
-  }
+  SumUp(outcome, run, !is_asked_for, console, events);
   RETURN_IF_ERROR(outcome.status());
   return outcome->Judge().exit_code;
 }

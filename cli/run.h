@@ -20,11 +20,15 @@ struct RunFlags {
   int replicas = 1;
   std::optional<int> shards;
   bool share_gpus = false;
+  bool as_torchft = false;
   bool cold_restarts = false;
   bool no_snapshots = false;
+  bool quiet = false;
+  bool verbose = false;
   int max_replicas = 0;
   std::string lighthouse;
   std::string http_bind;
+  std::vector<std::string> http_hosts;
   std::string job;
   std::string name;
   std::string kill_every;

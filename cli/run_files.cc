@@ -4,11 +4,15 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <fstream>
+#include <ranges>
 #include <system_error>
+#include <vector>
 
 #include "absl/time/clock.h"
-#include "cli/console.h"
+#include "cli/line_queue.h"
 
 #include "base/clock.h"
 #include "base/log.h"
@@ -16,19 +20,42 @@
 #include "base/status.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/run_folder.h"
+#include "torchft_alias_source.h"
 
 namespace stayline::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kTorchftAlias = "as_torchft";
+
 constexpr absl::Duration kLongestClaimWait = absl::Minutes(1);
+constexpr int kEndedRunsKept = 20;
 
 absl::Status MakePrivate(const fs::path& folder) {
   RETURN_IF_ERROR(checkpoint::Folder(folder, {}).Prepare());
   std::error_code error;
   fs::permissions(folder, fs::perms::owner_all, error);
   return absl::OkStatus();
+}
+
+std::vector<fs::path> LogsIn(const fs::path& folder) {
+  return {LogIn(folder), Older(LogIn(folder)), EventsIn(folder), Older(EventsIn(folder))};
+}
+
+// Anything else that is in such a folder stays, and the folder with it.
+void RemoveOldLogs(const fs::path& ended) {
+  std::vector<std::pair<fs::file_time_type, fs::path>> runs;
+  std::error_code error;
+  for (fs::directory_iterator entry(ended, error), end; entry != end; entry.increment(error)) {
+    const fs::file_time_type written = fs::last_write_time(EventsIn(*entry), error);
+    if (!error && !entry->is_symlink(error)) runs.emplace_back(written, *entry);
+  }
+  std::ranges::sort(runs, std::greater());
+  for (const auto& [written, folder] : runs | std::views::drop(kEndedRunsKept)) {
+    for (const fs::path& log : LogsIn(folder)) unlink(log.c_str());
+    rmdir(folder.c_str());
+  }
 }
 
 }  // namespace
@@ -59,12 +86,28 @@ absl::StatusOr<fs::path> OpenRunFolder(const std::string& resume, const std::str
 
 fs::path LogIn(const fs::path& run_folder) { return run_folder / "output.log"; }
 
-void ClearRunFolder(const fs::path& run_folder, bool keep_log) {
-  if (!keep_log) {
-    unlink(LogIn(run_folder).c_str());
-    unlink(Console::Older(LogIn(run_folder)).c_str());
-  }
+fs::path EventsIn(const fs::path& run_folder) { return run_folder / "events.jsonl"; }
+
+absl::StatusOr<fs::path> WriteTorchftAlias(const fs::path& run_folder) {
+  fs::path folder = run_folder / kTorchftAlias;
+  RETURN_IF_ERROR(MakePrivate(folder));
+  if ((std::ofstream(folder / "sitecustomize.py") << k_torchft_alias_py).flush()) return folder;
+  return ErrnoError("cannot write into " + folder.native(), errno);
+}
+
+fs::path EndedFolder(const fs::path& run_folder) {
+  return run_folder.parent_path().parent_path() / "ended" / run_folder.filename();
+}
+
+void RetireRunFolder(const fs::path& run_folder) {
+  std::error_code ignored;
+  fs::remove_all(run_folder / kTorchftAlias, ignored);
+  const fs::path ended = EndedFolder(run_folder);
+  MakePrivate(ended).IgnoreError();
+  for (const fs::path& log : LogsIn(ended)) unlink(log.c_str());
+  for (const fs::path& log : LogsIn(run_folder)) fs::rename(log, ended / log.filename(), ignored);
   checkpoint::RemoveRunFolder(run_folder);
+  RemoveOldLogs(ended.parent_path());
 }
 
 absl::StatusOr<Fd> Claim(const fs::path& folder) {

@@ -11,6 +11,9 @@
 namespace stayline::cli {
 namespace {
 
+// A process is seen to end only once its memory is freed. The survivors have often gone on by then.
+constexpr absl::Duration kTimeToSeeDeath = absl::Seconds(5);
+
 // Every member reports an event, so count it for the first that does.
 void CountOnce(QuorumId quorum, QuorumId& latest, int& count) {
   if (quorum <= latest) return;
@@ -18,15 +21,26 @@ void CountOnce(QuorumId quorum, QuorumId& latest, int& count) {
   ++count;
 }
 
-std::string Spread(std::vector<absl::Duration> times) {
-  if (times.empty()) return "none measured";
+}  // namespace
+
+void Durations::Add(absl::Duration time) {
+  longest_ = std::max(longest_, time);
+  if (count_++ % stride_ != 0) return;
+  sample_.push_back(time);
+  if (sample_.size() < kMostKept) return;
+  for (size_t i = 0; i < kMostKept / 2; ++i) sample_[i] = sample_[2 * i];
+  sample_.resize(kMostKept / 2);
+  stride_ *= 2;
+}
+
+std::string Durations::Spread() const {
+  if (sample_.empty()) return "none measured";
+  std::vector<absl::Duration> times = sample_;
   std::ranges::sort(times);
   const absl::Duration median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
   return absl::StrFormat("median %.1f ms, longest %.1f ms", absl::ToDoubleMilliseconds(median),
-                         absl::ToDoubleMilliseconds(times.back()));
+                         absl::ToDoubleMilliseconds(longest_));
 }
-
-}  // namespace
 
 std::string SummaryLine(absl::string_view label, absl::string_view value) {
   return absl::StrFormat("  %-15s%s\n", label, value);
@@ -36,6 +50,8 @@ void RunRecord::OnEvent(const Event& event) {
   switch (event.kind) {
     case Event::Kind::kQuorum:
       incarnations_[event.replica].quorum = event.quorum;
+      incarnations_[event.replica].heard_at = event.time;
+      incarnations_[event.replica].left_behind_at.reset();
       began_ = true;
       break;
     case Event::Kind::kCommit:
@@ -58,11 +74,13 @@ void RunRecord::OnEvent(const Event& event) {
     case Event::Kind::kStop:
       if (!stop_.has_value()) stop_ = event;
       break;
-    case Event::Kind::kHeal:
-    case Event::Kind::kCheckpoint:
-      break;
     case Event::Kind::kSkip:
       skips_.emplace(event.step, absl::StripPrefix(event.reason, "skipped "));
+      break;
+    case Event::Kind::kUnused:
+      unused_ = event.reason;
+      break;
+    default:
       break;
   }
 }
@@ -70,12 +88,19 @@ void RunRecord::OnEvent(const Event& event) {
 void RunRecord::OnCommit(const Event& event) {
   Incarnation& incarnation = incarnations_[event.replica];
   incarnation.committing_in = event.quorum;
+  incarnation.heard_at = event.time;
+  if (latest_commit_.has_value() && event.quorum > latest_commit_->quorum) {
+    for (auto& [name, other] : incarnations_) {
+      if (other.quorum < event.quorum)
+        other.left_behind_at = other.left_behind_at.value_or(event.time);
+    }
+  }
   if (const auto death = died_at_.extract(event.replica)) {
-    rejoins_.push_back(event.time - death.mapped());
+    rejoins_.Add(event.time - death.mapped());
   }
   std::erase_if(outages_, [&](const Outage& outage) {
     if (event.quorum <= outage.quorum || event.time < outage.since) return false;
-    recoveries_.push_back(event.time - outage.since);
+    recoveries_.Add(event.time - outage.since);
     return true;
   });
 
@@ -83,7 +108,7 @@ void RunRecord::OnCommit(const Event& event) {
     const Event& latest = *latest_commit_;
     if (std::tie(event.quorum, event.step) <= std::tie(latest.quorum, latest.step)) return;
     if (event.quorum == latest.quorum) {
-      step_times_.push_back((event.time - latest.time) / (event.step - latest.step));
+      step_times_.Add((event.time - latest.time) / (event.step - latest.step));
     }
   }
   latest_commit_ = event;
@@ -105,9 +130,11 @@ void RunRecord::OnDeath(const ReplicaName& replica, absl::Time time, bool inject
 void RunRecord::BeginOutage(const ReplicaName& replica, absl::Time time) {
   const auto incarnation = incarnations_.find(replica);
   if (incarnation == incarnations_.end()) return;
-  const QuorumId quorum = incarnation->second.quorum;
+  const auto& [quorum, committing_in, heard_at, left_behind_at] = incarnation->second;
   if (!latest_commit_.has_value() || quorum >= latest_commit_->quorum) {
     outages_.push_back({time, quorum});
+  } else if (left_behind_at.has_value() && time < *left_behind_at + kTimeToSeeDeath) {
+    recoveries_.Add(*left_behind_at - heard_at);
   }
 }
 
@@ -115,6 +142,12 @@ bool RunRecord::KnowsOfStop(const ReplicaName& replica) const {
   const auto incarnation = incarnations_.find(replica);
   return stop_.has_value() && incarnation != incarnations_.end() &&
          incarnation->second.quorum == stop_->quorum;
+}
+
+bool RunRecord::Holds(const ReplicaName& replica) const {
+  const auto incarnation = incarnations_.find(replica);
+  return latest_commit_.has_value() && incarnation != incarnations_.end() &&
+         incarnation->second.committing_in == latest_commit_->quorum;
 }
 
 bool RunRecord::CanSpare(const ReplicaName& replica) const {
@@ -136,10 +169,11 @@ std::string RunRecord::Figures() const {
     line("rollbacks", rollbacks_, " (", rollbacks_ > 1 ? "last, " : "", last_rollback_, ")");
   for (const auto& [step, sample] : skips_)
     line("skipped", sample, " (at step ", step.value(), ")");
-  line("step time", Spread(step_times_));
+  if (!unused_.empty()) line("unused", unused_);
+  line("step time", step_times_.Spread());
   if (faults_ > 0) {
-    line("recovery", Spread(recoveries_), " (from a death to the survivors' next commit)");
-    line("rejoin", Spread(rejoins_), " (from a death to that replica's next commit)");
+    line("recovery", recoveries_.Spread(), " (from a death to the survivors' next commit)");
+    line("rejoin", rejoins_.Spread(), " (from a death to that replica's next commit)");
   }
   return text;
 }

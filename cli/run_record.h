@@ -21,6 +21,21 @@ namespace stayline::cli {
 // One line of the summary.
 std::string SummaryLine(absl::string_view label, absl::string_view value);
 
+// The median and the longest of a series, in bounded memory however many weeks it goes on.
+class Durations {
+ public:
+  void Add(absl::Duration time);
+  std::string Spread() const;
+
+ private:
+  static constexpr size_t kMostKept = size_t{1} << 16;
+
+  std::vector<absl::Duration> sample_;  // Every `stride_`th.
+  int64_t count_ = 0;
+  int64_t stride_ = 1;
+  absl::Duration longest_;
+};
+
 class RunRecord {
  public:
   void OnEvent(const Event& event);
@@ -36,9 +51,12 @@ class RunRecord {
   const std::optional<Event>& stop() const { return stop_; }
   // Whether the replica, since it was started, has been one of those members.
   bool KnowsOfStop(const ReplicaName& replica) const;
+  // Whether the replica lives and holds the job's newest state.
+  bool Holds(const ReplicaName& replica) const;
   // Whether some other live replica holds the job's newest state.
   bool CanSpare(const ReplicaName& replica) const;
 
+  int faults() const { return faults_; }
   // The lines of the summary that count and time things.
   std::string Figures() const;
 
@@ -46,8 +64,11 @@ class RunRecord {
   // A replica since its last start.
   struct Incarnation {
     QuorumId quorum;
-    std::optional<QuorumId>
-        committing_in;  // That of its last commit, unless a step has failed since.
+    // That of its last commit, unless a step has failed since.
+    std::optional<QuorumId> committing_in;
+    absl::Time heard_at;
+    // The first commit of a later quorum, which it is not in.
+    std::optional<absl::Time> left_behind_at;
   };
 
   // A death from which the survivors have not yet recovered.
@@ -73,14 +94,15 @@ class RunRecord {
   int rollbacks_ = 0;
   std::string last_rollback_;
   std::set<std::pair<Step, std::string>> skips_;
+  std::string unused_;
   QuorumId latest_rollback_;
   int non_finite_ = 0;
   QuorumId latest_non_finite_;
   int damaged_ = 0;
   QuorumId latest_damaged_;
-  std::vector<absl::Duration> step_times_;
-  std::vector<absl::Duration> recoveries_;
-  std::vector<absl::Duration> rejoins_;
+  Durations step_times_;
+  Durations recoveries_;
+  Durations rejoins_;
 };
 
 }  // namespace stayline::cli

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "cli/survey.h"
 
-#include "base/environment.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "client/requests.h"
+#include "client/endpoints.h"
 #include "lighthouse/report/json.h"
 
 namespace stayline::cli {
@@ -16,10 +15,16 @@ namespace {
 using wire::JobStatus;
 using wire::ReplicaStatus;
 
-std::string AsText(const JobStatus& job) {
+// `lighthouse` is empty if there is only one.
+std::string AsText(const JobStatus& job, const std::string& lighthouse) {
   std::string text = absl::StrCat("job ", job.name(), ": ", job.state(), ", step ", job.step());
-  if (job.has_quorum()) absl::StrAppend(&text, ", quorum ", job.quorum());
+  if (job.has_leader()) absl::StrAppend(&text, ", leader ", job.leader());
   text += "\n";
+  if (job.state() == "standby") {
+    text += "  its replicas use a lighthouse other than those that have answered\n";
+  } else if (!lighthouse.empty()) {
+    absl::StrAppend(&text, "  served by the lighthouse at ", lighthouse, "\n");
+  }
   if (job.has_goodput()) {
     absl::StrAppendFormat(&text, "  %.4g steps/s, goodput %.1f%%\n", job.steps_per_second(),
                           job.goodput() * 100);
@@ -53,31 +58,46 @@ std::string AsText(const JobStatus& job) {
   return text;
 }
 
-}  // namespace
-
-absl::StatusOr<wire::StatusReply> AskLighthouse(const std::string& address,
-                                                absl::Duration timeout) {
-  ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(address));
-  return client::FetchStatus(lighthouse, timeout);
+std::string AsText(const Survey& survey, const std::vector<Survey::Job>& jobs) {
+  const bool several = survey.lighthouses.size() > 1;
+  const auto address = [&](size_t i) { return survey.lighthouses[i].address.ToString(); };
+  std::string text;
+  if (jobs.empty())
+    text = absl::StrCat("no jobs at ", client::AddressesOf(survey.lighthouses), "\n");
+  for (const auto& [lighthouse, job] : jobs)
+    text += AsText(job, several ? address(lighthouse) : "");
+  for (size_t i = 0; several && i < survey.replies.size(); ++i) {
+    const absl::Status& error = survey.replies[i].status();
+    text += error.ok() ? absl::StrCat("the lighthouse at ", address(i), " answers\n")
+                       : absl::StrCat(error.message(), "\n");
+  }
+  return text;
 }
 
-absl::StatusOr<std::string> Status(const StatusFlags& flags) {
-  const std::string address =
-      Setting(flags.lighthouse, kLighthouseVariable, net::kDefaultLighthouse);
-  ASSIGN_OR_RETURN(wire::StatusReply status, AskLighthouse(address));
-  auto& jobs = *status.mutable_jobs();
-  if (!flags.job.empty()) {
-    const auto other = [&](const JobStatus& job) { return job.name() != flags.job; };
-    jobs.erase(std::ranges::remove_if(jobs, other).begin(), jobs.end());
-    if (jobs.empty()) {
-      return Error(kBadArgument, "the lighthouse at ", address, " has no job '",
-                   Printable(flags.job, kMaxNameBytes), "'");
-    }
+std::string AsJson(const Survey& survey, const std::vector<Survey::Job>& jobs) {
+  wire::StatusReply status;
+  lighthouse::Sources sources;
+  for (const Survey::Job& job : jobs) {
+    *status.add_jobs() = job.status;
+    sources.of_jobs.push_back(job.lighthouse);
   }
-  if (flags.json) return lighthouse::StatusAsJson(status);
-  std::string text = jobs.empty() ? absl::StrCat("no jobs at ", address, "\n") : "";
-  for (const JobStatus& job : jobs) text += AsText(job);
-  return text;
+  if (survey.lighthouses.size() == 1) return lighthouse::StatusAsJson(status);
+  for (size_t i = 0; i < survey.replies.size(); ++i) {
+    sources.lighthouses.push_back({survey.lighthouses[i].address.ToString(),
+                                   std::string(survey.replies[i].status().message())});
+  }
+  return lighthouse::StatusAsJson(status, sources);
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> Status(const StatusFlags& flags) {
+  ASSIGN_OR_RETURN(const Survey survey, Survey::TakeForUser(flags.lighthouse));
+  std::vector<Survey::Job> jobs = survey.Jobs();
+  if (!flags.job.empty()) {
+    ASSIGN_OR_RETURN(jobs, survey.PartsOf(flags.job));
+  }
+  return flags.json ? AsJson(survey, jobs) : AsText(survey, jobs);
 }
 
 }  // namespace stayline::cli

@@ -1,28 +1,16 @@
 #include "cli/summary.h"
 
-#include <algorithm>
-
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "cli/run_files.h"
 #include "cli/run_record.h"
+#include "cli/wording.h"
 
 #include "checkpoint/run_folder.h"
 
 namespace stayline::cli {
 namespace {
-
-// As one word for a shell.
-std::string Quoted(const std::string& word) {
-  const auto is_plain = [](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains("%+,-./:=@_", c);
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
-  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
-}
 
 // The run's own command, with `folder` as its --resume, or with none.
 std::string CommandToResume(const std::vector<std::string>& arguments, bool resumed,
@@ -37,9 +25,9 @@ std::string CommandToResume(const std::vector<std::string>& arguments, bool resu
       in_flags = false;
       continue;
     }
-    words.push_back(Quoted(word));
+    words.push_back(ShellWord(word));
   }
-  if (!folder.empty()) words.insert(words.begin() + 2, {"--resume", Quoted(folder)});
+  if (!folder.empty()) words.insert(words.begin() + 2, {"--resume", ShellWord(folder)});
   return absl::StrJoin(words, " ");
 }
 
@@ -52,10 +40,13 @@ std::string Summary(const Outcome& outcome, const RunFacts& run) {
   const auto [exit_code, cause] = outcome.Judge();
   if (!cause.empty()) text += SummaryLine("cause", cause);
   text += SummaryLine("steps", absl::StrCat(outcome.steps));
-  text += outcome.figures;
-  if (exit_code == 0 || outcome.steps == 0) return text;
+  if (!run.brief) text += outcome.figures;
+  if (!run.brief && outcome.steps > 0) {
+    text += SummaryLine("report", "stayline report " + ShellWord(run.logs));
+  }
+  if (exit_code == 0) return text;
 
-  text += SummaryLine("log", LogIn(run.folder).native());
+  text += SummaryLine("log", LogIn(run.logs).native());
   if (outcome.saved_step < outcome.steps) {
     text += SummaryLine(
         "not saved",

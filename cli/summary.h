@@ -18,6 +18,8 @@ struct RunFacts {
   bool resumed = false;                // It was given by --resume.
   bool shares_job = false;             // Other machines may have replicas of the job too.
   absl::Duration elapsed;
+  std::filesystem::path logs;  // The folder in which they will be once the run is over.
+  bool brief = false;          // Leaves out the figures.
 };
 
 // How the job has ended, and if not well, where its state is and how to go on from there.

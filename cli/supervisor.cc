@@ -15,11 +15,16 @@
 
 #include "absl/time/clock.h"
 #include "cli/detach.h"
-#include "cli/fork_server.h"
-#include "cli/gpus.h"
+#include "cli/fault_injector.h"
+#include "cli/lighthouse_watch.h"
+#include "cli/live_view.h"
+#include "cli/narrator.h"
 #include "cli/pipe.h"
-#include "cli/restart_policy.h"
+#include "cli/replica_starter.h"
+#include "cli/resize.h"
+#include "cli/restarts.h"
 #include "cli/run_record.h"
+#include "cli/wording.h"
 
 #include "base/clock.h"
 #include "base/ctrl_c.h"
@@ -41,129 +46,80 @@ constexpr absl::Duration kTick = absl::Seconds(1);
 constexpr absl::Duration kAskAfter = absl::Seconds(10);
 // How long a replica gets to hear that the job has finished without it.
 constexpr absl::Duration kTimeToHearOfFinish = absl::Seconds(5);
-
-struct Slot {
-  ReplicaName name;
-  StatusPage page;
-  std::unique_ptr<ReplicaProcess> process = {};
-  int starts = 0;
-  int64_t commits_before = 0;  // Those of earlier incarnations.
-  std::optional<absl::Time> killed_at =
-      {};  // If --kill_every has ended that, on the events' clock.
-  absl::Time start_at = absl::InfiniteFuture();  // Of the next incarnation, if one is due.
-  bool start_cold = false;  // For the next incarnation. One that runs has been killed for that.
-  RestartPolicy policy = {};
-  absl::Time failing_since = {};  // When the first of its fruitless incarnations began.
-  std::pair<std::string, int64_t> bug =
-      {};  // The exception that ended its last incarnation, and the step.
-  int deaths_by_bug = 0;
-
-  bool active() const { return process != nullptr || start_at != absl::InfiniteFuture(); }
-  bool past_finish() const { return page->stage >= Stage::kFinished; }
-};
+// Each pass of the loop looks at all processes. If it ran for each line and event of each of them,
+// its work would grow with their square; so a pass comes at most this often, times their number.
+constexpr absl::Duration kPassForEachProcess = absl::Microseconds(20);
 
 class Supervisor {
  public:
-  Supervisor(const SupervisorOptions& options, Console& console, Fd signals, Pipe events)
+  Supervisor(const SupervisorOptions& options, Console& console, EventFile& file, Fd signals,
+             Pipe events)
       : options_(options),
-        console_(console),
+        file_(file),
         signals_(std::move(signals)),
         event_pipe_(std::move(events)),
-        events_(event_pipe_.reader.get(), [this](absl::string_view line) {
-          if (const std::optional<Event> event = Event::FromLine(line)) record_.OnEvent(*event);
-        }) {}
+        events_(event_pipe_.reader.get(), [this](absl::string_view line) { OnEventLine(line); }),
+        starter_(options, console, event_pipe_.writer.get()),
+        injector_(options.kill_every, options.max_kills),
+        narrator_(slots_, options.job_min_replicas, options.each.variables.at(kRunFolderVariable)),
+        view_(console) {}
 
   absl::StatusOr<Outcome> Run() {
-    for (const ReplicaName& name : options_.replicas) {
-      ASSIGN_OR_RETURN(StatusPage page, StatusPage::Create());
-      slots_.push_back({name, std::move(page)});
-    }
-    ASSIGN_OR_RETURN(fork_server_, ForkServer::Create(options_.each.command, CommonVariables()));
-    kill_at_ = SteadyNow() + options_.kill_every;
+    RETURN_IF_ERROR(Resize(slots_, options_.replicas, options_.stem, record_));
+    RETURN_IF_ERROR(starter_.Open());
+    LighthouseWatch watch(options_.lighthouses, Report());
     for (Slot& slot : slots_) RETURN_IF_ERROR(Start(slot));
     while (std::ranges::any_of(slots_, &Slot::active)) {
       AwaitNews();
       if (SteadyNow() >= tick_at_) OnTick();
-      InjectFault();
-      for (Slot& slot : slots_) Restart(slot);
-      RedoMismatched();
+      if (SteadyNow() >= view_.wake_at()) Refresh(watch);
+      if (goes_on()) injector_.KillIfDue(slots_, record_);
+      for (Slot& slot : slots_) StartIfDue(slot);
+      starter_.RedoMismatched(slots_, stopping_);
     }
     if (!run_.finished && run_.signal == 0) AskLighthouse();
     return Conclude();
   }
 
  private:
-  Variables CommonVariables() const {
-    Variables variables = options_.each.variables;
-    // A path, unlike an inherited descriptor, survives a wrapper script that closes those.
-    variables[kLauncherPipeVariable] =
-        absl::StrCat("/proc/", getpid(), "/fd/", event_pipe_.writer.get());
-    // OpenMP's threads spin, and each process would start one for every core.
-    if (slots_.size() * options_.each.shards.value_or(1) > 1) {
-      variables["OMP_NUM_THREADS"] = Setting("", "OMP_NUM_THREADS", "1");
-    }
-    return variables;
-  }
-
   absl::Status Start(Slot& slot) {
-    ReplicaProcessOptions options = options_.each;
-    options.variables = CommonVariables();
-    // The names by which scripts that were written for torchft split their data.
-    options.variables["REPLICA_GROUP_ID"] =
-        Setting("", "REPLICA_GROUP_ID", absl::StrCat(&slot - slots_.data()));
-    options.variables["NUM_REPLICA_GROUPS"] =
-        Setting("", "NUM_REPLICA_GROUPS", absl::StrCat(slots_.size()));
-    if (!options_.gpus.empty()) {
-      options.variables[kVisibleGpusVariable] = options_.gpus[&slot - slots_.data()];
-    }
-    slot.commits_before = slot.page->commits;
-    ForkServer* const server = std::exchange(slot.start_cold, false) ? nullptr : fork_server_.get();
-    ASSIGN_OR_RETURN(slot.process, ReplicaProcess::Begin(slot.name, options, slot.starts++,
-                                                         {slot.page, console_, shown_, server}));
+    slot.start_at = absl::InfiniteFuture();
+    RETURN_IF_ERROR(starter_.Start(slot, slots_));
+    file_.Add({.kind = Event::Kind::kStart,
+               .time = absl::Now(),
+               .replica = slot.name,
+               .reason = slot.process->warm() ? "warm" : "cold"});
     return absl::OkStatus();
   }
 
-  // A fork whose imports would have gone otherwise is killed, and that is not counted as a death.
-  // But one that has trained may be the last to hold the state.
-  void RedoMismatched() {
-    for (const ReplicaName& name : fork_server_->TakeMismatched()) {
-      const auto slot = std::ranges::find(slots_, name, &Slot::name);
-      if (slot == slots_.end() || slot->process == nullptr || !slot->process->warm()) continue;
-      if (stopping_ || slot->page->commits > slot->commits_before || slot->past_finish()) {
-        LogWarning(name.text, " goes on with the modules that the fork server has imported");
-        continue;
-      }
-      slot->start_cold = true;
-      slot->process->SignalAll(SIGKILL);
-    }
-  }
-
   // A restart that fails, as when memory is short, is one more death; the others go on.
-  void Restart(Slot& slot) {
-    if (run_.finished) slot.start_at = absl::InfiniteFuture();
-    if (SteadyNow() < slot.start_at) return;
-    slot.start_at = absl::InfiniteFuture();
+  void StartIfDue(Slot& slot) {
+    if (!goes_on()) slot.start_at = absl::InfiniteFuture();
+    if (slot.process != nullptr || SteadyNow() < slot.start_at) return;
     if (const absl::Status status = Start(slot); !status.ok()) {
-      PlanRestart(slot, absl::StrCat(slot.name.text, ": ", status.message()), {}, SteadyNow());
+      const std::string failure = absl::StrCat(slot.name.text, ": ", status.message());
+      OnFailure(slot, nullptr, failure, failure);
     }
   }
 
   // Sleeps until something happens or is due, and deals with what has happened.
   void AwaitNews() {
+    absl::SleepFor(next_pass_at_ - SteadyNow());
     std::vector<pollfd> fds = {{signals_.get(), POLLIN}, {events_.fd(), POLLIN}};
-    fork_server_->Watch(fds);
-    // A kill that is overdue waits for an event that makes it safe.
-    absl::Time wake_at = std::min(tick_at_, kill_at_ > SteadyNow() ? kill_at_ : tick_at_);
+    starter_.fork_server().Watch(fds);
+    absl::Time wake_at = std::min({tick_at_, injector_.wake_at(), view_.wake_at()});
     for (const Slot& slot : slots_) {
       wake_at =
           std::min(wake_at, slot.process != nullptr ? slot.process->Watch(fds) : slot.start_at);
     }
     net::PollUntil(fds, wake_at);
+    next_pass_at_ = SteadyNow() + kPassForEachProcess * std::ssize(slots_) * shards();
+    lighthouse_answered_.reset();
 
     if (fds[0].revents != 0) OnSignal();
     if (fds[1].revents != 0) ReadEvents();
     std::span<const pollfd> polled = std::span(fds).subspan(2);
-    fork_server_->OnPolled(polled);
+    starter_.fork_server().OnPolled(polled);
     for (const Slot& slot : slots_) {
       if (slot.process != nullptr) slot.process->OnPolled(polled);
     }
@@ -185,16 +141,24 @@ class Supervisor {
     }
   }
 
+  void OnEventLine(absl::string_view line) {
+    const std::optional<Event> event = Event::FromLine(line);
+    if (!event.has_value()) return;
+    narrator_.OnEvent(*event);
+    if (event->is_log_line()) return;
+    heard_at_ = SteadyNow();
+    record_.OnEvent(*event);
+    file_.Add(*event);
+  }
+
   // Members that stop their job end by themselves. Any other replica would go on with it.
   void ReadEvents() {
     while (events_.Read()) {
     }
-    heard_at_ = SteadyNow();
     if (!record_.stop().has_value() || std::exchange(run_.job_stopped, true)) return;
     run_.failure = record_.stop()->reason;
     stopping_ = true;
     for (Slot& slot : slots_) {
-      slot.start_at = absl::InfiniteFuture();
       if (slot.process != nullptr && !record_.KnowsOfStop(slot.name)) slot.process->Stop();
     }
   }
@@ -203,6 +167,7 @@ class Supervisor {
     signalfd_siginfo received = {};
     if (read(signals_.get(), &received, sizeof(received)) <= 0) return;
     const int signal = static_cast<int>(received.ssi_signo);
+    if (signal == SIGTSTP || signal == SIGCONT) return OnCtrlZ(signal == SIGTSTP);
     if (signal == SIGINT && ctrl_c_.OnSigint()) {
       LogWarning("killing the replicas");
       for (const Slot& slot : slots_) {
@@ -211,16 +176,23 @@ class Supervisor {
     }
     if (run_.signal != 0) return;
     run_.signal = signal;
-    LogInfo(
-        "stopping the replicas, for SIG", sigabbrev_np(signal),
+    Say(Importance::kNews, "stopping the replicas, for SIG", sigabbrev_np(signal),
         signal == SIGINT ? "; press Ctrl-C again to kill them and lose their latest steps" : "");
     StopAll();
   }
 
+  // The job trains on, but the shell needs its terminal back.
+  void OnCtrlZ(bool suspended) {
+    view_.Suspend(suspended);
+    for (const Slot& slot : slots_) {
+      if (slot.process == nullptr || !slot.process->has_input()) continue;
+      slot.process->SignalAll(suspended ? SIGSTOP : SIGCONT);
+    }
+  }
+
   void StopAll() {
     stopping_ = true;
-    for (Slot& slot : slots_) {
-      slot.start_at = absl::InfiniteFuture();
+    for (const Slot& slot : slots_) {
       if (slot.process != nullptr) slot.process->Stop();
     }
   }
@@ -234,14 +206,15 @@ class Supervisor {
   void OnTick() {
     const absl::Time now = SteadyNow();
     tick_at_ = now + kTick;
-    if (!run_.finished && !stopping_ && now >= heard_at_ + kAskAfter) AskLighthouse();
+    if (goes_on() && now >= heard_at_ + kAskAfter) AskLighthouse();
     // The others wait for the state of replica 0, unless they have a checkpoint or do not need it.
     if (now >= must_begin_by_ && !record_.began() && !stopping_) {
       GiveUpJob("it was to start from the state of " + slots_[0].name.text);
     }
     ReadPages();
     Child::ReapStrays();
-    if (!run_.finished) return PrepareForRestarts();
+    if (goes_on()) starter_.PrepareForRestarts(slots_);
+    if (!run_.finished) return;
     for (const Slot& slot : slots_) {
       if (slot.process == nullptr) continue;
       slot.process->SignalAll(SIGCONT);
@@ -249,24 +222,56 @@ class Supervisor {
       // known.
       if (slot.past_finish() || !seen_manager() || now < finished_at_ + kTimeToHearOfFinish)
         continue;
-      LogWarning("killing ", slot.name.text, ", as the job has finished without it");
+      Say(Importance::kNews, "killing ", slot.name.text, ", as the job has finished without it");
       slot.process->SignalAll(SIGKILL);
     }
   }
 
-  void PrepareForRestarts() {
-    if (!options_.warm_restarts || stopping_) return;
-    for (const Slot& slot : slots_) {
-      if (slot.process != nullptr) fork_server_->StartIfUsefulFor(slot.process->pid());
+  // Exchanges news with the lighthouses, and brings the screen up to date.
+  void Refresh(LighthouseWatch& watch) {
+    const auto [reply, order] = watch.TakeNews();
+    if (goes_on()) {
+      if (reply.has_value()) narrator_.OnStatus(*reply);
+      if (order.has_value()) Obey(*order);
+      narrator_.OnTick();
     }
+    watch.SetReport(Report());
+    LiveFacts facts = {.replicas_up = narrator_.other_replicas() - narrator_.absent(),
+                       .replicas = narrator_.other_replicas(),
+                       .faults = record_.faults()};
+    if (!record_.began()) facts.state = "starting";
+    if (narrator_.waits()) facts.state = "held up";
+    if (!goes_on()) facts.state = run_.finished ? "finished" : "stopping";
+    view_.Refresh(slots_, narrator_.leader(), facts);
   }
 
-  // Returns whether it has answered.
+  wire::LauncherReport Report() const {
+    wire::LauncherReport report;
+    report.set_job(options_.each.variables.at(kJobVariable));
+    report.set_name(options_.stem);
+    report.set_incarnation(incarnation_);
+    report.set_replicas(goes_on() ? wanted() : 0);
+    report.set_most_replicas(options_.most_replicas);
+    report.set_limit(options_.limit);
+    report.set_last_order(last_order_);
+    return report;
+  }
+
+  void Obey(const wire::ScaleOrder& order) {
+    const int count = std::clamp(order.replicas(), 1, options_.most_replicas);
+    if (std::exchange(last_order_, order.id()) == order.id() || count == wanted()) return;
+    Say(Importance::kNews, "scaling from ", wanted(), " to ", Count(count, "replica"));
+    const absl::Status resized = Resize(slots_, count, options_.stem, record_);
+    if (!resized.ok()) LogWarning("cannot add a replica: ", resized.message());
+  }
+
+  // Returns whether it has answered. One answer serves for all deaths that a pass has seen.
   bool AskLighthouse() {
+    if (lighthouse_answered_.has_value()) return *lighthouse_answered_;
     const absl::StatusOr<bool> finished = options_.ask_lighthouse();
     heard_at_ = SteadyNow();
     if (finished.value_or(false) && jobs_.size() <= 1) OnFinished();
-    return finished.ok();
+    return lighthouse_answered_.emplace(finished.ok());
   }
 
   void OnFinished() {
@@ -279,186 +284,147 @@ class Supervisor {
     const ExitStatus status = process->ending();
     ReadEvents();
     if (slot.start_cold && !killed_at.has_value()) {
-      record_.OnCleanExit(slot.name);
+      OnCleanExit(slot, "stopped");
       --slot.starts;
-      if (!stopping_) slot.start_at = SteadyNow();
+      if (!slot.scaled_away) slot.start_at = SteadyNow();
       return;
     }
     // In case that is the fork's fault.
     slot.start_cold |= process->warm() && status.signal != SIGKILL && seen_manager() &&
-                       slot.page->stage == Stage::kNoManager;
-    const std::string& detail =
-        process->exception().empty() ? process->last_words() : process->exception();
-    const std::string death = absl::StrCat(process->DescribeExit(), detail.empty() ? "" : ": ",
-                                           Printable(detail, kMaxReasonBytes));
+                       slot.page->stage == Stage::kNoManager && !slot.scaled_away;
     if (IsFailure(status) && slot.page->stage == Stage::kFinished) {
       LogWarning(process->DescribeExit(), " after the job had finished");
-      if (run_.failure_after_finish.empty()) run_.failure_after_finish = death;
+      if (run_.failure_after_finish.empty()) run_.failure_after_finish = process->Obituary();
     }
-    run_.drained |= IsDrained(status);
+    if (IsDrained(status) || slot.scaled_away) {
+      if (goes_on()) narrator_.OnDrained(slot);
+      // Those that stay decide how the run ends.
+      run_.drained |= !slot.scaled_away;
+      return OnCleanExit(slot, "drained");
+    }
     // One that SIGTERM itself has ended had not begun to train.
-    if (stopping_ && IsFailure(status) && status.signal != SIGTERM) run_.drain_failure = death;
-    if (IsDrained(status)) LogInfo(slot.name.text, " has been drained");
-    if (stopping_ || run_.finished || !IsFailure(status)) return OnCleanExit(slot, status);
-
-    record_.OnDeath(slot.name, killed_at.value_or(absl::Now()), killed_at.has_value());
-    if (killed_at.has_value()) {
-      slot.start_at = SteadyNow();
-    } else if (slot.page->trial.exchange(false) && slot.page->open) {
-      LogWarning(process->DescribeExit(), " in a trial of some samples; restarting it");
-      for (Slot& any : slots_) any.deaths_by_bug = 0;
-      slot.start_at = SteadyNow();
-    } else if (status.signal != SIGKILL && !AskLighthouse()) {
-      LogWarning(process->DescribeExit(), " while the lighthouse is away; restarting it in 1s");
-      slot.start_at = SteadyNow() + kTick;
-    } else {
-      PlanRestart(slot, death, Diagnose(slot, *process), process->begun_at());
+    if (stopping_ && IsFailure(status) && status.signal != SIGTERM) {
+      run_.drain_failure = process->Obituary();
     }
-  }
-
-  Death Diagnose(Slot& slot, const ReplicaProcess& process) const {
-    const std::string& exception = process.exception();
-    const bool is_bug = !exception.empty() && !MayPass(exception);
-    // A single shard's exceptions from among the samples do not end it.
-    const bool typo = IsTypo(exception) && options_.each.shards.value_or(1) == 1;
-    const auto bug = std::pair(is_bug ? exception : "", slot.page->held.load());
-    slot.deaths_by_bug = std::exchange(slot.bug, bug) == bug ? slot.deaths_by_bug + 1 : 1;
-    const ExitStatus& status = process.ending();
-    return {.cause = status.signal == SIGKILL ? "" : status.ToString() + exception,
-            .is_bug = is_bug,
-            .among_samples = slot.page->open && slot.page->searchable && !typo,
-            .commits = slot.page->commits - slot.commits_before,
-            .step = slot.page->held};
-  }
-
-  void OnCleanExit(const Slot& slot, const ExitStatus& status) {
-    record_.OnCleanExit(slot.name);
-    if (stopping_ || run_.finished) return;
-    if (status.ok() && slot.page->stage != Stage::kNoManager) {
+    if (goes_on() && IsFailure(status)) return OnDeath(slot, *process, killed_at);
+    if (goes_on() && slot.page->stage != Stage::kNoManager) {
       run_.early_exit =
           absl::StrCat(slot.name.text, " exited at step ", slot.page->held.load(),
                        " without finishing the job; call finish at the end of the loop");
     }
-    const int64_t left = std::ranges::count_if(slots_, &Slot::active);
-    if (left > 0 && left < options_.min_replicas) {
-      LogWarning(slot.name.text,
-                 " is done, which leaves fewer than --min_replicas; the rest cannot train unless "
-                 "another replica joins");
+    OnCleanExit(slot, run_.finished ? "finished" : "stopped");
+  }
+
+  void OnCleanExit(const Slot& slot, const char* how) {
+    record_.OnCleanExit(slot.name);
+    Record(Event::Kind::kExit, slot, absl::Now(), how);
+    if (goes_on() && !slot.start_cold && wanted() > 0 && wanted() < options_.min_replicas) {
+      LogWarning(slot.name.text, " is done, which leaves fewer than --min_replicas; the rest ",
+                 "train again after `stayline scale ", options_.min_replicas, "`");
     }
   }
 
-  void PlanRestart(Slot& slot, const std::string& obituary, Death death, absl::Time begun_at) {
-    death.job_step = furthest();
-    const RestartPolicy::Decision decision = slot.policy.OnDeath(death);
-    if (slot.policy.fruitless_starts() <= 1) slot.failing_since = begun_at;
-    if (death.is_bug && EndsEveryReplica(slot)) {
-      return GiveUpJob("every replica has failed with " + slot.bug.first);
+  void OnDeath(Slot& slot, const ReplicaProcess& process, std::optional<absl::Time> killed_at) {
+    const absl::Time time = killed_at.value_or(absl::Now());
+    const std::string cause = killed_at.has_value() ? "SIGKILL from --kill_every" : process.Cause();
+    record_.OnDeath(slot.name, time, killed_at.has_value());
+    Record(Event::Kind::kDeath, slot, time, cause);
+    std::string what = absl::StrCat(process.ended_by(), " died (", cause, ")");
+    if (slot.page->commits > slot.commits_before) {
+      absl::StrAppend(&what, " at step ", slot.page->held.load());
     }
-    if (!decision.hopeless || OthersGoOnWithout(slot)) {
-      LogWarning(obituary, "; restarting it",
-                 decision.delay > absl::ZeroDuration()
-                     ? " in " + absl::FormatDuration(decision.delay)
-                     : "");
-      slot.start_at = SteadyNow() + decision.delay;
+    if (killed_at.has_value()) {
+      narrator_.OnDeath(slot, what, true);
+      slot.start_at = SteadyNow();
+    } else if (slot.page->trial.exchange(false) && slot.page->open) {
+      narrator_.OnDeath(slot, what + " in a trial of some samples; restarting it", false);
+      for (Slot& any : slots_) any.failures.deaths_by_bug = 0;
+      slot.start_at = SteadyNow();
+    } else if (process.ending().signal != SIGKILL && !AskLighthouse()) {
+      narrator_.OnDeath(slot, what + " while the lighthouse is away; restarting it in 1s", false);
+      slot.start_at = SteadyNow() + kTick;
+    } else {
+      OnFailure(slot, &process, what, process.Obituary());
+    }
+  }
+
+  // `what` is for the screen now, and `obituary` for the summary if the run ends of this.
+  void OnFailure(Slot& slot, const ReplicaProcess* process, const std::string& what,
+                 const std::string& obituary) {
+    const auto [delay, stop_job] = PlanRestart(slots_, slot, process, shards());
+    if (!stop_job.empty()) return GiveUpJob(stop_job);
+    if (delay.has_value()) {
+      const std::string when =
+          *delay > absl::ZeroDuration() ? " in " + absl::FormatDuration(*delay) : "";
+      narrator_.OnDeath(slot, absl::StrCat(what, "; restarting it", when), false);
+      slot.start_at = SteadyNow() + *delay;
       return;
     }
-    LogWarning(obituary, "; giving up on it, as it keeps failing without getting any further");
+    LogWarning(what, "; giving up on it, as it keeps failing without getting any further");
     if (run_.failure.empty()) run_.failure = obituary;
-    if (&slot == slots_.data()) {
-      const auto fails = [](const Slot& any) { return any.policy.fruitless_starts() > 1; };
+    if (slot.index == 0) {
+      const auto fails = [](const Slot& any) { return any.failures.policy.fruitless_starts() > 1; };
       must_begin_by_ = SteadyNow();
       if (!std::ranges::all_of(slots_, fails)) must_begin_by_ += options_.join_timeout;
     }
-    const int64_t left = std::ssize(slots_) - ++given_up_;
+    const auto is_left = [](const Slot& any) { return !any.failures.given_up && !any.scaled_away; };
+    const int64_t left = std::ranges::count_if(slots_, is_left);
     if (left > 0 && left < options_.min_replicas) GiveUpJob("fewer than --min_replicas are left");
     // Those that have been told to wait long were so on the word of replicas that may be gone.
     for (Slot& other : slots_) {
-      if (other.process == nullptr && other.active()) other.start_at = SteadyNow();
+      if (other.due()) other.start_at = SteadyNow();
     }
   }
 
-  // Whether all have died of this one's bug at one step: twice, or of a typo before any has
-  // trained.
-  bool EndsEveryReplica(const Slot& slot) const {
-    const auto has_trained = [](const Slot& other) { return other.page->commits > 0; };
-    const int enough = IsTypo(slot.bug.first) && std::ranges::none_of(slots_, has_trained) ? 1 : 2;
-    return slots_.size() > 1 && std::ranges::all_of(slots_, [&](const Slot& other) {
-             return other.bug == slot.bug && other.deaths_by_bug >= enough;
-           });
-  }
-
-  // Whether the fault lies with this replica, or its machine, and not with the program.
-  bool OthersGoOnWithout(const Slot& slot) const {
-    return std::ranges::any_of(slots_, [&](const Slot& other) {
-      return other.process != nullptr && other.page->commits > other.commits_before &&
-             other.page->held > slot.policy.failing_since() &&
-             other.process->begun_at() <= slot.failing_since + kTick;
-    });
-  }
-
-  void InjectFault() {
-    const auto is_ending = [](const Slot& slot) {
-      return slot.process != nullptr && slot.page->stage == Stage::kFinishing;
+  void Record(Event::Kind kind, const Slot& slot, absl::Time time, const std::string& reason) {
+    const auto runs = [](const Slot& any) {
+      return any.process != nullptr && !any.process->over();
     };
-    if (SteadyNow() < kill_at_ || stopping_ || run_.finished || kills_ == options_.max_kills ||
-        std::ranges::any_of(slots_, is_ending)) {
-      return;
-    }
-    std::vector<Slot*> victims;
-    for (Slot& slot : slots_) {
-      if (slot.process == nullptr) continue;
-      // One at a time: the record counts a replica as a holder until it has been seen to die.
-      if (slot.killed_at.has_value()) return;
-      if (record_.CanSpare(slot.name)) victims.push_back(&slot);
-    }
-    if (victims.empty()) return;
-    Slot& victim = *victims[RandomNonce() % victims.size()];
-    victim.killed_at = absl::Now();
-    victim.process->KillShard(RandomNonce());
-    LogInfo("killing ", victim.name.text);
-    record_.OnKill(victim.name, *victim.killed_at);
-    ++kills_;
-    kill_at_ = SteadyNow() + options_.kill_every;
+    file_.Add({.kind = kind,
+               .time = time,
+               .replica = slot.name,
+               .step = Step(slot.page->held),
+               .participants = static_cast<int>(std::ranges::count_if(slots_, runs)),
+               .reason = reason});
   }
 
+  bool goes_on() const { return !stopping_ && !run_.finished; }
   bool seen_manager() const { return !jobs_.empty(); }
-
-  int64_t furthest() const {
-    int64_t step = 0;
-    for (const Slot& slot : slots_) step = std::max<int64_t>(step, slot.page->held);
-    return step;
-  }
+  int shards() const { return options_.each.shards.value_or(1); }
+  int wanted() const { return static_cast<int>(std::ranges::count_if(slots_, &Slot::wanted)); }
 
   Outcome Conclude() {
-    const auto by_save = [](const Slot& slot) { return slot.page->saved_step.load(); };
-    const StatusPage& saver = std::ranges::max_element(slots_, {}, by_save)->page;
-    run_.steps = furthest();
+    const StatusPage& saver = LastSaver(slots_);
+    run_.steps = Furthest(slots_);
     run_.saved_step = saver->saved_step;
     run_.saved_in = saver.saved_in();
     run_.figures = record_.Figures();
     run_.had_manager = seen_manager();
     // The shards of a single replica may be an ordinary distributed program, as under torchrun.
-    run_.finished |= slots_.size() == 1 && options_.each.shards > 1 && !seen_manager() &&
-                     !stopping_ && run_.failure.empty() && !run_.drained;
+    run_.finished |= slots_.size() == 1 && shards() > 1 && !seen_manager() && !stopping_ &&
+                     run_.failure.empty() && !run_.drained;
     return run_;
   }
 
   const SupervisorOptions& options_;
-  Console& console_;
+  EventFile& file_;
   const Fd signals_;
   const Pipe event_pipe_;
-  RunRecord record_;
   LineReader events_;
-  ShownTracebacks shown_;
-  std::unique_ptr<ForkServer> fork_server_;
-  std::vector<Slot> slots_;
+  ReplicaStarter starter_;
+  Slots slots_;
+  RunRecord record_;
+  FaultInjector injector_;
+  Narrator narrator_;
+  LiveView view_;
 
   absl::Time tick_at_ = SteadyNow() + kTick;
+  absl::Time next_pass_at_ = absl::InfinitePast();
+  std::optional<bool> lighthouse_answered_;  // In this pass.
   absl::Time heard_at_ = SteadyNow();
   absl::Time must_begin_by_ = absl::InfiniteFuture();
-  absl::Time kill_at_;
-  int kills_ = 0;
-  int given_up_ = 0;
+  const uint64_t incarnation_ = RandomNonce();
+  uint64_t last_order_ = 0;
 
   CtrlC ctrl_c_;
   bool stopping_ = false;
@@ -470,13 +436,14 @@ class Supervisor {
 
 }  // namespace
 
-absl::StatusOr<Outcome> Supervise(const SupervisorOptions& options, Console& console) {
-  const sigset_t stop_signals = StopSignals();
-  Fd signals(signalfd(-1, &stop_signals, SFD_CLOEXEC | SFD_NONBLOCK));
+absl::StatusOr<Outcome> Supervise(const SupervisorOptions& options, Console& console,
+                                  EventFile& events) {
+  const sigset_t passed_on = PassedOnSignals();
+  Fd signals(signalfd(-1, &passed_on, SFD_CLOEXEC | SFD_NONBLOCK));
   if (!signals.valid()) return ErrnoError("signalfd", errno);
-  ASSIGN_OR_RETURN(Pipe events, Pipe::Open());
-  fcntl(events.reader.get(), F_SETPIPE_SZ, EventLog::kLauncherPipeBytes);
-  return Supervisor(options, console, std::move(signals), std::move(events)).Run();
+  ASSIGN_OR_RETURN(Pipe pipe, Pipe::Open());
+  fcntl(pipe.reader.get(), F_SETPIPE_SZ, EventLog::kLauncherPipeBytes);
+  return Supervisor(options, console, events, std::move(signals), std::move(pipe)).Run();
 }
 
 }  // namespace stayline::cli

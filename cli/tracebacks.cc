@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "cli/progress_parser.h"
 
 #include "base/hash.h"
 
@@ -36,7 +36,7 @@ std::vector<std::string> TracebackFilter::OnLine(absl::string_view line) {
   if (held_.empty()) {
     const size_t header = line.find(kHeader);
     ++lines_since_;
-    if (header == absl::string_view::npos && !absl::StartsWith(line, kFrame)) {
+    if (header == absl::string_view::npos && !absl::StartsWith(WithoutControls(line), kFrame)) {
       return {std::string(line)};
     }
     margin_ = header != absl::string_view::npos && absl::StartsWith(line, "[rank") ? header : 0;
@@ -48,8 +48,9 @@ std::vector<std::string> TracebackFilter::OnLine(absl::string_view line) {
   if (absl::StartsWith(text, " "))
     return held_.size() < kMostLines ? std::vector<std::string>() : Finish();
 
-  const std::string error(absl::StripAsciiWhitespace(text));
-  const absl::string_view type = text.substr(0, text.find_first_of(":\r\n"));
+  // On a terminal, Python 3.13 and later colour it.
+  const std::string error = WithoutControls(text);
+  const std::string type = error.substr(0, error.find(':'));
   // These were the stacks of threads, say, and no exception's.
   if (type.empty() || absl::StrContains(type, ' ')) return Finish();
   error_ = error;
@@ -82,7 +83,11 @@ bool IsTypo(absl::string_view error) {
   constexpr std::array kTypes = {"NameError",   "UnboundLocalError", "AttributeError",
                                  "TypeError",   "ImportError",       "ModuleNotFoundError",
                                  "SyntaxError", "IndentationError"};
-  return std::ranges::count(kTypes, error.substr(0, error.find(':'))) > 0;
+  // A program that does not fit its checkpoint has been edited, too.
+  return std::ranges::count(kTypes, error.substr(0, error.find(':'))) > 0 ||
+         absl::StartsWith(error, "stayline.errors.RanksDisagreeError: cannot resume from");
 }
+
+bool IsDebuggerQuit(absl::string_view error) { return error == "bdb.BdbQuit"; }
 
 }  // namespace stayline::cli

@@ -50,6 +50,8 @@ class TracebackFilter {
 bool MayPass(absl::string_view error);
 // Whether it is of a kind that comes from the program's text, and not from its data.
 bool IsTypo(absl::string_view error);
+// Whether it is how pdb ends a program: on `quit`, or when it has no input.
+bool IsDebuggerQuit(absl::string_view error);
 
 }  // namespace stayline::cli
 

@@ -36,6 +36,8 @@ if(STAYLINE_BUILD_PYTHON)
     find_library(${archive}_ARCHIVE lib${archive}.a HINTS ${gRPC_DIR}/../.. REQUIRED)
     list(PREPEND needs ${${archive}_ARCHIVE})
   endforeach()
+  # CMake may move a target ahead of archives that it does not know to need it, but leaves files be.
+  list(APPEND needs ${OPENSSL_SSL_LIBRARY} ${OPENSSL_CRYPTO_LIBRARY})
   target_link_libraries(stayline_grpc INTERFACE "$<${static}:${needs};OpenSSL::SSL>")
   find_library(reflection_ARCHIVE libgrpc++_reflection.a HINTS ${gRPC_DIR}/../.. REQUIRED)
   target_link_libraries(stayline_grpc_reflection INTERFACE

@@ -4,6 +4,7 @@
 #define STAYLINE_LIGHTHOUSE_FLAGS_H_
 
 #include <string>
+#include <vector>
 
 #include "CLI/App.hpp"
 #include "CLI/Validators.hpp"
@@ -36,9 +37,16 @@ inline void AddSettingsFlags(CLI::App& app, Settings& settings) {
               "The shortest wait after which members go on without a late one");
 }
 
-inline void AddHttpFlag(CLI::App& app, std::string& http_bind) {
-  app.add_option("--http_bind,--http-bind", http_bind,
-                 "Serve the dashboard, metrics and health checks on this host:port");
+inline void AddHttpFlags(CLI::App& app, std::string& http_bind,
+                         std::vector<std::string>& http_hosts) {
+  CLI::Option* bind =
+      app.add_option("--http_bind,--http-bind", http_bind,
+                     "Serve the dashboard, metrics and health checks on this host:port");
+  app.add_option("--http_host,--http-host", http_hosts,
+                 "A further name under which a dashboard with no token may be read")
+      ->type_name("NAME")
+      ->allow_extra_args(false)
+      ->needs(bind);
 }
 
 }  // namespace stayline::lighthouse

@@ -61,8 +61,9 @@ absl::StatusOr<Lighthouse> Lighthouse::Start(const Options& options) {
   Lighthouse lighthouse;
   ASSIGN_OR_RETURN(lighthouse.server_, Server::Start(plan));
   if (http_bind.has_value()) {
-    absl::StatusOr<std::unique_ptr<HttpServer>> started =
-        HttpServer::Start(*http_bind, plan.tls, MakeDashboard(*lighthouse.server_, plan.token));
+    ASSIGN_OR_RETURN(const HostNames names, HostNames::Create(*http_bind, options.http_hosts));
+    absl::StatusOr<std::unique_ptr<HttpServer>> started = HttpServer::Start(
+        *http_bind, plan.tls, MakeDashboard(*lighthouse.server_, plan.token, names));
     RETURN_IF_ERROR(Annotate(started.status(), "--http_bind ", http_bind->ToString()));
     lighthouse.dashboard_ = *std::move(started);
   }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -21,6 +22,7 @@ namespace stayline::lighthouse {
 struct Options {
   std::string bind = net::kDefaultLighthouse;
   std::string http_bind;
+  std::vector<std::string> http_hosts;
   bool insecure = false;
   std::string tls_cert;
   std::string tls_key;
@@ -36,6 +38,7 @@ class Lighthouse {
   static absl::StatusOr<Lighthouse> Start(const Options& options);
 
   const net::HostPort& address() const { return server_->address(); }
+  Server& server() const { return *server_; }
   // Empty if there is no dashboard.
   std::string url() const { return dashboard_ == nullptr ? "" : dashboard_->url(); }
 

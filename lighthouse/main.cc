@@ -1,7 +1,12 @@
 // stayline-lighthouse: the daemon that forms quorums.
 
+#include <poll.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
 
+#include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -9,16 +14,19 @@
 #include "CLI/CLI.hpp"
 #include "absl/synchronization/mutex.h"
 
+#include "base/environment.h"
+#include "base/fd.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "lighthouse/flags.h"
 #include "lighthouse/lighthouse.h"
 #include "lighthouse/torchft/adapter.h"
+#include "net/credentials.h"
 
 namespace stayline::lighthouse {
 namespace {
 
-// Each session takes a descriptor, and the usual soft limit is 1,024.
+// Each session takes a descriptor, or three with TLS, and the usual soft limit is 1,024.
 void AllowAllDescriptors() {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -26,11 +34,20 @@ void AllowAllDescriptors() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-absl::Status Serve(const Options& options) {
+// Returns once one of `signals`, which are blocked, has come, or `pipe` (-1 for none) has closed.
+void WaitForStop(const sigset_t& signals, int pipe) {
+  const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
+  std::array<pollfd, 2> watched = {{{.fd = signalled.get(), .events = POLLIN, .revents = 0},
+                                    {.fd = pipe, .events = 0, .revents = 0}}};
+  while (poll(watched.data(), watched.size(), -1) < 0 && errno == EINTR) {
+  }
+}
+
+absl::Status Serve(const Options& options, bool until_stdin_closes) {
   AllowAllDescriptors();
   // Debian's Abseil checks the order of gRPC's locks, which takes much of the time for a message.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  // Blocked before any thread starts, so that only sigwait sees them.
+  // Blocked before any thread starts, so that only WaitForStop sees them.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
   sigaddset(&stop_signals, SIGINT);
@@ -41,20 +58,24 @@ absl::Status Serve(const Options& options) {
   ASSIGN_OR_RETURN(const Lighthouse lighthouse, Lighthouse::Start(options));
   LogInfo("listening on ", lighthouse.address().ToString());
   if (!lighthouse.url().empty()) LogInfo("the dashboard is at ", lighthouse.url());
-  int received = 0;
-  sigwait(&stop_signals, &received);
-  LogInfo("stopping; running quorums train on");
+  if (net::Token::FromEnvironment().value_or(net::Token()).is_short()) {
+    LogWarning(kTokenVariable, " is short, and whoever can reach this lighthouse can test guesses ",
+               "at it offline; make one with `openssl rand -hex 32`");
+  }
+  WaitForStop(stop_signals, until_stdin_closes ? STDIN_FILENO : -1);
+  LogInfo("stopping; replicas that are training go on");
   return absl::OkStatus();
 }
 
 int Main(int argc, char** argv) {
   Options options;
-  CLI::App app("Forms quorums for Stayline jobs.", "stayline-lighthouse");
-  app.footer("If STAYLINE_TOKEN is set, all callers must have the same.");
-  app.set_version_flag("--version", STAYLINE_VERSION);
+  CLI::App app("Keeps track of which replicas of each Stayline job are alive.",
+               "stayline-lighthouse");
+  app.footer("If STAYLINE_TOKEN is set, all callers must have the same, and gRPC is encrypted.");
+  app.set_version_flag("--version", "stayline-lighthouse " STAYLINE_VERSION);
   app.add_option("--bind", options.bind, "The host:port to listen on; port 0 picks a free one")
       ->capture_default_str();
-  AddHttpFlag(app, options.http_bind);
+  AddHttpFlags(app, options.http_bind, options.http_hosts);
   AddSettingsFlags(app, options.settings);
   app.add_option("--all_replicas,--all-replicas", options.settings.all_replicas,
                  "Stop waiting for an earlier lighthouse's replicas once a job has this many")
@@ -65,6 +86,9 @@ int Main(int argc, char** argv) {
   app.add_option("--tls_key,--tls-key", options.tls_key, "Its private key");
   app.add_option("--tls_client_ca,--tls-client-ca", options.tls_client_ca,
                  "Admit only gRPC callers with a certificate that this one has signed");
+  bool until_stdin_closes = false;
+  app.add_flag("--until_stdin_closes,--until-stdin-closes", until_stdin_closes,
+               "Stop when the pipe on standard input closes, as it does when its owner ends");
   bool serve_torchft = false;
   CLI::Option* torchft_flag =
       app.add_flag("--torchft", serve_torchft, "Serve torchft's replicas too");
@@ -78,7 +102,7 @@ int Main(int argc, char** argv) {
                                                               : torchft::kDefaultHeartbeatTimeout;
   }
 
-  const absl::Status status = Serve(options);
+  const absl::Status status = Serve(options, until_stdin_closes);
   if (!status.ok()) std::cerr << "stayline-lighthouse: " << status.message() << "\n";
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -15,9 +15,10 @@ stayline_layer(base
 
 stayline_layer(net
   SOURCES net/address.cc net/call.cc net/contact.cc net/credentials.cc net/forks.cc net/handshake.cc
-          net/interface.cc net/listener.cc net/socket.cc net/waiter.cc
+          net/interface.cc net/listener.cc net/socket.cc net/tls_session.cc net/token_certificates.cc
+          net/waiter.cc
   USES stayline_base
-  PRIVATE stayline_handle_proto OpenSSL::Crypto)
+  PRIVATE stayline_handle_proto OpenSSL::Crypto OpenSSL::SSL)
 
 stayline_layer(device
   SOURCES device/bounce_buffer.cc device/buffer.cc device/checksum.cc device/copy.cc
@@ -47,11 +48,14 @@ stayline_layer(group
   USES stayline_device)
 
 stayline_layer(host
-  SOURCES backends/host/algorithms.cc backends/host/connector.cc
-          backends/host/copies.cc backends/host/exchanges.cc backends/host/host_communicator.cc
-          backends/host/lane.cc backends/host/memory_channel.cc backends/host/mesh.cc
-          backends/host/p2p_engine.cc backends/host/peer_messages.cc backends/host/pinned_stagers.cc
-          backends/host/reductions.cc backends/host/socket_channel.cc
+  SOURCES backends/host/algorithms.cc backends/host/butterfly.cc backends/host/butterfly_plan.cc
+          backends/host/connector.cc backends/host/context.cc backends/host/copies.cc
+          backends/host/exchanges.cc backends/host/host_communicator.cc backends/host/link.cc
+          backends/host/link_pool.cc backends/host/link_setup.cc backends/host/links.cc
+          backends/host/memory_channel.cc backends/host/mesh.cc backends/host/p2p_engine.cc
+          backends/host/peer_messages.cc backends/host/pinned_stagers.cc backends/host/reductions.cc
+          backends/host/socket_channel.cc backends/host/through_root.cc backends/host/topology.cc
+          backends/host/tree.cc
   USES stayline_group stayline_net)
 
 stayline_layer(nccl
@@ -68,27 +72,29 @@ else()
 endif()
 
 stayline_layer(events
-  SOURCES events/event.cc events/event_log.cc events/status_page.cc
+  SOURCES events/event.cc events/event_log.cc events/log_relay.cc events/status_page.cc
   USES stayline_base
   PRIVATE nlohmann_json::nlohmann_json)
 
 stayline_layer(protocol
   SOURCES protocol/audit.cc protocol/bad_samples.cc protocol/checks.cc protocol/ending.cc
-          protocol/joining.cc protocol/member_rules.cc protocol/membership.cc
+          protocol/failover.cc protocol/joining.cc protocol/member_rules.cc protocol/membership.cc
           protocol/replica_machine.cc protocol/reports.cc protocol/restoring.cc
           protocol/save_schedule.cc protocol/saving.cc protocol/speed.cc protocol/timing.cc
           protocol/vote.cc protocol/voting.cc protocol/work_assignment.cc protocol/writing.cc
   USES stayline_events)
 # The simulator's mutants link their own copies of these.
-set_source_files_properties(protocol/ending.cc protocol/member_rules.cc protocol/reports.cc
-  protocol/restoring.cc protocol/saving.cc protocol/vote.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(protocol/ending.cc protocol/failover.cc protocol/member_rules.cc
+  protocol/reports.cc protocol/restoring.cc protocol/saving.cc protocol/vote.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 stayline_layer(codec
-  SOURCES codec/lighthouse.cc codec/operator.cc codec/shards.cc
+  SOURCES codec/lighthouse.cc codec/offers.cc codec/operator.cc codec/shards.cc
   USES stayline_protocol stayline_lighthouse_proto stayline_shards_proto)
 
 stayline_layer(client
-  SOURCES client/channel.cc client/endpoint.cc client/grpc_link.cc client/requests.cc
+  SOURCES client/channel.cc client/endpoint.cc client/endpoints.cc client/failover_link.cc
+          client/grpc_link.cc client/requests.cc
   USES stayline_codec stayline_net)
 
 stayline_layer(shards
@@ -113,14 +119,15 @@ stayline_layer(manager
   SOURCES manager/auditor.cc manager/checkpoint_store.cc manager/compute_timer.cc
           manager/contributions.cc manager/create.cc manager/executor.cc
           manager/gpu_link.cc manager/gpu_watch.cc manager/gradient_check.cc
-          manager/heal_watchdog.cc manager/link_watch.cc manager/liveness.cc
+          manager/heal_watchdog.cc manager/in_process_lighthouse.cc manager/link_watch.cc manager/liveness.cc
           manager/machine_driver.cc manager/managed_process_group.cc manager/manager_impl.cc
           manager/open_step.cc manager/program_state.cc manager/quorum_session.cc
           manager/regrouping.cc manager/reporter.cc manager/run_once.cc manager/settings.cc
           manager/shard_driver.cc manager/snapshot_reading.cc manager/snapshotter.cc
-          manager/step_keeper.cc
+          manager/standalone.cc manager/step_keeper.cc
           manager/stop_signals.cc manager/watchdog.cc
-  USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host)
+  USES stayline_checkpoint stayline_client stayline_shards stayline_events stayline_host
+       stayline_quorum)
 
 stayline_layer(sampler
   SOURCES sampler/division.cc sampler/permutation.cc sampler/position.cc sampler/sample_assigner.cc

@@ -25,14 +25,14 @@ function(stayline_suite name)
 endfunction()
 
 stayline_suite(unit
-  SOURCES admission_test.cc bad_samples_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc
-          handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc lateness_test.cc
-          launch_order_test.cc launcher_test.cc machine_test.cc making_up_test.cc
+  SOURCES admission_test.cc bad_samples_test.cc caller_queue_test.cc checkpoint_test.cc damage_test.cc embedding_test.cc
+          failover_test.cc handover_test.cc heal_test.cc keeping_test.cc last_holder_test.cc lateness_test.cc
+          launch_order_test.cc launcher_test.cc launcher_output_test.cc launcher_table_test.cc machine_test.cc making_up_test.cc
           manager_test.cc member_rules_test.cc mesh_test.cc
-          net_test.cc reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc
+          net_test.cc offers_test.cc reduce_test.cc safeguards_test.cc sampler_test.cc scarcity_test.cc
           selection_test.cc shards_test.cc snapshot_store_test.cc snapshots_test.cc speed_test.cc
-          stacks_test.cc stories_test.cc
-  USES hwy::hwy)
+          stacks_test.cc stories_test.cc topology_test.cc
+  USES hwy::hwy stayline_server)
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
 
@@ -40,8 +40,8 @@ add_subdirectory(fuzz)
 add_subdirectory(simulation)
 
 stayline_suite(conformance
-  SOURCES extras_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc operations_test.cc
-          quantized_test.cc team.cc)
+  SOURCES extras_test.cc large_groups_test.cc lifecycle_test.cc messages_test.cc mistakes_test.cc
+          operations_test.cc quantized_test.cc team.cc)
 
 stayline_suite(baby SOURCES child_test.cc memory_test.cc USES stayline_baby_channel)
 
@@ -57,7 +57,7 @@ target_link_libraries(recovery_worker PRIVATE stayline::stayline stayline_heal)
 
 stayline_suite(recovery
   SOURCES cli_test.cc elastic_service_test.cc endings_test.cc fashion_mnist_test.cc
-          operator_test.cc recovery_test.cc shards_test.cc
+          operator_test.cc recovery_test.cc scale_test.cc shards_test.cc standby_test.cc
   USES fashion_mnist_training nlohmann_json::nlohmann_json)
 add_dependencies(recovery_tests
   elastic_service fashion_mnist recovery_worker stayline-cli stayline-lighthouse)
@@ -82,8 +82,8 @@ find_library(NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${NCCL_INCLUDE_DIR}/../l
 find_library(CUDA_DRIVER_STUB cuda PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEFAULT_PATH REQUIRED)
 
 stayline_suite(nccl
-  SOURCES balance_test.cc devices_test.cc faults_test.cc heal_test.cc launching_test.cc
-          loading_test.cc ../double/rules_test.cc
+  SOURCES balance_test.cc devices_test.cc doctor_test.cc faults_test.cc heal_test.cc
+          launching_test.cc loading_test.cc ../double/rules_test.cc
   USES nccl_double
   LIBRARY_PATH ${double_folder})
 set_source_files_properties(nccl/loading_test.cc

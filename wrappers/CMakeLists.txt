@@ -13,10 +13,10 @@ target_link_libraries(stayline-baby PRIVATE stayline_baby_channel stayline_backe
 target_link_options(stayline-baby PRIVATE LINKER:--as-needed)
 
 stayline_layer(wrappers
-  SOURCES baby/arena.cc baby/baby_communicator.cc baby/child_process.cc baby/child_spawner.cc
-          baby/packer.cc baby/process_group_baby.cc error_swallowing_process_group.cc
-          fault_injecting_process_group.cc linger.cc metrics.cc process_group_dummy.cc
-          process_group_wrapper.cc rebuilder.cc
+  SOURCES baby/arena.cc baby/baby_communicator.cc baby/child_process.cc baby/child_sockets.cc
+          baby/child_spawner.cc baby/packer.cc baby/process_group_baby.cc
+          error_swallowing_process_group.cc fault_injecting_process_group.cc linger.cc metrics.cc
+          process_group_dummy.cc process_group_wrapper.cc rebuilder.cc
   USES stayline_baby_channel stayline_backends)
 add_dependencies(stayline_wrappers stayline-baby)
 file(RELATIVE_PATH installed_baby ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR}/stayline-baby)

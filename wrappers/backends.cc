@@ -9,7 +9,7 @@
 
 namespace stayline {
 
-absl::StatusOr<host::Connector> OpenConnector(const BackendOptions& options, DeviceClaim& claim) {
+absl::StatusOr<net::Listener> OpenListener(const BackendOptions& options, DeviceClaim& claim) {
   if (options.kind > BackendKind::kNccl) return Error(kUnsupported, "unknown backend");
   if (options.abort_timeout <= absl::ZeroDuration()) {
     return Error(kBadArgument, "abort_timeout must be positive");
@@ -19,15 +19,15 @@ absl::StatusOr<host::Connector> OpenConnector(const BackendOptions& options, Dev
     RETURN_IF_ERROR(nccl::Library::Load().status());
   }
   RETURN_IF_ERROR(claim.Name(options.device_ids));
-  return host::Connector::Open(options.network, options.kind, LastLaneOf(options.kind));
+  return net::Listener::Open(options.network, options.kind);
 }
 
-host::Lane LastLaneOf(BackendKind kind) {
-  return kind == BackendKind::kNccl ? host::kSignalLane : host::kMessageLane;
-}
-
-absl::StatusOr<std::unique_ptr<Communicator>> Backend::Open(host::Connections connections,
-                                                            Gpu* gpu) {
+absl::StatusOr<std::unique_ptr<Communicator>> Backend::Open(host::Configuration configuration,
+                                                            Gpu* gpu,
+                                                            const host::SocketObserver& on_lent) {
+  const host::Lane last = kind_ == BackendKind::kNccl ? host::kSignalLane : host::kMessageLane;
+  ASSIGN_OR_RETURN(host::Connections connections,
+                   host::Connections::Join(*pool_, std::move(configuration), last, on_lent));
   if (kind_ == BackendKind::kHost) return host::HostCommunicator::Open(std::move(connections));
   return nccl::OpenCommunicator(std::move(connections), gpu, staged_, predecessors_);
 }

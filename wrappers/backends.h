@@ -4,6 +4,7 @@
 #define STAYLINE_WRAPPERS_BACKENDS_H_
 
 #include <memory>
+#include <utility>
 
 #include "absl/status/statusor.h"
 
@@ -16,23 +17,26 @@
 namespace stayline {
 
 // Checks `options`, has `claim` take the GPU that they name, and opens the group's listener.
-absl::StatusOr<host::Connector> OpenConnector(const BackendOptions& options, DeviceClaim& claim);
-
-host::Lane LastLaneOf(BackendKind kind);
+absl::StatusOr<net::Listener> OpenListener(const BackendOptions& options, DeviceClaim& claim);
 
 // Opens one communicator of a group after another, and outlives them.
 class Backend {
  public:
   // `staged` is for a Baby group's child, whose buffers may come by stager.
-  Backend(const BackendOptions& options, bool staged)
-      : kind_(options.kind), staged_(staged), predecessors_(options.abort_timeout) {}
+  Backend(const BackendOptions& options, std::unique_ptr<host::LinkPool> pool, bool staged)
+      : kind_(options.kind),
+        staged_(staged),
+        pool_(std::move(pool)),
+        predecessors_(options.abort_timeout) {}
 
   // `gpu` is the group's, if it has taken one.
-  absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Connections connections, Gpu* gpu);
+  absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Configuration configuration, Gpu* gpu,
+                                                     const host::SocketObserver& on_lent);
 
  private:
   const BackendKind kind_;
   const bool staged_;
+  const std::unique_ptr<host::LinkPool> pool_;
   nccl::Predecessors predecessors_;
 };
 

@@ -13,33 +13,39 @@
 #include <stop_token>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "backends/host/connector.h"
+#include "base/mutex.h"
 #include "net/socket.h"
 
 namespace stayline {
 
-// For one thread at a time.
+// For one thread at a time, except for Add.
 class Linger {
  public:
-  // Shares the TCP sockets of the message lane. If the communicator fails before BeginClosing, they
-  // are shut down at once, and nothing is waited for.
-  static absl::StatusOr<std::unique_ptr<Linger>> Open(const host::Connections& connections);
+  // If the communicator has `failed` before BeginClosing, the sockets are shut down at once, and
+  // nothing is waited for.
+  explicit Linger(const std::stop_token& failed);
 
-  Linger(std::vector<net::Socket> sockets, std::stop_token failed);
+  // For each socket of the message lane.
+  void Add(std::shared_ptr<const net::Socket> socket);
 
   // The abort that comes next is that of an orderly close.
-  void BeginClosing();
+  void BeginClosing() { on_failure_.reset(); }
 
   // For when the communicator is gone. Discards what comes until each peer's machine has all that
   // was sent, or the peer has closed too. Past `deadline` the kernel is left to try by itself.
   void AwaitDelivery(absl::Time deadline, const std::stop_token& cancel);
 
  private:
-  std::vector<net::Socket> sockets_;
-  const std::stop_token failed_;
+  using Sockets = std::vector<std::shared_ptr<const net::Socket>>;
+
+  // No more are added afterwards.
+  Sockets TakeSockets();
+
+  Mutex mutex_;
+  Sockets sockets_ ABSL_GUARDED_BY(mutex_);
+  bool taken_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<std::stop_callback<std::function<void()>>> on_failure_;
 };
 

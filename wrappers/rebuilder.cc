@@ -9,12 +9,13 @@
 
 namespace stayline {
 
-Rebuilder::Rebuilder(host::Connector connector, std::shared_ptr<DeviceClaim> claim, Opener open,
-                     absl::Duration linger_timeout)
-    : connector_(std::move(connector)),
+Rebuilder::Rebuilder(std::string handle, const BackendOptions& options,
+                     std::shared_ptr<DeviceClaim> claim, Opener open)
+    : handle_(std::move(handle)),
+      backend_(options.kind),
       claim_(std::move(claim)),
       open_(std::move(open)),
-      linger_timeout_(linger_timeout) {}
+      linger_timeout_(options.abort_timeout) {}
 
 // Callbacks of pending operations may still call the group, so end them while it is whole.
 Rebuilder::~Rebuilder() { Close(std::stop_source(), "the group was closed", linger_timeout_); }
@@ -27,13 +28,13 @@ absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
 
   ConfigureOptions cancellable = options;
   cancellable.cancel = cancel.get_token();
-  absl::StatusOr<std::unique_ptr<Communicator>> made = connector_.Connect(
-      cancellable,
-      [this](host::Connections connections) -> absl::StatusOr<std::unique_ptr<Communicator>> {
-        ASSIGN_OR_RETURN(std::unique_ptr<Linger> linger, Linger::Open(connections));
-        ASSIGN_OR_RETURN(std::unique_ptr<Communicator> opened, open_(std::move(connections)));
-        linger_ = std::move(linger);
-        return opened;
+  absl::StatusOr<std::unique_ptr<Communicator>> made =
+      host::Connect(cancellable, handle_, [this](host::Configuration configuration) {
+        linger_ = std::make_shared<Linger>(configuration.comm_state->failed());
+        return open_(std::move(configuration),
+                     [linger = linger_](host::Lane lane, const auto& socket) {
+                       if (lane == host::kMessageLane) linger->Add(socket);
+                     });
       });
 
   const MutexLock lock(mutex_);
@@ -49,7 +50,7 @@ absl::Status Rebuilder::Configure(const ConfigureOptions& options) {
 }
 
 std::optional<int> Rebuilder::nccl_gpu() const {
-  const Gpu* gpu = connector_.backend() == BackendKind::kNccl ? claim_->gpu() : nullptr;
+  const Gpu* gpu = backend_ == BackendKind::kNccl ? claim_->gpu() : nullptr;
   return gpu != nullptr ? std::optional(gpu->index()) : std::nullopt;
 }
 
@@ -100,7 +101,7 @@ int Rebuilder::size() const {
 
 void Rebuilder::Close(const std::stop_source& cancel, const std::string& reason,
                       absl::Duration timeout) {
-  const std::unique_ptr<Linger> linger = std::move(linger_);
+  const std::shared_ptr<Linger> linger = std::move(linger_);
   if (linger != nullptr) linger->BeginClosing();
   Retire(cancel, reason);
   if (linger != nullptr) linger->AwaitDelivery(SteadyNow() + timeout, cancel.get_token());

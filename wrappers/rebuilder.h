@@ -21,15 +21,16 @@ namespace stayline {
 // A group that is one communicator after another: all that Wrapper and Baby have in common.
 class Rebuilder final : public ProcessGroup {
  public:
-  using Opener = std::function<absl::StatusOr<std::unique_ptr<Communicator>>(host::Connections)>;
+  using Opener = std::function<absl::StatusOr<std::unique_ptr<Communicator>>(
+      host::Configuration, const host::SocketObserver&)>;
 
   // When a communicator that has not failed is closed or replaced, its last messages get
-  // `linger_timeout` to reach their receivers.
-  Rebuilder(host::Connector connector, std::shared_ptr<DeviceClaim> claim, Opener open,
-            absl::Duration linger_timeout);
+  // the `abort_timeout` to reach their receivers.
+  Rebuilder(std::string handle, const BackendOptions& options, std::shared_ptr<DeviceClaim> claim,
+            Opener open);
   ~Rebuilder() override;
 
-  std::string handle() const override { return connector_.handle(); }
+  std::string handle() const override { return handle_; }
   absl::Status Configure(const ConfigureOptions& options) override;
   absl::Status UseGpu(int index) override { return claim_->Take(index).status(); }
   std::optional<int> nccl_gpu() const override;
@@ -47,12 +48,13 @@ class Rebuilder final : public ProcessGroup {
   // Retires it, and then waits up to `timeout` for its last messages, unless `cancel` is stopped.
   void Close(const std::stop_source& cancel, const std::string& reason, absl::Duration timeout);
 
-  host::Connector connector_;
+  const std::string handle_;
+  const BackendKind backend_;
   const std::shared_ptr<DeviceClaim> claim_;
   const Opener open_;
   const absl::Duration linger_timeout_;
   Mutex configuring_ ABSL_ACQUIRED_BEFORE(mutex_);
-  std::unique_ptr<Linger> linger_;  // For Configure, under `configuring_`, and for the destructor.
+  std::shared_ptr<Linger> linger_;  // For Configure, under `configuring_`, and for the destructor.
 
   mutable Mutex mutex_;
   CondVar idle_;

@@ -14,7 +14,7 @@
 
 namespace stayline::bench {
 
-Call GlooSum(const World& world) {
+Call GlooSum(const World& world, const std::string& address) {
   const auto folder =
       std::filesystem::temp_directory_path() / ("gloo-" + world.Exchange(RandomHex(8))[0]);
   std::filesystem::create_directory(folder);
@@ -23,7 +23,7 @@ Call GlooSum(const World& world) {
   // spins on, which costs 4 ms a call. Starting it as a batch thread spares Gloo that.
   const sched_param priority = {};
   sched_setscheduler(0, SCHED_BATCH, &priority);
-  auto device = gloo::transport::tcp::CreateDevice("127.0.0.1");
+  auto device = gloo::transport::tcp::CreateDevice(address.c_str());
   sched_setscheduler(0, SCHED_OTHER, &priority);
   const auto context = std::make_shared<gloo::rendezvous::Context>(world.rank(), world.size());
   context->connectFullMesh(store, device);

@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <array>
+
+#include "openssl/evp.h"
 
 #include "benchmarks/collectives/subjects.h"
 #include "net/socket.h"
@@ -32,6 +35,23 @@ Call BareTcp(const World& world) {
       if (received < sent) {
         received += Check(socket->TryReceive(bytes.subspan(received, sent - received)));
       }
+    }
+  };
+}
+
+Call BareCipher() {
+  const std::shared_ptr<EVP_CIPHER_CTX> cipher(EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free);
+  const std::array<uint8_t, 16> key = {};
+  EVP_EncryptInit_ex(cipher.get(), EVP_aes_128_gcm(), nullptr, key.data(), nullptr);
+  return [cipher, key](std::span<float> data, auto) {
+    std::array<uint8_t, 16 << 10> record;
+    for (Bytes rest = std::as_bytes(data); !rest.empty();) {
+      int size = static_cast<int>(std::min(rest.size(), record.size()));
+      EVP_EncryptInit_ex(cipher.get(), nullptr, nullptr, nullptr, key.data());
+      EVP_EncryptUpdate(cipher.get(), record.data(), &size,
+                        reinterpret_cast<const uint8_t*>(rest.data()), size);
+      rest = rest.subspan(size);
+      EVP_EncryptFinal_ex(cipher.get(), record.data(), &size);
     }
   };
 }

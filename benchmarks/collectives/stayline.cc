@@ -12,8 +12,11 @@ Buffer OwnPart(const ProcessGroup& group, std::span<float> whole) {
 }  // namespace
 
 std::shared_ptr<ProcessGroup> OpenGroup(const World& world, Transport transport) {
-  std::shared_ptr<ProcessGroup> group =
-      Check(ProcessGroupWrapper::Create({.network = {.transport = transport, .interface = "lo"}}));
+  return OpenGroup(world, {.transport = transport, .interface = "lo", .encrypt = false});
+}
+
+std::shared_ptr<ProcessGroup> OpenGroup(const World& world, const NetworkOptions& network) {
+  std::shared_ptr<ProcessGroup> group = Check(ProcessGroupWrapper::Create({.network = network}));
   Check(group->Configure({.id = "benchmark", .handles = world.Exchange(group->handle())}));
   return group;
 }
@@ -28,6 +31,12 @@ std::shared_ptr<ProcessGroupBaby> OpenBaby(const World& world, const BabyOptions
 Call StaylineSum(std::shared_ptr<ProcessGroup> group) {
   return [group = std::move(group)](std::span<float> data, auto) {
     Check(group->AllReduce(Buffer::Of(data)));
+  };
+}
+
+Call StaylineBroadcast(std::shared_ptr<ProcessGroup> group) {
+  return [group = std::move(group)](std::span<float> data, auto) {
+    Check(group->Broadcast(Buffer::Of(data), Rank(0)));
   };
 }
 

@@ -42,7 +42,7 @@ using Call = std::function<void(std::span<float> data, std::span<float> spare)>;
 
 // Sums of float32, in place.
 Call StaylineSum(std::shared_ptr<ProcessGroup> group);
-Call GlooSum(const World& world);
+Call GlooSum(const World& world, const std::string& address = "127.0.0.1");
 Call MpiSum();
 
 // Stayline's other work. The larger side of each has the size of `data`.
@@ -50,12 +50,17 @@ Call StaylineSumOfBFloat16(std::shared_ptr<ProcessGroup> group);
 Call StaylineSumOutOfPlace(std::shared_ptr<ProcessGroup> group);
 Call StaylineReduceScatter(std::shared_ptr<ProcessGroup> group, bool in_place);
 Call StaylineAllGather(std::shared_ptr<ProcessGroup> group, bool in_place);
+// All of the data from rank 0 to the others.
+Call StaylineBroadcast(std::shared_ptr<ProcessGroup> group);
 
 // What the machine allows: one copy of the data on each rank, and two ranks swapping it over TCP.
 Call Memcpy();
 Call BareTcp(const World& world);
+// And what OpenSSL does: each rank encrypts the data with TLS's cipher, a record at a time.
+Call BareCipher();
 
 std::shared_ptr<ProcessGroup> OpenGroup(const World& world, Transport transport);
+std::shared_ptr<ProcessGroup> OpenGroup(const World& world, const NetworkOptions& network);
 std::shared_ptr<ProcessGroupBaby> OpenBaby(const World& world, const BabyOptions& options = {});
 
 }  // namespace stayline::bench

@@ -3,7 +3,6 @@
 #include "benchmarks/collectives/table.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -14,9 +13,6 @@
 namespace stayline::bench {
 namespace {
 
-constexpr std::array kSizes = {size_t{8}, kKiB,     64 * kKiB, 256 * kKiB,
-                               kMiB,      4 * kMiB, 25 * kMiB, 256 * kMiB};
-constexpr int kTableRounds = 31;
 constexpr double kBatchMicroseconds = 10'000;
 
 std::vector<Samples> Measure(const World& world, const Table& table, size_t bytes) {
@@ -50,7 +46,7 @@ std::vector<Samples> Measure(const World& world, const Table& table, size_t byte
   }
 
   std::vector<Samples> samples(table.subjects.size());
-  for (int round = 0; round < kTableRounds; ++round) {
+  for (int round = 0; round < table.rounds; ++round) {
     for (size_t i = 0; i < samples.size(); ++i) {
       samples[i].push_back(time(table.subjects[i].call, calls[i]));
     }
@@ -63,9 +59,10 @@ std::string SizeText(size_t bytes) {
   return bytes >= kKiB ? absl::StrCat(bytes / kKiB, " KiB") : absl::StrCat(bytes, " B");
 }
 
-void PrintRow(const std::string& label, const std::function<std::string(size_t column)>& cell) {
+void PrintRow(const Table& table, const std::string& label,
+              const std::function<std::string(size_t column)>& cell) {
   std::cout << "| " << label << " |";
-  for (size_t column = 0; column < kSizes.size(); ++column) {
+  for (size_t column = 0; column < table.sizes.size(); ++column) {
     std::cout << " " << cell(column) << " |";
   }
   std::cout << "\n";
@@ -75,20 +72,20 @@ void PrintRow(const std::string& label, const std::function<std::string(size_t c
 
 void PrintTimes(const World& world, const Table& table) {
   std::vector<std::vector<Samples>> columns;
-  for (const size_t bytes : kSizes) columns.push_back(Measure(world, table, bytes));
+  for (const size_t bytes : table.sizes) columns.push_back(Measure(world, table, bytes));
   if (world.rank() != 0) return;
 
   std::cout << "\n### " << table.title << "\n\n";
-  PrintRow("", [](size_t column) { return SizeText(kSizes[column]); });
-  PrintRow("---", [](size_t) { return "---:"; });
+  PrintRow(table, "", [&](size_t column) { return SizeText(table.sizes[column]); });
+  PrintRow(table, "---", [](size_t) { return "---:"; });
   for (size_t row = 0; row < table.subjects.size(); ++row) {
-    PrintRow(table.subjects[row].label,
+    PrintRow(table, table.subjects[row].label,
              [&](size_t column) { return TimeText(Median(columns[column][row])); });
   }
   for (const Table::Ratio& ratio : table.ratios) {
     const std::string label =
         table.subjects[ratio.over].label + " / " + table.subjects[ratio.under].label;
-    PrintRow(label, [&](size_t column) {
+    PrintRow(table, label, [&](size_t column) {
       const std::vector<Samples>& times = columns[column];
       return absl::StrFormat("%.2f", MedianRatio(times[ratio.over], times[ratio.under]));
     });

@@ -33,6 +33,9 @@ struct Table {
   std::vector<Ratio> ratios;
   // The group whose allocator all subjects' memory comes from, if any.
   std::shared_ptr<ProcessGroupBaby> allocator = {};
+  std::vector<size_t> sizes = {8,    kKiB,     64 * kKiB, 256 * kKiB,
+                               kMiB, 4 * kMiB, 25 * kMiB, 256 * kMiB};
+  int rounds = 31;
 };
 
 void PrintTimes(const World& world, const Table& table);

@@ -1,4 +1,4 @@
-"""Goodput under one schedule of kills, on each system. docs/performance.md gives the method."""
+"""Goodput under one schedule of kills, on each system. See docs/concepts/performance.md."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""What a replica that hangs or crawls costs the others. docs/performance.md gives the method."""
+"""What a replica that hangs or crawls costs the others. See docs/concepts/performance.md."""
 
 import argparse
 import itertools

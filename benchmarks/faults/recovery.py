@@ -1,4 +1,4 @@
-"""What a step, a death, a lost host and a join cost. docs/performance.md gives the method."""
+"""What a step, a death, a lost host and a join cost. See docs/concepts/performance.md."""
 
 import argparse
 import json

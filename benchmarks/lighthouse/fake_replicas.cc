@@ -16,12 +16,6 @@ constexpr int kMostUnwelcomed = 64;
 constexpr size_t kLargerOnlyOffers = 1500;
 constexpr absl::Duration kBeatScan = absl::Milliseconds(25);
 
-std::optional<protocol::Downward> Parse(grpc::ByteBuffer& bytes) {
-  wire::Downward message;
-  if (!grpc::SerializationTraits<wire::Downward>::Deserialize(&bytes, &message).ok()) return {};
-  return codec::Decode(message);
-}
-
 }  // namespace
 
 FakeReplicas::Session::Session(FakeReplicas& fakes, protocol::Hello identity)
@@ -37,7 +31,6 @@ FakeReplicas::Session::Session(FakeReplicas& fakes, protocol::Hello identity)
         writing_ = !ok;
         Pump();
       }) {
-  client::Authorize(context_, fakes.lighthouse_);
   stream_ = stub_.PrepareCall(&context_, "/stayline.wire.Lighthouse/Session", &fakes.queue_);
   stream_->StartCall(&on_opened_);
   Send(hello);
@@ -49,28 +42,45 @@ void FakeReplicas::Session::Send(const protocol::Upward& message) {
   Pump();
 }
 
-protocol::Offer FakeReplicas::Session::ParseOffer() {
-  return std::get<protocol::Offer>(Parse(offer_).value());
+void FakeReplicas::Session::Close() {
+  closed_ = true;
+  beat_at_ = absl::InfiniteFuture();
+  context_.TryCancel();
+  if (presence != nullptr) presence->Close();
 }
 
 void FakeReplicas::Session::OnRead(bool ok) {
   if (!ok) {
-    ++fakes_.evicted_;
+    if (!closed_) ++fakes_.evicted_;
     return;
   }
-  if (received_.Length() > kLargerOnlyOffers) {
+  const size_t bytes = received_.Length();
+  const bool checks = hello.incarnation == 0;
+  wire::Downward message;
+  if (bytes > kLargerOnlyOffers && !checks) {
+    message.mutable_offer();
+  } else {
+    (void)grpc::SerializationTraits<wire::Downward>::Deserialize(&received_, &message);
+  }
+  received_.Clear();
+  if (message.has_offer()) {
     ++offers;
     offered_at = SteadyNow();
-    offer_bytes = received_.Length();
-    // One member of each job keeps it, to check.
-    if (hello.incarnation == 0) offer_.Swap(&received_);
-    received_.Clear();
-  } else if (const std::optional<protocol::Downward> message = Parse(received_)) {
-    if (const auto* welcome = std::get_if<protocol::Welcome>(&*message)) {
-      --fakes_.unwelcomed_;
-      interval_ = welcome->heartbeat_interval;
-      if (!hello.rendezvous.has_value()) beat_at_ = SteadyNow() + interval_;
+    offer_bytes = bytes;
+    if (checks) offer = std::get<protocol::Offer>(decoder_.Decode(message).value().value());
+  } else if (message.has_welcome()) {
+    --fakes_.unwelcomed_;
+    interval_ = absl::Milliseconds(message.welcome().heartbeat_interval_ms());
+    beat_ = hello.standing;
+    if (hello.presence) {
+      interval_ *= 2;
+      beat_ = protocol::Presence{};
     }
+    if (!hello.rendezvous.has_value()) beat_at_ = SteadyNow() + interval_;
+  } else if (message.has_presence_reply()) {
+    beat_ = protocol::Presence{message.presence_reply().lighthouse()};
+  } else if (message.has_revoked() || message.has_change_wanted()) {
+    told_of_change = true;
   }
   stream_->Read(&received_, &on_read_);
 }
@@ -110,7 +120,7 @@ void FakeReplicas::RunUntil(const std::function<bool()>& done) {
     for (Session& session : sessions_) {
       if (now < session.beat_at_) continue;
       session.beat_at_ = std::max(session.beat_at_ + session.interval_, now);
-      if (!session.writing_) session.Send(session.hello.standing);
+      if (!session.writing_) session.Send(session.beat_);
     }
     beats_at_ = SteadyNow() + kBeatScan;
   }

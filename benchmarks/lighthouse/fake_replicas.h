@@ -11,6 +11,7 @@
 #include "grpcpp/generic/generic_stub.h"
 
 #include "client/endpoint.h"
+#include "codec/offers.h"
 #include "protocol/messages.h"
 
 namespace stayline::bench {
@@ -22,13 +23,18 @@ class FakeReplicas {
    public:
     Session(FakeReplicas& fakes, protocol::Hello identity);
     void Send(const protocol::Upward& message);
-    // Offers are not parsed as they come: real replicas do that each on a machine of its own.
-    protocol::Offer ParseOffer();
+    // As when its process is killed.
+    void Close();
 
     const protocol::Hello hello;
     int offers = 0;
     absl::Time offered_at;
     size_t offer_bytes = 0;
+    bool told_of_change = false;
+    Session* presence = nullptr;  // The same replica's, if it has one.
+    // The latest, for incarnation 0 only: real replicas each rebuild theirs on a machine of its
+    // own.
+    protocol::Offer offer;
 
    private:
     friend class FakeReplicas;
@@ -40,10 +46,12 @@ class FakeReplicas {
     grpc::ClientContext context_;
     std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
     grpc::ByteBuffer received_;
-    grpc::ByteBuffer offer_;
+    codec::StreamDecoder decoder_;
     std::list<grpc::ByteBuffer> outbox_;
     bool writing_ = true;
+    bool closed_ = false;
     absl::Duration interval_;
+    protocol::Upward beat_;
     absl::Time beat_at_ = absl::InfiniteFuture();
     std::function<void(bool)> on_opened_;
     std::function<void(bool)> on_read_;

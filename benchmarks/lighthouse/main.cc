@@ -10,6 +10,7 @@
 #include <fstream>
 #include <iostream>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "CLI/CLI.hpp"
@@ -22,12 +23,14 @@
 #include "client/channel.h"
 #include "codec/lighthouse.h"
 #include "net/listener.h"
+#include "protocol/failover.h"
 #include "stayline/wire/lighthouse.grpc.pb.h"
 
 namespace stayline::bench {
 namespace {
 
-constexpr int kRounds = 7;
+constexpr int kKills = 4;
+constexpr absl::Duration kBetweenRounds = absl::Milliseconds(300);
 constexpr absl::Duration kHold = absl::Seconds(10);
 
 struct Flags {
@@ -37,6 +40,7 @@ struct Flags {
   int replicas = 100;
   int shards = 1;
   bool flood = false;
+  bool presence = false;
 };
 
 using Job = std::vector<FakeReplicas::Session*>;
@@ -61,12 +65,18 @@ void Flood(const client::Endpoint& lighthouse) {
   for (;;) {
     const auto stub = wire::Lighthouse::NewStub(client::Dial(lighthouse));
     grpc::ClientContext call;
-    client::Authorize(call, lighthouse);
     const auto stream = stub->Session(&call);
     stream->Write(codec::Encode(protocol::Hello{.job = "flood", .replica = {"flood"}}));
     protocol::Ready ready = {.version = Version(), .shards = {{}}};
     for (ready.sequence = 1; stream->Write(codec::Encode(ready));) ++ready.sequence;
   }
+}
+
+FakeReplicas::Session& Start(FakeReplicas& fakes, const protocol::Hello& hello, bool presence) {
+  FakeReplicas::Session& session = fakes.Connect(hello);
+  if (presence) session.presence = &fakes.Connect(protocol::PresenceHello(hello));
+  session.Send(protocol::Layout{{{"model", "float32[1000000]"}}});
+  return session;
 }
 
 // All shards but the first of each replica are left waiting for that, as they do while it loads.
@@ -77,38 +87,78 @@ Job Connect(FakeReplicas& fakes, const std::string& name, const Flags& flags) {
                              .replica = {absl::StrCat("replica-", i)},
                              .shard_count = flags.shards,
                              .incarnation = static_cast<uint64_t>(i),
-                             .min_replicas = flags.replicas,
+                             .min_replicas = flags.replicas - 1,
                              .standing = {.version = Version{Step(1000), {1, 1}}}};
-    job.push_back(&fakes.Connect(hello));
-    job.back()->Send(protocol::Layout{{{"model", "float32[1000000]"}}});
+    job.push_back(&Start(fakes, hello, flags.presence));
     hello.rendezvous = "";
     for (hello.shard = 1; hello.shard < flags.shards; ++hello.shard) fakes.Connect(hello);
   }
   return job;
 }
 
-// All give their quorum up at once, as after a failure. Times from the last `ready` to the last
-// offer.
-absl::StatusOr<absl::Duration> Reform(FakeReplicas& fakes, const Job& job,
-                                      const std::string& handle) {
-  const int offers = job[0]->offers + 1;
-  const protocol::Hello& hello = job[0]->hello;
-  const protocol::Ready ready = {
-      .sequence = static_cast<uint64_t>(offers),
+// Handles of the real size, which differ for each incarnation.
+void Ask(FakeReplicas::Session& session, std::string handle, const protocol::Exit& exit = {}) {
+  const protocol::Hello& hello = session.hello;
+  handle.replace(0, 8, absl::StrFormat("%08x", hello.incarnation));
+  session.told_of_change = false;
+  session.Send(protocol::Ready{
+      .sequence = static_cast<uint64_t>(session.offers + 1),
       .version = hello.standing.version,
-      .shards = std::vector<protocol::Handles>(hello.shard_count, {handle, handle, handle})};
-  for (FakeReplicas::Session* session : job) session->Send(ready);
+      .shards = std::vector<protocol::Handles>(hello.shard_count, {handle, handle, handle}),
+      .exit = exit});
+}
+
+// The first `asking` replicas of `job` ask at once, and the rest have done so. Times from then to
+// the last offer.
+absl::StatusOr<absl::Duration> Reform(FakeReplicas& fakes, const Job& job, size_t asking,
+                                      const std::string& handle, const protocol::Exit& exit) {
+  std::vector<int> offers;
+  for (const FakeReplicas::Session* session : job) offers.push_back(session->offers + 1);
+  for (size_t i = 0; i < asking; ++i) Ask(*job[i], handle, exit);
   const absl::Time asked_at = SteadyNow();
   absl::Time last = asked_at;
-  for (const FakeReplicas::Session* session : job) {
-    fakes.RunUntil([&] { return session->offers == offers; });
-    last = std::max(last, session->offered_at);
+  for (size_t i = 0; i < job.size(); ++i) {
+    fakes.RunUntil([&] { return job[i]->offers == offers[i]; });
+    last = std::max(last, job[i]->offered_at);
   }
-  const protocol::Offer offer = job[0]->ParseOffer();
-  if (offer.sequence != ready.sequence || offer.quorum->members.size() != job.size()) {
+  const protocol::Offer& offer = job[0]->offer;
+  if (std::cmp_not_equal(offer.sequence, offers[0]) || offer.quorum->members.size() != job.size()) {
     return Error(kCorrupt, "the offer is not the one that was asked for");
   }
   return last - asked_at;
+}
+
+void AwaitNewsOfChange(FakeReplicas& fakes, const Job& members) {
+  for (const FakeReplicas::Session* session : members) {
+    fakes.RunUntil([session] { return session->told_of_change; });
+  }
+}
+
+// One member is killed, and then comes back as a new process. Adds the times of both quorums.
+absl::Status KillAndRejoin(FakeReplicas& fakes, Job& job, const std::string& handle,
+                           std::vector<absl::Duration>& times) {
+  FakeReplicas::Session& victim = *job[job.size() / 2];
+  std::erase(job, &victim);
+  victim.Close();
+  AwaitNewsOfChange(fakes, job);
+  const protocol::FailureReport failure = {.quorum = job[0]->offer.quorum->id,
+                                           .unreachable = {victim.hello.replica}};
+  ASSIGN_OR_RETURN(times.emplace_back(), Reform(fakes, job, job.size(), handle,
+                                                {.reason = "a peer is lost", .failure = failure}));
+  fakes.RunFor(kBetweenRounds);
+
+  protocol::Hello hello = victim.hello;
+  hello.incarnation += protocol::kMaxReplicas;
+  hello.standing.version = Version();
+  FakeReplicas::Session& joiner = Start(fakes, hello, victim.presence != nullptr);
+  Ask(joiner, handle);
+  fakes.RunFor(kBetweenRounds);
+  AwaitNewsOfChange(fakes, job);
+  job.push_back(&joiner);
+  ASSIGN_OR_RETURN(times.emplace_back(), Reform(fakes, job, job.size() - 1, handle,
+                                                {.settled = job[0]->offer.quorum->id}));
+  fakes.RunFor(kBetweenRounds);
+  return absl::OkStatus();
 }
 
 absl::Status Measure(const Flags& flags) {
@@ -122,23 +172,27 @@ absl::Status Measure(const Flags& flags) {
   fakes.AwaitWelcomes();
   if (flags.flood) std::thread(Flood, lighthouse).detach();
 
-  // The first quorum also waits for the lighthouse's start.
-  RETURN_IF_ERROR(Reform(fakes, jobs[0], real.handle()).status());
+  // The first quorum is not to wait for the lighthouse's start, which takes a heartbeat timeout.
+  const size_t sessions = fakes.size();
   const absl::Duration used_before = ProcessorTime(flags.pid);
   fakes.RunFor(kHold);
   const double load = absl::FDivDuration(ProcessorTime(flags.pid) - used_before, kHold);
-  std::vector<absl::Duration> times(kRounds);
-  for (absl::Duration& time : times) {
-    ASSIGN_OR_RETURN(time, Reform(fakes, jobs[0], real.handle()));
-    fakes.RunFor(absl::Milliseconds(500));
-  }
+  Job& job = jobs[0];
+  ASSIGN_OR_RETURN(const absl::Duration first, Reform(fakes, job, job.size(), real.handle(), {}));
+  const size_t first_bytes = job[0]->offer_bytes;
+  fakes.RunFor(kBetweenRounds);
+  std::vector<absl::Duration> times;
+  for (int i = 0; i < kKills; ++i) RETURN_IF_ERROR(KillAndRejoin(fakes, job, real.handle(), times));
   std::ranges::sort(times);
-  const double kib = (ResidentKib(flags.pid) - kib_before) / static_cast<double>(fakes.size());
-  absl::PrintF("| %d x %d x %d%s | %d | %d | %.0f KiB | %.0f%% | %d KiB | %d ms | %d ms |\n",
-               flags.jobs, flags.replicas, flags.shards, flags.flood ? ", flooded" : "",
-               fakes.size(), fakes.evicted(), kib, load * 100, jobs[0][0]->offer_bytes >> 10,
-               absl::ToInt64Milliseconds(times[kRounds / 2]),
-               absl::ToInt64Milliseconds(times.back()));
+  const double kib = (ResidentKib(flags.pid) - kib_before) / static_cast<double>(sessions);
+  absl::PrintF(
+      "| %d x %d x %d%s%s | %d | %d | %.0f KiB | %.0f%% | %.1f KiB | %d ms | %d B | %d ms | %d ms "
+      "|\n",
+      flags.jobs, flags.replicas, flags.shards, flags.flood ? ", flooded" : "",
+      flags.presence ? ", with presence" : "", sessions, fakes.evicted(), kib, load * 100,
+      static_cast<double>(first_bytes) / 1024, absl::ToInt64Milliseconds(first),
+      job[0]->offer_bytes, absl::ToInt64Milliseconds(times[times.size() / 2]),
+      absl::ToInt64Milliseconds(times.back()));
   return absl::OkStatus();
 }
 
@@ -152,6 +206,7 @@ int Main(int argc, char** argv) {
       ->check(CLI::Range(10, protocol::kMaxReplicas));
   app.add_option("--shards", flags.shards, "In each replica")->check(CLI::PositiveNumber);
   app.add_flag("--flood", flags.flood, "Add a client that sends without pause, and never reads");
+  app.add_flag("--presence", flags.presence, "Add what replicas with a list of lighthouses send");
   CLI11_PARSE(app, argc, argv);
 
   // The two share the machine, so the less time this program takes the better.

@@ -72,14 +72,14 @@ def serve(recorder: Recorder) -> None:
     gc.freeze()
     atexit.register(gc.unfreeze)
 
-    out, err, lifeline, *entries = _fork_on_request(launcher, recorder.installed)
+    out, err, lifeline, has_input, *entries = _fork_on_request(launcher, recorder.installed)
     variables = parse_variables(entries)
     inherited = {name: value for name, value in environment.items() if name not in variables}
     assigned = {os.fsencode(k): os.fsencode(v) for k, v in options["assigned"].items()}
     identity.set_environment(inherited | variables | assigned)
     launcher.replica = os.fsdecode(variables[b"STAYLINE_REPLICA"])
     _renew(modules, generators)
-    identity.take_on(int(out), int(err), int(lifeline))
+    identity.take_on(int(out), int(err), int(lifeline), has_input=has_input == b"1")
     launcher.report("forked", os.getpid())
 
 

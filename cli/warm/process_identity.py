@@ -50,8 +50,11 @@ class Identity:
             address += len(entry)
         os.environb.update(self._since_exec)
 
-    def take_on(self, out: int, err: int, lifeline: int) -> None:
+    def take_on(self, out: int, err: int, lifeline: int, *, has_input: bool) -> None:
         """For a fork that the launcher has adopted. The three are descriptors of the launcher's."""
+        if not has_input:
+            with Path(os.devnull).open() as null:
+                os.dup2(null.fileno(), 0)
         for theirs, mode, ours in (
             (out, os.O_WRONLY, 1),
             (lifeline, os.O_RDONLY, self._lifeline),
@@ -74,8 +77,8 @@ class Identity:
         Path("/proc/self/comm").write_bytes(self._name)
 
     def open_launchers(self, fd: int, mode: int) -> int:
-        """Opens an end of one of the launcher's pipes."""
-        return os.open(f"/proc/{self._launcher}/fd/{fd}", mode)
+        """Opens an end of one of the launcher's pipes or pseudo-terminals."""
+        return os.open(f"/proc/{self._launcher}/fd/{fd}", mode | os.O_NOCTTY)
 
 
 def descriptors() -> set[int]:

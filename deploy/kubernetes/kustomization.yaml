@@ -3,6 +3,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [lighthouse, training]
+# Where you have pushed the images of deploy/Containerfile.
 images:
-  - {name: stayline-lighthouse, newName: registry.example.com/stayline-lighthouse, newTag: 0.1.0}
-  - {name: stayline-trainer, newName: registry.example.com/stayline-trainer, newTag: 0.1.0}
+  - {name: stayline-lighthouse, newName: registry.example.com/stayline-lighthouse, newTag: your-tag}
+  - {name: stayline-trainer, newName: registry.example.com/stayline-trainer, newTag: your-tag}

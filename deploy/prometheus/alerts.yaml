@@ -1,4 +1,5 @@
-# For a scrape job named stayline, which docs/monitoring.md shows.
+# For a scrape job named stayline, which docs/guides/monitoring.md shows. It needs the read-only key that
+# `stayline key` prints, and not the token.
 groups:
   - name: stayline
     rules:

@@ -51,6 +51,7 @@ class Trainer {
  private:
   absl::StatusOr<Report> TakeAllSteps() {
     if (absl::Status status = RegisterState(); !status.ok()) return status;
+    manager_.ExpectSteps(options_.steps);
     for (;;) {
       const absl::StatusOr<StepInfo> step = manager_.StartStep();
       if (!step.ok()) return step.status();

@@ -1,14 +1,17 @@
 // Another site's page cannot act here. The token is in no cookie, so a browser does not add it by
-// itself, and no reply allows another origin to send that header or to read anything.
+// itself, and no reply allows another origin to send that header or to read anything. With no
+// token, HostNames keeps out a page that has made itself the same origin.
 
 #include "lighthouse/dashboard/dashboard.h"
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 
 #include "base/clock.h"
@@ -118,25 +121,54 @@ HttpReply With(HttpReply reply, const char* header, const char* value) {
   return reply;
 }
 
+// Each returns the refusal, if there is one.
+std::optional<HttpReply> CheckWithoutToken(const HttpRequest& request, Route::Kind kind,
+                                           const HostNames& names) {
+  if (kind == kActs) {
+    return Refusal(403, "drain and kill need a token; start the lighthouse with ", kTokenVariable);
+  }
+  if (request.over_tls || names.Has(request.host)) return std::nullopt;
+  return Refusal(403, "another site may own the name '", Printable(request.host, kMaxNameBytes),
+                 "'; if it is this lighthouse's, allow it with --http_host");
+}
+
+std::optional<HttpReply> CheckWithToken(const HttpRequest& request, Route::Kind kind,
+                                        const net::Token& token) {
+  constexpr absl::string_view kScheme = "Bearer ";
+  const absl::string_view header = request.authorization;
+  const absl::string_view given = absl::StartsWithIgnoreCase(header, kScheme)
+                                      ? absl::StripAsciiWhitespace(header.substr(kScheme.size()))
+                                      : "";
+  if (token.HasReadOnlyKey(given)) {
+    if (kind == kReads) return std::nullopt;
+    return Refusal(403, "the key is read-only; use `stayline drain` or `stayline kill`, or the ",
+                   "token over HTTPS or on the lighthouse's own host");
+  }
+  const bool is_private = request.over_tls || request.from_this_host;
+  if (is_private && token.Is(given)) return std::nullopt;
+  return With(Refusal(401, "send the key that `stayline key` prints, as Authorization: Bearer KEY",
+                      is_private ? ", or the lighthouse's token"
+                                 : ". Never send the token over plain HTTP, where others can read "
+                                   "it; if you have, change it"),
+              "WWW-Authenticate", "Bearer");
+}
+
 }  // namespace
 
-HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token) {
-  return [&monitor, token](const HttpRequest& request) {
+HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token,
+                                  const HostNames& names) {
+  return [&monitor, token, names](const HttpRequest& request) {
     const auto* route = std::ranges::find(kRoutes, request.path, &Route::path);
     if (route == kRoutes.end()) return Refusal(404, "there is no such page");
     const char* method = route->kind == kActs ? "POST" : "GET";
     if ((request.method == "HEAD" ? "GET" : request.method) != method) {
       return With(Refusal(405, route->path, " takes ", method), "Allow", method);
     }
-    if (route->kind == kActs && token.empty()) {
-      return Refusal(403, "drain and kill need a token; start the lighthouse with ",
-                     kTokenVariable);
-    }
-    if (route->kind != kOpen && !token.Check(request.authorization).ok()) {
-      return With(Refusal(401, "send the lighthouse's token, as Authorization: Bearer TOKEN"),
-                  "WWW-Authenticate", "Bearer");
-    }
-    return route->answer(monitor, request);
+    if (route->kind == kOpen) return route->answer(monitor, request);
+    const std::optional<HttpReply> refusal = token.empty()
+                                                 ? CheckWithoutToken(request, route->kind, names)
+                                                 : CheckWithToken(request, route->kind, token);
+    return refusal.has_value() ? *refusal : route->answer(monitor, request);
   };
 }
 

@@ -4,14 +4,16 @@
 #ifndef STAYLINE_LIGHTHOUSE_DASHBOARD_DASHBOARD_H_
 #define STAYLINE_LIGHTHOUSE_DASHBOARD_DASHBOARD_H_
 
+#include "lighthouse/dashboard/host_names.h"
 #include "lighthouse/dashboard/http.h"
 #include "lighthouse/quorum/monitor.h"
 #include "net/credentials.h"
 
 namespace stayline::lighthouse {
 
-// Answers the routes of docs/monitoring.md. `monitor` must outlive it.
-HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token);
+// Answers the routes of docs/guides/monitoring.md. `monitor` must outlive it.
+HttpServer::Handler MakeDashboard(Monitor& monitor, const net::Token& token,
+                                  const HostNames& names);
 
 }  // namespace stayline::lighthouse
 

@@ -22,6 +22,9 @@ struct HttpRequest {
   std::string path;
   std::multimap<std::string, std::string> query;
   std::string authorization;
+  std::string host;  // As the header has it, with any port.
+  bool over_tls = false;
+  bool from_this_host = false;
 };
 
 struct HttpReply {
@@ -30,7 +33,10 @@ struct HttpReply {
   std::map<std::string, std::string> headers;
 };
 
-// One thread serves all connections, and waits for none of them.
+struct HttpState;
+
+// One thread serves all connections, within a CpuLimit, and waits for none of them. When there are
+// too many, the address that has most loses its oldest, so a health check always gets in.
 class HttpServer {
  public:
   using Handler = std::function<HttpReply(const HttpRequest&)>;
@@ -45,9 +51,9 @@ class HttpServer {
   const std::string& url() const { return url_; }
 
  private:
-  HttpServer() = default;
+  HttpServer();
 
-  Handler handler_;
+  std::unique_ptr<HttpState> state_;
   net::Tls tls_;
   std::string url_;
   MHD_Daemon* daemon_ = nullptr;

@@ -53,8 +53,9 @@ std::vector<Refusal> Misfits(const ReplicaTable& replicas) {
         protocol::CheckLayout(*replica.layout, *reference->layout, reference->hello.replica));
     if (fit.ok()) continue;
     refusals.push_back(
-        {replica.session, WithSuffix(fit, "; give another experiment its own --job or ",
-                                     "STAYLINE_JOB; to change this one on purpose, drain it and ",
+        {replica.session, WithSuffix(fit, "; run the same program on all replicas, and give ",
+                                     "another experiment its own --job or STAYLINE_JOB; to change "
+                                     "a setting on purpose, drain the job and ",
                                      "resume it from a checkpoint with --resume_anyway")});
   }
   return refusals;
@@ -86,7 +87,11 @@ absl::StatusOr<std::vector<ReplicaName>> Dismissed(ReplicaTable& replicas, Step 
   }
   if (known.empty()) return Error(kBadArgument, "job '", request.job, "' has no replicas");
   for (const ReplicaName& name : names) {
-    if (replicas.OwnerOf(name) != nullptr) continue;
+    const Replica* replica = replicas.OwnerOf(name);
+    if (replica != nullptr && replica->detached) {
+      return Error(kBadArgument, name.text, " is reconnecting, so nobody was told; try again");
+    }
+    if (replica != nullptr) continue;
     return Error(kBadArgument, "job '", request.job, "' has no replica '", name.text, "'; it has ",
                  JoinNames(known));
   }

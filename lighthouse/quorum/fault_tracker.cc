@@ -17,8 +17,8 @@ constexpr int kMaxLength = 300;
 
 void FaultTracker::OnFailure(const Report& report, absl::Time now, const Settings& settings) {
   const protocol::FailureReport& failure = report.failure;
-  std::erase_if(records_, [&](const auto& r) { return now > r.second.until + settings.memory; });
   if (std::exchange(last_failed_, failure.quorum) != failure.quorum) {
+    std::erase_if(records_, [&](const auto& r) { return now > r.second.until + settings.memory; });
     if (report.step > failed_at_step_) failures_ = unexplained_ = 0;
     if (report.step >= 0) failed_at_step_ = report.step;
     ++failures_;

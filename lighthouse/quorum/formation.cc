@@ -81,7 +81,7 @@ class Formation {
     for (const Replica* replica : Select(askers_, std::mem_fn(&Replica::underway))) {
       std::string reason = common;
       if (!holders.contains(replica)) reason = "the others go on without this replica";
-      if (!replica->member) reason = "this replica is no longer in the quorum";
+      if (!replica->member) reason = "the others have regrouped without this replica";
       if (!reason.empty()) decision.declined.emplace_back(replica, std::move(reason));
     }
     if (!AwaitState().empty() && AwaitReconnection().empty() && AwaitMembers().empty()) {
@@ -111,6 +111,10 @@ class Formation {
   std::string AwaitReconnection() const {
     if (situation_.just_started) {
       return "the lighthouse has just started, and gives running replicas time to reconnect";
+    }
+    if (!situation_.elsewhere.empty()) {
+      return absl::StrCat("waiting for ", JoinNames(situation_.elsewhere),
+                          " to use the same lighthouse");
     }
     if (situation_.absent.empty()) return "";
     return absl::StrCat("waiting for ", JoinNames(situation_.absent), " to reconnect");
@@ -152,8 +156,12 @@ class Formation {
   // that is still loading.
   std::string AwaitStarters() const {
     const bool starting = std::ranges::none_of(askers_, &Replica::member);
+    // A job whose quorum has ended on the way from another lighthouse has no members here.
+    const bool moved = situation_.has_standbys && best_->committed_by.counter > 0 &&
+                       situation_.departed.step <= best_->step &&
+                       std::ranges::any_of(holders_, [](auto* r) { return r->hello.sequence > 0; });
     const Replicas awaited = Select(busy_, [&](auto* r) {
-      return r->stays() && (starting || (Finishing() && r->sequence == 0));
+      return r->stays() && (r->sequence > 0 ? starting : (starting && !moved) || Finishing());
     });
     if (awaited.empty() || HaveWaited(holders_, settings_.join_timeout)) return "";
     return absl::StrCat("waiting for ", Names(awaited), " to get ready");

@@ -28,9 +28,11 @@ struct Departed {
 struct Situation {
   std::vector<const Replica*> replicas;  // All that have their names, in the order of those.
   std::vector<std::string> absent;       // Members that a restarted lighthouse still expects.
+  std::vector<std::string> elsewhere;    // Replicas that are present, with no session here.
   Departed departed;
   Policy policy;
   bool just_started = false;
+  bool has_standbys = false;  // The replicas have a list of lighthouses.
   const Replica* absent_leader = nullptr;
   std::function<bool(Step)> may_keep = [](Step) { return true; };
   absl::Time now;

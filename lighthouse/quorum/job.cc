@@ -1,6 +1,7 @@
 #include "lighthouse/quorum/job.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/overloaded.h"
@@ -14,6 +15,14 @@ namespace {
 // Advancing looks at all replicas, and all tend to speak at once. So a larger job waits for the
 // tick.
 constexpr int kMostForAdvancingAtOnce = 64;
+
+// A replica's stream may outlast it, or its next stream's start.
+constexpr int kMostPresences = 2 * protocol::kMaxReplicas;
+
+protocol::Refused TooMany(const std::string& job) {
+  return {Error(kExhausted, "job '", job, "' is at the limit of ", protocol::kMaxReplicas,
+                " replicas")};
+}
 
 std::string Rounded(absl::Duration span) {
   return absl::FormatDuration(absl::Trunc(span, absl::Milliseconds(100)));
@@ -31,6 +40,7 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
     replica.expires_at = context.now + context.settings.heartbeat_timeout;
     std::visit(Overloaded{
                    [](const protocol::Hello&) {},
+                   [](const protocol::Presence&) {},
                    [&](const protocol::Layout& layout) { replica.layout = layout; },
                    [&](const protocol::Heartbeat& beat) { OnHeartbeat(context, replica, beat); },
                    [&](const protocol::Ready& ready) { OnReady(context, replica, ready); },
@@ -54,12 +64,37 @@ void Job::OnMessage(const Context& context, SessionId session, const protocol::U
   if (replicas_.size() <= kMostForAdvancingAtOnce) Advance(context);
 }
 
+void Job::OnPresence(const Context& context, SessionId stream, const protocol::Upward& message,
+                     uint64_t id) {
+  if (presences_.Has(stream)) {
+    const auto* beat = std::get_if<protocol::Presence>(&message);
+    if (beat != nullptr) presences_.OnBeat(context, stream, *beat, id);
+  } else if (presences_.size() < kMostPresences) {
+    presences_.Add(context, stream, std::get<protocol::Hello>(message));
+  } else {
+    context.effects.SendLast(stream, TooMany(log_.job()));
+  }
+}
+
 void Job::OnDisconnect(const Context& context, SessionId session) {
-  Remove(context, session, "lost its connection", context.now + context.settings.heartbeat_timeout);
-  if (replicas_.size() <= kMostForAdvancingAtOnce) Advance(context);
+  if (presences_.Has(session)) {
+    presences_.Remove(session);
+  } else if (Replica& replica = *replicas_.Find(session); presences_.Has(replica.hello)) {
+    replica.detached = true;
+    replica.ready.reset();
+    replica.handover.reset();
+  } else {
+    Remove(context, session, "lost its connection",
+           context.now + context.settings.heartbeat_timeout);
+  }
+  if (replicas_.size() > kMostForAdvancingAtOnce) return;
+  RemoveDetached(context);
+  Advance(context);
 }
 
 void Job::OnTick(const Context& context) {
+  presences_.OnTick(context);
+  RemoveDetached(context);
   std::vector<SessionId> silent;
   for (const Replica& replica : replicas_.all()) {
     if (context.now >= replica.expires_at) silent.push_back(replica.session);
@@ -70,7 +105,8 @@ void Job::OnTick(const Context& context) {
            context.now);
   }
   Refuse(context, Duplicates(replicas_, log_.job(), context.settings));
-  quorum_.OnTick(context);
+  quorum_.OnTick(context,
+                 [&](const ReplicaName& name) { return presences_.Misses(name, context); });
   DealWithLateness(context);
   Advance(context);
   explainer_.OnTick(context, waits_, replicas_, log_);
@@ -97,11 +133,13 @@ absl::StatusOr<std::vector<ReplicaName>> Job::OnDismiss(const Context& context,
 void Job::ExtendDeadlines(const Context& context) {
   const absl::Time until = context.now + context.settings.heartbeat_timeout;
   for (Replica& replica : replicas_.all()) replica.expires_at = until;
+  presences_.ExtendDeadlines(until);
   quorum_.ExtendDeadline(until);
 }
 
 protocol::JobStatus Job::Status(absl::Time now) const {
-  return StatusOf({log_, replicas_, quorum_, waits_, known_step_, runs_.empty() && has_finished_},
+  return StatusOf({log_, replicas_, quorum_, waits_, known_step_, runs_.empty() && has_finished_,
+                   presences_.AnyUsesAnother()},
                   now);
 }
 
@@ -115,9 +153,7 @@ void Job::OnHello(const Context& context, SessionId session, const protocol::Hel
   }
   const Replica* const owner = replicas_.OwnerOf(hello.replica);
   if (owner == nullptr && replicas_.size() >= protocol::kMaxReplicas) {
-    return context.effects.SendLast(
-        session, protocol::Refused{Error(kExhausted, "job '", log_.job(), "' is at the limit of ",
-                                         protocol::kMaxReplicas, " replicas")});
+    return context.effects.SendLast(session, TooMany(log_.job()));
   }
 
   Replica& replica = replicas_.Add({.session = session,
@@ -163,7 +199,15 @@ void Job::GiveName(const Context& context, Replica& replica) {
     search_.OnLastStep(hello.replica, *last);
     if (last->held > departed_.step) departed_ = {.step = last->held, .name = replica.name()};
   }
+  // The job comes back from another lighthouse, so what this one has made of its going is void.
+  if (hello.standing.quorum.has_value() && presences_.Has(hello) &&
+      std::ranges::none_of(replicas_.all(), &Replica::member)) {
+    quorum_.Forget();
+    search_ = {};
+    log_.TakeCauses();
+  }
   quorum_.Resume(context, replica);
+  replica.hello.members = std::vector<ReplicaName>();  // Each member has sent all the names.
   OnStanding(context, replica, {.version = replica.version, .quorum = hello.standing.quorum});
   if (replica.ready.has_value()) log_.AddCause(context, replica.name() + " asked to join");
 }
@@ -235,22 +279,31 @@ void Job::OnExit(const Context& context, const Replica& replica, const protocol:
 void Job::OnFailure(const Context& context, const Replica& reporter,
                     protocol::FailureReport failure) {
   // A death explains it all.
-  const auto gone = [this](const ReplicaName& name) {
-    const Replica* replica = replicas_.OwnerOf(name);
-    return replica == nullptr || !replica->member;
-  };
+  const auto gone = [this](const ReplicaName& name) { return !IsMember(name); };
   std::erase_if(failure.unreachable, gone);
   std::erase_if(failure.late, gone);
   for (const ReplicaName& name : failure.late) {
     absl::Time& until = replicas_.OwnerOf(name)->awaited_until;
     until = std::min(until, context.now + context.settings.heartbeat_timeout);
   }
-  if (std::ranges::any_of(quorum_.names(), gone)) return;
-  faults_.OnFailure({.reporter = reporter.hello.replica,
-                     .step = reporter.step(),
-                     .failure = failure,
-                     .members = quorum_.names()},
-                    context.now, context.settings);
+  failures_.push_back({reporter.hello.replica, reporter.step(), std::move(failure)});
+}
+
+// All members tend to report together, and the look at the members is made once for them all.
+void Job::JudgeFailures(const Context& context) {
+  const std::vector<Failure> failures = std::exchange(failures_, {});
+  if (failures.empty() ||
+      !std::ranges::all_of(quorum_.names(), std::bind_front(&Job::IsMember, this))) {
+    return;
+  }
+  for (const auto& [reporter, step, report] : failures) {
+    faults_.OnFailure({reporter, step, report, quorum_.names()}, context.now, context.settings);
+  }
+}
+
+bool Job::IsMember(const ReplicaName& name) {
+  const Replica* replica = replicas_.OwnerOf(name);
+  return replica != nullptr && replica->member;
 }
 
 void Job::OnHandover(const Context& context, Replica& replica, const protocol::Handover& handover) {
@@ -286,6 +339,7 @@ void Job::Finish(const Context& context, const Version& version) {
   replicas_ = {};
   quorum_.Forget();
   departed_ = {};
+  failures_.clear();
   faults_ = {};
   search_ = {};
   lateness_ = {};
@@ -307,6 +361,7 @@ void Job::Remove(const Context& context, SessionId session, const std::string& w
   const ReplicaName& name = gone.hello.replica;
   context.effects.closures.push_back(session);
   forget_at_ = context.now + context.settings.memory;
+  if (!gone.detached) presences_.StopAwaiting(gone.hello);
   const std::string line = absl::StrCat(name.text, " ", what);
   if (!gone.has_name) return log_.Add(context, "a second replica named " + line);
 
@@ -320,6 +375,25 @@ void Job::Remove(const Context& context, SessionId session, const std::string& w
   }
   if (gone.step() >= departed_.step) departed_ = {Step(gone.step()), name.text, may_return_until};
   if (Replica* next = replicas_.NextFor(name)) GiveName(context, *next);
+}
+
+void Job::RemoveDetached(const Context& context) {
+  std::vector<Replica*> detached;
+  for (Replica& replica : replicas_.all()) {
+    if (replica.detached) detached.push_back(&replica);
+  }
+  for (Replica* replica : detached) {
+    if (!presences_.Has(replica->hello)) {
+      Remove(context, replica->session, "lost its connection",
+             context.now + context.settings.heartbeat_timeout);
+    } else if (context.now >= replica->expires_at && presences_.UsesAnother(replica->hello)) {
+      const std::string what = "uses another lighthouse";
+      if (std::exchange(replica->member, false))
+        quorum_.Revoke(context, replica->name() + " " + what);
+      Remove(context, replica->session, what, context.now, Phase::kLeft);
+      forget_at_ = context.now;  // If it was the last, the job is not abandoned but elsewhere.
+    }
+  }
 }
 
 void Job::DealWithLateness(const Context& context) {
@@ -345,14 +419,18 @@ int Job::MinReplicas(const Settings& settings) const {
 
 void Job::Advance(const Context& context) {
   const Settings& settings = context.settings;
+  JudgeFailures(context);
   if (settings.all_replicas > 0 && std::ssize(replicas_.Named()) >= settings.all_replicas) {
     reconnect_until_ = absl::InfinitePast();
   }
-  Situation situation = {.departed = departed_,
+  Situation situation = {.elsewhere = presences_.Count(replicas_, context.now),
+                         .departed = departed_,
                          .just_started = context.now < reconnect_until_,
+                         .has_standbys = presences_.size() > 0,
                          .may_keep = [this](Step step) { return search_.MayKeep(step); },
                          .now = context.now};
-  if (!situation.just_started) {
+  const bool all_are_here = !situation.just_started && situation.elsewhere.empty();
+  if (all_are_here) {
     Refuse(context, Misfits(replicas_));
     Refuse(context, Stateless(replicas_));
   }
@@ -384,7 +462,7 @@ void Job::Advance(const Context& context) {
   // Who would be in the next quorum, if the members all asked for one now?
   std::erase_if(situation.replicas, [](auto* r) { return !r->member && !r->ready.has_value(); });
   Selection next = Choose(situation.replicas, situation.policy);
-  if (!situation.just_started) {
+  if (all_are_here) {
     quorum_.AskForChange(context, next, situation.absent_leader != nullptr);
   }
   for (auto& [replica, reason] : next.standby) {

@@ -2,6 +2,7 @@
 // whether a quorum can form:
 //
 //   ReplicaTable, admission.h   who is connected, and who has to go
+//   PresenceTable               who could be, among replicas with a list of lighthouses
 //   QuorumTracker, formation.h  the latest quorum, and the next
 //   FaultTracker, FaultSearch   which replica, link or sample makes steps fail
 //   Lateness                    which members hold the others up
@@ -11,6 +12,7 @@
 #ifndef STAYLINE_LIGHTHOUSE_QUORUM_JOB_H_
 #define STAYLINE_LIGHTHOUSE_QUORUM_JOB_H_
 
+#include <cstdint>
 #include <set>
 #include <string>
 #include <vector>
@@ -26,6 +28,7 @@
 #include "lighthouse/quorum/job_log.h"
 #include "lighthouse/quorum/job_status.h"
 #include "lighthouse/quorum/lateness.h"
+#include "lighthouse/quorum/presence_table.h"
 #include "lighthouse/quorum/quorum_tracker.h"
 #include "lighthouse/quorum/replica_table.h"
 
@@ -41,6 +44,10 @@ class Job {
 
   // The session's first message is a valid Hello.
   void OnMessage(const Context& context, SessionId session, const protocol::Upward& message);
+  // The same, for a stream whose Hello has `presence`. `id` is this lighthouse's.
+  void OnPresence(const Context& context, SessionId stream, const protocol::Upward& message,
+                  uint64_t id);
+  // For either kind. The effects may still name `session` afterwards.
   void OnDisconnect(const Context& context, SessionId session);
   void OnTick(const Context& context);
   // Returns the replicas that it has told.
@@ -51,9 +58,17 @@ class Job {
 
   protocol::JobStatus Status(absl::Time now) const;
   const JobHistory& history() const { return log_.history(); }
-  bool Forgettable(absl::Time now) const { return replicas_.empty() && now >= forget_at_; }
+  bool Forgettable(absl::Time now) const {
+    return replicas_.empty() && presences_.size() == 0 && now >= forget_at_;
+  }
 
  private:
+  struct Failure {
+    ReplicaName reporter;
+    int64_t step = 0;
+    protocol::FailureReport report;
+  };
+
   void OnHello(const Context& context, SessionId session, const protocol::Hello& hello);
   void GiveName(const Context& context, Replica& replica);
   void OnStanding(const Context& context, Replica& replica, const protocol::Heartbeat& standing);
@@ -61,6 +76,8 @@ class Job {
   void OnReady(const Context& context, Replica& replica, const protocol::Ready& ready);
   void OnExit(const Context& context, const Replica& replica, const protocol::Exit& exit);
   void OnFailure(const Context& context, const Replica& reporter, protocol::FailureReport failure);
+  void JudgeFailures(const Context& context);
+  bool IsMember(const ReplicaName& name);
   void OnHandover(const Context& context, Replica& replica, const protocol::Handover& handover);
   void OnLeave(const Context& context, Replica& replica, const protocol::Leave& leave);
   void Finish(const Context& context, const Version& version);
@@ -70,6 +87,8 @@ class Job {
   void Remove(const Context& context, SessionId session, const std::string& what,
               absl::Time may_return_until, Phase phase = Phase::kFailed);
 
+  // Those that have turned out to be dead, or to use another lighthouse.
+  void RemoveDetached(const Context& context);
   void DealWithLateness(const Context& context);
   int MinReplicas(const Settings& settings) const;
   void Advance(const Context& context);
@@ -78,7 +97,9 @@ class Job {
 
   JobLog log_;
   ReplicaTable replicas_;
+  PresenceTable presences_;
   QuorumTracker quorum_;
+  std::vector<Failure> failures_;  // Reported since the last Advance.
   FaultTracker faults_;
   FaultSearch search_;
   Lateness lateness_;

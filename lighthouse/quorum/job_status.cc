@@ -71,18 +71,29 @@ protocol::JobStatus StatusOf(const JobView& job, absl::Time now) {
                                 .step = job.step,
                                 .waiting = job.waits.for_quorum,
                                 .figures = job.log.history().figures()};
+  if (const Replica* reference = job.replicas.Reference()) {
+    status.min_replicas = reference->hello.min_replicas;
+    status.max_replicas = reference->hello.max_replicas;
+  }
+  if (job.runs_elsewhere && std::ranges::all_of(job.replicas.all(), &Replica::detached)) {
+    status.state = "standby";
+    status.waiting.clear();
+    return status;
+  }
   if (job.quorum.runs()) {
     status.state = "training";
     status.quorum = job.quorum.id();
   } else if (!job.replicas.empty()) {
     status.state = "waiting";
-    if (status.waiting.empty()) status.waiting = "no replica has asked for a quorum yet";
+    if (status.waiting.empty()) status.waiting = "no replica has begun a step yet";
   }
   for (const Replica& replica : job.replicas.all()) {
     if (job.quorum.runs() && replica.member && HasFallenSilent(replica, now)) {
       status.waiting =
           replica.name() + " has fallen silent, and will be left out at the heartbeat timeout";
     }
+    if (replica.member && replica.leads && !replica.leader_away)
+      status.leader = replica.hello.replica;
     const Phase phase = PhaseOf(replica, job.quorum, job.waits);
     const bool standby = phase == Phase::kStandby;
     status.replicas.push_back({.name = replica.hello.replica,

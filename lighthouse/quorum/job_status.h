@@ -43,6 +43,7 @@ struct JobView {
   const Waits& waits;
   Step step;
   bool finished = false;
+  bool runs_elsewhere = false;  // Some replica uses another lighthouse.
 };
 
 protocol::JobStatus StatusOf(const JobView& job, absl::Time now);

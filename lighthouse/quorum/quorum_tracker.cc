@@ -150,17 +150,26 @@ void QuorumTracker::OnProgress(const Context& context) {
 void QuorumTracker::OnExit(const Context& context, const Replica& member,
                            const protocol::Exit& exit) {
   if (exit.settled != id()) {
-    Revoke(context, absl::StrCat(member.name(), " gave up the quorum (", exit.reason, ")"));
+    Revoke(context, absl::StrCat(member.name(), " stepped out (", exit.reason, ")"));
   } else if (runs() && !exit.reason.empty() && !latest_->for_trial) {
     log_.AddCause(context, absl::StrCat("a step did not commit (", exit.reason, ")"));
   }
   latest_->ending = true;
 }
 
-void QuorumTracker::OnTick(const Context& context) {
-  if (!exists() || latest_->absent.empty() || context.now < latest_->absent_until) return;
-  Revoke(context, latest_->absent.begin()->text + " did not reconnect");
-  latest_->absent.clear();
+void QuorumTracker::OnTick(const Context& context,
+                           absl::FunctionRef<bool(const ReplicaName&)> is_gone) {
+  if (!exists()) return;
+  std::erase_if(latest_->absent, [&](const ReplicaName& name) {
+    if (is_gone(name)) {
+      Revoke(context, name.text + " is gone");
+    } else if (context.now >= latest_->absent_until) {
+      Revoke(context, name.text + " did not reconnect");
+    } else {
+      return false;
+    }
+    return true;
+  });
 }
 
 void QuorumTracker::ExtendDeadline(absl::Time until) {

@@ -12,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
+
 #include "lighthouse/quorum/context.h"
 #include "lighthouse/quorum/formation.h"
 #include "lighthouse/quorum/job_log.h"
@@ -44,7 +46,8 @@ class QuorumTracker {
   // A member has moved state, so the others are to go on waiting.
   void OnProgress(const Context& context);
   void OnExit(const Context& context, const Replica& member, const protocol::Exit& exit);
-  void OnTick(const Context& context);
+  // It does not wait for an absent member that `is_gone`.
+  void OnTick(const Context& context, absl::FunctionRef<bool(const ReplicaName&)> is_gone);
   void ExtendDeadline(absl::Time until);
 
   // Asks the members to end it, if `next` would have others, or if they have no leader and need
@@ -53,7 +56,7 @@ class QuorumTracker {
   // Revokes it, and goes on without `member`, which lives. `why` completes a sentence about that.
   void LeaveOut(const Context& context, Replica& member, const std::string& why);
   void Revoke(const Context& context, const std::string& reason);
-  // The job has finished.
+  // The job has finished, or has been at another lighthouse.
   void Forget() { latest_.reset(); }
 
  private:

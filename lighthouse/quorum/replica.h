@@ -54,6 +54,9 @@ struct Replica {
   absl::Time heard_at;
   absl::Time expires_at;
 
+  // Its stream has ended, but it is still present, and so may be on its way back or to another
+  // lighthouse. It keeps its place until its presence ends or `expires_at` comes.
+  bool detached = false;
   bool has_name = false;  // Otherwise it waits for an earlier owner of its name to go.
   bool member = false;    // Of the latest quorum.
   bool sits_out = false;  // It would be, had that not been formed for a single step.

@@ -39,6 +39,7 @@ Replica* ReplicaTable::OwnerOf(const ReplicaName& name) {
 }
 
 Replica* ReplicaTable::NextFor(const ReplicaName& name) {
+  if (owners_.size() == replicas_.size()) return nullptr;
   for (Replica& replica : all()) {
     if (replica.hello.replica == name) return &replica;
   }

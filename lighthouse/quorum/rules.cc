@@ -21,10 +21,10 @@ void Rules::OnConnect(SessionId session, absl::Time now) {
 Effects Rules::OnMessage(SessionId session, const protocol::Upward& message, absl::Time now) {
   const auto found = sessions_.find(session);
   if (found == sessions_.end() || found->second.awaits_shards) return {};
-  Job* const job = found->second.job;
+  const bool has_job = found->second.job != nullptr;
   return Handle(now, [&](const Context& context) {
-    if (job != nullptr) {
-      job->OnMessage(context, session, message);
+    if (has_job) {
+      PassOn(context, session, message);
     } else if (const absl::Status admitted = Admit(context, session, message); !admitted.ok()) {
       context.effects.SendLast(session, protocol::Refused{admitted});
       context.effects.log.push_back(absl::StrCat("refused a caller: ", admitted.message()));
@@ -33,11 +33,14 @@ Effects Rules::OnMessage(SessionId session, const protocol::Upward& message, abs
 }
 
 Effects Rules::OnDisconnect(SessionId session, absl::Time now) {
-  const auto gone = sessions_.extract(session);
   rendezvous_.OnDisconnect(session);
-  if (gone.empty() || gone.mapped().job == nullptr) return {};
-  return Handle(now,
-                [&](const Context& context) { gone.mapped().job->OnDisconnect(context, session); });
+  const auto gone = sessions_.find(session);
+  if (gone == sessions_.end()) return {};
+  Effects effects = Handle(now, [session, job = gone->second.job](const Context& context) {
+    if (job != nullptr) job->OnDisconnect(context, session);
+  });
+  sessions_.erase(session);
+  return effects;
 }
 
 Effects Rules::OnTick(absl::Time now) {
@@ -62,7 +65,9 @@ Effects Rules::OnTick(absl::Time now) {
 
 Rules::Dismissal Rules::OnDismiss(const protocol::DismissRequest& request, absl::Time now) {
   const auto job = jobs_.find(request.job);
-  if (job == jobs_.end()) return {Error(kBadArgument, "there is no job '", request.job, "'")};
+  if (job == jobs_.end())
+    return {
+        Error(kBadArgument, "there is no job '", request.job, "'; `stayline status` lists them")};
   Dismissal dismissal;
   dismissal.effects = Handle(now, [&](const Context& context) {
     dismissal.told = job->second.OnDismiss(context, request);
@@ -75,6 +80,14 @@ std::vector<protocol::JobStatus> Rules::Status(absl::Time now) const {
   jobs.reserve(jobs_.size());
   for (const auto& [name, job] : jobs_) jobs.push_back(job.Status(now));
   return jobs;
+}
+
+protocol::JobStatus Rules::Status(const std::string& job, absl::Time now) const {
+  const auto found = jobs_.find(job);
+  protocol::JobStatus status =
+      found == jobs_.end() ? protocol::JobStatus{.name = job} : found->second.Status(now);
+  status.min_replicas = std::max(status.min_replicas, settings_.min_replicas);
+  return status;
 }
 
 const JobHistory* Rules::HistoryOf(const std::string& job) const {
@@ -102,8 +115,16 @@ absl::Status Rules::Admit(const Context& context, SessionId id, const protocol::
   session.job =
       &jobs_.try_emplace(hello->job, hello->job, started_at_ + settings_.heartbeat_timeout)
            .first->second;
-  session.job->OnMessage(context, id, message);
+  session.for_presence = hello->presence;
+  PassOn(context, id, message);
   return absl::OkStatus();
+}
+
+void Rules::PassOn(const Context& context, SessionId id, const protocol::Upward& message) {
+  const Session& session = sessions_.at(id);
+  if (!session.for_presence) return session.job->OnMessage(context, id, message);
+  if (id_ == 0) id_ = std::max<uint64_t>(draw_nonce_(), 1);
+  session.job->OnPresence(context, id, message, id_);
 }
 
 Effects Rules::Handle(absl::Time now, const std::function<void(const Context&)>& handler) {
@@ -113,6 +134,11 @@ Effects Rules::Handle(absl::Time now, const std::function<void(const Context&)>&
            .now = now,
            .effects = effects,
            .finished_runs = finished_runs_});
+  // A job may keep a replica whose stream has ended.
+  const auto has_ended = [this](SessionId session) { return !sessions_.contains(session); };
+  std::erase_if(effects.deliveries,
+                [&](const Effects::Delivery& one) { return has_ended(one.to); });
+  std::erase_if(effects.closures, has_ended);
   for (const SessionId session : effects.closures) sessions_.erase(session);
   return effects;
 }

@@ -43,6 +43,8 @@ class Rules {
   Dismissal OnDismiss(const protocol::DismissRequest& request, absl::Time now);
 
   std::vector<protocol::JobStatus> Status(absl::Time now) const;
+  // Of one job. One that is unknown has only its name.
+  protocol::JobStatus Status(const std::string& job, absl::Time now) const;
   // Null if there is no such job.
   const JobHistory* HistoryOf(const std::string& job) const;
 
@@ -50,11 +52,13 @@ class Rules {
   struct Session {
     Job* job = nullptr;  // Null until it has said hello, and for one that only awaits its shards.
     bool awaits_shards = false;
+    bool for_presence = false;
     absl::Time connected_at;
   };
 
   // Deals with a session's first message.
   absl::Status Admit(const Context& context, SessionId id, const protocol::Upward& message);
+  void PassOn(const Context& context, SessionId id, const protocol::Upward& message);
   // Runs `handler`, and forgets the sessions that it closed.
   Effects Handle(absl::Time now, const std::function<void(const Context&)>& handler);
 
@@ -62,6 +66,7 @@ class Rules {
   const std::function<uint64_t()> draw_nonce_;
   const absl::Time started_at_;
   absl::Time ticked_at_;
+  uint64_t id_ = 0;  // Drawn when a replica with a list of lighthouses first needs it.
   std::map<std::string, Job> jobs_;
   FinishedRuns finished_runs_;
   ShardRendezvous rendezvous_;

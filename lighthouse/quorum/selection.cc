@@ -1,6 +1,7 @@
 #include "lighthouse/quorum/selection.h"
 
 #include <algorithm>
+#include <map>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -9,10 +10,6 @@ namespace stayline::lighthouse {
 namespace {
 
 using Replicas = std::vector<const Replica*>;
-
-bool Has(const Replicas& replicas, const ReplicaName& name) {
-  return std::ranges::any_of(replicas, [&](auto* r) { return r->hello.replica == name; });
-}
 
 // G4. Some other replica holds a state that is at most one step older than the newest.
 bool CanDoWithout(const Replica* replica, const Replicas& replicas, int64_t newest) {
@@ -28,20 +25,26 @@ void AvoidFaults(Selection& selection, const Policy& policy) {
   std::vector<Fault> faults = policy.faults;
   int64_t newest = 0;
   for (const Replica* replica : chosen) newest = std::max(newest, replica->step());
-  while (std::ssize(chosen) > policy.min_replicas) {
-    std::erase_if(faults, [&](auto& f) { return !Has(chosen, f.first) || !Has(chosen, f.second); });
-    if (faults.empty()) return;
-    const auto concerns = [](const Replica* r) {
-      return [r](auto& f) { return f.first == r->hello.replica || f.second == r->hello.replica; };
-    };
+  while (!faults.empty() && std::ssize(chosen) > policy.min_replicas) {
+    std::map<ReplicaName, int> parts;  // In how many faults each of the chosen has one.
+    for (const Replica* replica : chosen) parts[replica->hello.replica] = 0;
+    std::erase_if(faults,
+                  [&](auto& f) { return !parts.contains(f.first) || !parts.contains(f.second); });
+    for (const Fault& fault : faults) {
+      ++parts[fault.first];
+      if (fault.second != fault.first) ++parts[fault.second];
+    }
     const auto guilt = [&](const Replica* r) {
-      const auto count =
-          CanDoWithout(r, chosen, newest) ? std::ranges::count_if(faults, concerns(r)) : 0;
-      return std::tuple(count, !r->incumbent(), -r->step(), r->name());
+      const int count = parts[r->hello.replica];
+      return std::tuple(count > 0 && CanDoWithout(r, chosen, newest) ? count : 0, !r->incumbent(),
+                        -r->step(), r->name());
     };
     const Replica* worst = std::ranges::max(chosen, {}, guilt);
     if (std::get<0>(guilt(worst)) == 0) return;
-    selection.standby.emplace_back(worst, std::ranges::find_if(faults, concerns(worst))->reason);
+    const auto concerns = [&name = worst->hello.replica](const Fault& fault) {
+      return fault.first == name || fault.second == name;
+    };
+    selection.standby.emplace_back(worst, std::ranges::find_if(faults, concerns)->reason);
     std::erase(chosen, worst);
   }
 }

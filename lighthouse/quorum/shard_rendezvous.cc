@@ -18,23 +18,28 @@ absl::Status ShardRendezvous::OnHello(SessionId session, const protocol::Hello& 
     return Error(kRanksDisagree, "this shard says that ", hello.replica.text, " has ",
                  hello.shard_count, " shards, and another that it has ", rendezvous.shard_count);
   }
-  // The earlier one may be of an incarnation that has ended without a word.
+  // The earlier one may be of an incarnation that has ended without a word; or of this very one,
+  // under another name of this lighthouse.
   if (const auto earlier = rendezvous.shards.extract(hello.shard)) {
-    places_.erase(earlier.mapped());
-    effects.SendLast(earlier.mapped(),
-                     protocol::Refused{Error(kNameTaken, "another process has come as shard ",
-                                             hello.shard, " of ", hello.replica.text,
-                                             "; give each replica its own STAYLINE_REPLICA")});
+    const auto [to, incarnation] = earlier.mapped();
+    places_.erase(to);
+    effects.closures.push_back(to);
+    if (incarnation != hello.incarnation) {
+      const absl::Status taken =
+          Error(kNameTaken, "another process has come as shard ", hello.shard, " of ",
+                hello.replica.text, "; give each replica its own STAYLINE_REPLICA");
+      effects.deliveries.push_back({to, protocol::Refused{taken}});
+    }
   }
-  rendezvous.shards[hello.shard] = session;
+  rendezvous.shards[hello.shard] = {session, hello.incarnation};
   rendezvous.explained = false;
   if (hello.shard == 0) rendezvous.handle = *hello.rendezvous;
   places_[session] = {key, hello.shard};
 
   if (std::ssize(rendezvous.shards) < rendezvous.shard_count) return absl::OkStatus();
   for (const auto& [shard, to] : rendezvous.shards) {
-    effects.SendLast(to, protocol::ShardsMet{rendezvous.handle});
-    places_.erase(to);
+    effects.SendLast(to.session, protocol::ShardsMet{rendezvous.handle});
+    places_.erase(to.session);
   }
   rendezvous_.erase(key);
   return absl::OkStatus();
@@ -60,7 +65,9 @@ void ShardRendezvous::OnTick(Effects& effects) {
     const protocol::Waiting waiting = {absl::StrCat("waiting for shard",
                                                     missing.size() > 1 ? "s " : " ",
                                                     JoinNames(missing), " of ", key.second.text)};
-    for (const auto& [shard, to] : rendezvous.shards) effects.deliveries.push_back({to, waiting});
+    for (const auto& [shard, to] : rendezvous.shards) {
+      effects.deliveries.push_back({to.session, waiting});
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #define STAYLINE_LIGHTHOUSE_QUORUM_SHARD_RENDEZVOUS_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string>
 #include <utility>
@@ -28,10 +29,15 @@ class ShardRendezvous {
  private:
   using Key = std::pair<std::string, ReplicaName>;  // With the job's name.
 
+  struct Shard {
+    SessionId session;
+    uint64_t incarnation = 0;
+  };
+
   struct Pending {
     int shard_count = 0;
     std::string handle;
-    std::map<int, SessionId> shards;
+    std::map<int, Shard> shards;
     bool explained = false;
   };
 

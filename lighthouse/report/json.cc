@@ -44,6 +44,17 @@ std::string Dump(const Json& json, int indent) {
 
 std::string StatusAsJson(const wire::StatusReply& status) { return Dump(AsJson(status), 2); }
 
+std::string StatusAsJson(const wire::StatusReply& status, const Sources& sources) {
+  Json json = AsJson(status);
+  for (size_t i = 0; i < sources.of_jobs.size(); ++i) {
+    json["jobs"][i]["lighthouse"] = sources.lighthouses[sources.of_jobs[i]].address;
+  }
+  for (const auto& [address, error] : sources.lighthouses) {
+    json["lighthouses"].push_back({{"address", address}, {"error", TextOrNull(error)}});
+  }
+  return Dump(json, 2);
+}
+
 std::string HistoryAsJson(const Timeline& history, absl::Time now) {
   const auto age = [now](absl::Time at) { return absl::ToInt64Milliseconds(now - at); };
   Json replicas = Json::array();

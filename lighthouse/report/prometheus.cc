@@ -12,7 +12,7 @@ namespace {
 
 using protocol::JobStatus;
 
-constexpr std::array kJobStates = {"training", "waiting", "finished", "idle"};
+constexpr std::array kJobStates = {"training", "waiting", "finished", "idle", "standby"};
 constexpr std::array kReplicaStates = {"starting", "waiting", "standby", "healing",  "training",
                                        "late",     "saving",  "idle",    "duplicate"};
 

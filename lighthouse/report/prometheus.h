@@ -1,4 +1,4 @@
-// The dashboard's route /metrics. docs/monitoring.md lists what it gives.
+// The dashboard's route /metrics. docs/guides/monitoring.md lists what it gives.
 
 #ifndef STAYLINE_LIGHTHOUSE_REPORT_PROMETHEUS_H_
 #define STAYLINE_LIGHTHOUSE_REPORT_PROMETHEUS_H_

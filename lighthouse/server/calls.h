@@ -5,17 +5,17 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "grpcpp/completion_queue.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/async_unary_call.h"
 
-#include "net/credentials.h"
+#include "lighthouse/server/peers.h"
 
 namespace stayline::lighthouse {
 
@@ -31,13 +31,13 @@ grpc::Status ToGrpc(const absl::Status& status);
 // Owns them.
 class Calls {
  public:
-  enum class Access : bool { kOpen, kByToken };
-
-  Calls(grpc::ServerCompletionQueue& queue, net::Token token)
-      : queue_(queue), token_(std::move(token)) {}
+  Calls(grpc::ServerCompletionQueue& queue, const Peers& peers) : queue_(queue), peers_(peers) {}
 
   grpc::ServerCompletionQueue* queue() const { return &queue_; }
-  absl::Status Authenticate(const grpc::ServerContext& call);
+  // For the log.
+  std::string AddressOf(const grpc::ServerContext& call) const {
+    return peers_.Find(call.peer()).address;
+  }
 
   template <typename Call, typename... Arguments>
   Call& Start(Arguments&&... arguments) {
@@ -59,16 +59,14 @@ class Calls {
   // Has answer(request, respond) deal with each such call, until the server shuts down.
   template <typename Service, typename Request, typename Reply, typename Answer>
   void Serve(std::type_identity_t<Service>& service, Expect<Service, Request, Reply> expect,
-             Access access, Answer answer) {
+             Answer answer) {
     auto& call = Start<Unary<Request, Reply>>();
     call.on_answered = [this, &call](bool) { Release(&call); };
     call.on_request = [=, this, &service, &call](bool ok) {
       if (!ok) return Release(&call);
-      Serve<Service>(service, expect, access, answer);
+      Serve<Service>(service, expect, answer);
       const Respond<Reply> respond = std::bind_front(&Unary<Request, Reply>::Finish, &call);
-      const absl::Status admitted =
-          access == Access::kOpen ? absl::OkStatus() : Authenticate(call.context);
-      admitted.ok() ? answer(call.request, respond) : respond(admitted);
+      answer(call.request, respond);
     };
     (service.*expect)(&call.context, &call.request, &call.responder, queue(), queue(),
                       &call.on_request);
@@ -90,8 +88,7 @@ class Calls {
   };
 
   grpc::ServerCompletionQueue& queue_;
-  const net::Token token_;
-  absl::Time refusal_logged_at_ = absl::InfinitePast();
+  const Peers& peers_;
   std::unordered_map<const void*, std::shared_ptr<void>> calls_;
   std::vector<const void*> released_;
 };

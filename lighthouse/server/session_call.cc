@@ -51,9 +51,6 @@ void SessionCall::OnOpened(bool ok) {
   if (!ok) return calls_.Release(this);
   reading_ = true;
   owner_.OnOpened(id_, *this);
-  // Not `refused`, after which a replica gives up. It trains on past a lighthouse that is set up
-  // wrongly, as it would past one that is down.
-  if (const absl::Status known = calls_.Authenticate(context_); !known.ok()) return End(known);
   read_(true);
 }
 
@@ -61,7 +58,7 @@ void SessionCall::OnRead(bool ok) {
   if (!ok) return End(absl::OkStatus());
   const absl::Duration pause = Suspicion();
   if (paused_at_ - flooding_since_ > kLongestFlood) {
-    LogWarning("cut off ", context_.peer(), ", which sends without pause");
+    LogWarning("cut off ", calls_.AddressOf(context_), ", which sends without pause");
     return End(Error(kExhausted, "the session sends too much"));
   }
   wire::Upward parsed;

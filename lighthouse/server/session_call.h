@@ -21,7 +21,8 @@ namespace stayline::lighthouse {
 // Sessions carry raw bytes, so that all members' offers can share those of their quorum.
 using LighthouseService =
     wire::Lighthouse::WithRawMethod_Session<wire::Lighthouse::WithAsyncMethod_GetStatus<
-        wire::Lighthouse::WithAsyncMethod_Dismiss<wire::Lighthouse::Service>>>;
+        wire::Lighthouse::WithAsyncMethod_Dismiss<wire::Lighthouse::WithAsyncMethod_Scale<
+            wire::Lighthouse::WithAsyncMethod_Report<wire::Lighthouse::Service>>>>>;
 
 // One Session stream, from waiting for a caller to its last event. A caller that sends too much, or
 // does not take its messages, is cut off.

@@ -1,43 +1,46 @@
 #include "lighthouse/server/sessions.h"
 
 #include <array>
+#include <utility>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
 #include "codec/lighthouse.h"
+#include "codec/offers.h"
 
 namespace stayline::lighthouse {
 namespace {
 
-// A quorum is large and goes to each of its members, so it is encoded once. Each offer is those
-// bytes and then its own number: Protobuf reads two messages in a row as one with the fields of
-// both.
+grpc::Slice SliceOf(const wire::Downward& message) { return {message.SerializeAsString()}; }
+
+// Nearly all members of a quorum were last offered the same one, so what has changed since then is
+// encoded once. Each offer is those bytes and then its own number: Protobuf reads two messages in a
+// row as one with the fields of both.
 class Encoder {
  public:
-  grpc::ByteBuffer Encode(const protocol::Downward& message) {
+  using SharedQuorum = std::shared_ptr<const protocol::Quorum>;
+
+  // `base` is the quorum that was last offered on the stream, and is kept up to date.
+  grpc::ByteBuffer Encode(const protocol::Downward& message, SharedQuorum& base) {
     const auto* offer = std::get_if<protocol::Offer>(&message);
     if (offer == nullptr) {
       const grpc::Slice whole = SliceOf(codec::Encode(message));
       return {&whole, 1};
     }
-    if (quorum_ != offer->quorum.get()) {
-      quorum_ = offer->quorum.get();
-      shared_ = SliceOf(codec::Encode(protocol::Offer{.quorum = offer->quorum}));
-    }
+    const auto [shared, is_new] = shared_.try_emplace({base, offer->quorum});
+    if (is_new) shared->second = SliceOf(codec::EncodeOffer({.quorum = offer->quorum}, base.get()));
+    base = offer->quorum;
     wire::Downward own;
     own.mutable_offer()->set_sequence(offer->sequence);
-    const std::array parts = {shared_, SliceOf(own)};
+    const std::array parts = {shared->second, SliceOf(own)};
     return {parts.data(), parts.size()};
   }
 
  private:
-  static grpc::Slice SliceOf(const wire::Downward& message) {
-    return {message.SerializeAsString()};
-  }
-
-  const protocol::Quorum* quorum_ = nullptr;
-  grpc::Slice shared_;
+  std::map<std::pair<SharedQuorum, SharedQuorum>, grpc::Slice> shared_;  // By base and quorum.
 };
 
 }  // namespace
@@ -56,9 +59,23 @@ absl::StatusOr<std::vector<ReplicaName>> Sessions::Dismiss(
   return told;
 }
 
+absl::StatusOr<wire::ScaleReply> Sessions::Scale(const wire::ScaleRequest& request) {
+  const absl::Time now = SteadyNow();
+  RETURN_IF_ERROR(CheckName("job's name", request.job()));
+  ASSIGN_OR_RETURN(wire::ScaleReply reply,
+                   launchers_.Scale(request.replicas(), rules_.Status(request.job(), now), now));
+  LogInfo("job ", request.job(), ": an operator scales it to ", request.replicas(), " replicas");
+  return reply;
+}
+
+wire::LauncherReply Sessions::Report(const wire::LauncherReport& report) {
+  const absl::Time now = SteadyNow();
+  return launchers_.OnReport(report, rules_.Status(report.job(), now), now);
+}
+
 void Sessions::OnOpened(SessionId id, SessionCall& call) {
   ExpectSession();
-  open_[id] = &call;
+  open_[id] = {.call = &call};
   rules_.OnConnect(id, SteadyNow());
 }
 
@@ -78,8 +95,11 @@ void Sessions::ExpectSession() {
 
 void Sessions::Apply(const Effects& effects) {
   Encoder encoder;
-  for (const auto& [to, message] : effects.deliveries) open_.at(to)->Send(encoder.Encode(message));
-  for (const SessionId id : effects.closures) open_.at(id)->Close();
+  for (const auto& [to, message] : effects.deliveries) {
+    Stream& stream = open_.at(to);
+    stream.call->Send(encoder.Encode(message, stream.offered));
+  }
+  for (const SessionId id : effects.closures) open_.at(id).call->Close();
   for (const std::string& line : effects.log) LogInfo(line);
 }
 

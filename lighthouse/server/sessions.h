@@ -5,10 +5,12 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "lighthouse/quorum/rules.h"
+#include "lighthouse/server/launcher_table.h"
 #include "lighthouse/server/service.h"
 #include "lighthouse/server/session_call.h"
 
@@ -35,7 +37,15 @@ class Sessions final : public Service, SessionCall::Owner {
   absl::StatusOr<std::vector<ReplicaName>> Dismiss(
       const protocol::DismissRequest& request) override;
 
+  absl::StatusOr<wire::ScaleReply> Scale(const wire::ScaleRequest& request);
+  wire::LauncherReply Report(const wire::LauncherReport& report);
+
  private:
+  struct Stream {
+    SessionCall* call = nullptr;
+    std::shared_ptr<const protocol::Quorum> offered = {};  // The base of its next offer.
+  };
+
   void OnOpened(SessionId id, SessionCall& call) override;
   void OnMessage(SessionId id, const protocol::Upward& message) override;
   void OnEnded(SessionId id) override;
@@ -45,10 +55,11 @@ class Sessions final : public Service, SessionCall::Owner {
 
   LighthouseService service_;
   Rules rules_;
+  LauncherTable launchers_;
   Calls* calls_ = nullptr;
   bool closed_ = false;
   uint64_t last_id_ = 0;
-  std::map<SessionId, SessionCall*> open_;
+  std::map<SessionId, Stream> open_;
 };
 
 }  // namespace stayline::lighthouse

@@ -61,9 +61,8 @@ class Adapter final : public Service {
 
   void Open(Calls& calls) override {
     calls_ = &calls;
-    calls.Serve(service_, &AsyncService::RequestQuorum, Calls::Access::kOpen,
-                std::bind_front(&Adapter::OnQuorum, this));
-    calls.Serve(service_, &AsyncService::RequestHeartbeat, Calls::Access::kOpen,
+    calls.Serve(service_, &AsyncService::RequestQuorum, std::bind_front(&Adapter::OnQuorum, this));
+    calls.Serve(service_, &AsyncService::RequestHeartbeat,
                 std::bind_front(&Adapter::OnHeartbeat, this));
   }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "checkpoint/run_folder.h"
 #include "checkpoint/shard_files.h"
 #include "device/memory.h"
 #include "nanobind/stl/shared_ptr.h"
@@ -68,6 +69,10 @@ void BindCheckpoint(nb::module_& module) {
       .def("read", [](const SavedState& self, size_t index, const OwnedBuffer& target) {
         Check(Unlocked([&] { return self.read(index, target.view); }));
       });
+
+  module.def("run_folder", [](const std::string& job, const std::string& run_id) {
+    return AsPythonBytes(checkpoint::OwnRunFolder(job, run_id));
+  });
 
   module.def("open_shard_files", [](const nb::bytes& path) {
     const std::string text(path.c_str(), path.size());

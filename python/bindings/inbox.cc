@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/log.h"
 #include "base/mutex.h"
 #include "python/bindings/per_process.h"
 #include "stayline/logging.h"
@@ -75,8 +76,10 @@ void Serve() {
 }
 
 void Log(LogLevel level, const std::string& line) {
-  Post([level, line] {
+  Post([level, line, relayed = HasLogRelay()] {
     const nb::object logger = nb::module_::import_("logging").attr("getLogger")("stayline");
+    // With no handler Python would print a warning, which the launcher has done.
+    if (relayed && !nb::cast<bool>(logger.attr("hasHandlers")())) return;
     logger.attr(level == LogLevel::kInfo ? "info" : "warning")("%s", line.c_str());
   });
 }

@@ -265,6 +265,8 @@ void BindManager(nb::module_& module) {
              self.Await([&](Manager& manager) { return manager.AwaitChange(timeout); });
            })
       .def("leave", [](const Replica& self) { self.get()->Leave(); })
+      .def("expect_steps",
+           [](const Replica& self, int64_t total) { self.get()->ExpectSteps(total); })
       .def("set_slack",
            [](const Replica& self, absl::Duration slack) { self.get()->SetSlack(slack); })
       .def("set_shrink_only", [](const Replica& self, bool on) { self.get()->SetShrinkOnly(on); })

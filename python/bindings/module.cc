@@ -6,6 +6,7 @@
 #include "python/bindings/manager.h"
 #include "python/bindings/operation.h"
 #include "python/bindings/process.h"
+#include "python/bindings/torchft.h"
 #include "stayline/errors.h"
 #include "stayline/process_group.h"
 
@@ -23,4 +24,5 @@ NB_MODULE(_core, module) {  // NOLINT
   stayline::python::BindSampler(module);
   stayline::python::BindCheckpoint(module);
   stayline::python::BindProcess(module);
+  stayline::python::BindTorchft(module);
 }

@@ -79,6 +79,15 @@ void MakeOperation(Operation* self, OpKind kind, const OwnedBuffer* input,
                        .stream_ordered = true};
 }
 
+// `sender` has one int32.
+Operation RecvFromAny(const OwnedBuffer& output, const OwnedBuffer& sender, int64_t tag) {
+  static_assert(sizeof(Rank) == sizeof(int32_t));
+  Operation operation =
+      Operation::RecvFromAny(output.view, static_cast<Rank*>(sender.view.data), tag);
+  operation.keep_alive = std::make_shared<Owners>(Owners{output.owner, sender.owner});
+  return operation;
+}
+
 nb::object Wait(const PendingWork& self, std::optional<absl::Duration> timeout,
                 std::optional<uintptr_t> stream) {
   if (self.work.done()) return ExceptionOf(self.work.Wait());
@@ -134,6 +143,7 @@ void BindOperation(nb::module_& module) {
            "inputs"_a = none, "outputs"_a = none, "input_counts"_a = none, "output_counts"_a = none,
            "root"_a = 0, "tag"_a = 0)
       .def_static("batch", Operation::Batch)
+      .def_static("recv_from_any", RecvFromAny)
       .def_rw("reduce_op", &Operation::reduce_op)
       .def_rw("scale", &Operation::scale)
       .def_rw("weight", &Operation::weight)

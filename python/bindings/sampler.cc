@@ -29,9 +29,16 @@ struct BoundSampler {
 
 void Make(BoundSampler* self, const Replica& replica, std::string name, int64_t size,
           int64_t global_batch, int64_t replica_batch, bool shuffle, uint64_t seed,
-          int64_t fixed_batch, std::optional<int64_t> max_skipped) {
-  const SamplerOptions options = {size, global_batch,    replica_batch, shuffle,
-                                  seed, std::move(name), fixed_batch,   max_skipped};
+          int64_t fixed_batch, std::optional<int64_t> max_skipped,
+          std::optional<nb::callable> name_of) {
+  SamplerOptions options = {size, global_batch,    replica_batch, shuffle,
+                            seed, std::move(name), fixed_batch,   max_skipped};
+  if (name_of.has_value()) {
+    options.name_of = [held = Hold(*std::move(name_of))](int64_t index) {
+      const nb::gil_scoped_acquire locked;
+      return nb::cast<std::string>(nb::handle(held.get())(index));
+    };
+  }
   new (self) BoundSampler{replica, Check(Sampler::Create(*replica.get(), options))};
 }
 

@@ -1,5 +1,8 @@
 """Fault-tolerant distributed training. Importing this adds the torch.distributed backend."""
 
+from importlib import import_module
+from types import ModuleType
+
 from stayline import _core, backend, collectives, local_sgd
 from stayline.checkpoints import load_checkpoint
 from stayline.data import DistributedSampler
@@ -34,13 +37,16 @@ from stayline.process_group import (
     ProcessGroupBaby,
     ProcessGroupBabyGloo,
     ProcessGroupBabyNCCL,
+    ProcessGroupBabyXCCL,
     ProcessGroupDummy,
     ProcessGroupGloo,
     ProcessGroupNCCL,
     ProcessGroupWrapper,
+    ProcessGroupXCCL,
 )
 from stayline.step import Step
 from stayline.streams import StreamLoader
+from stayline.torch_loader import TorchLoader
 
 __version__ = _core.VERSION
 __all__ = [
@@ -69,14 +75,17 @@ __all__ = [
     "ProcessGroupBaby",
     "ProcessGroupBabyGloo",
     "ProcessGroupBabyNCCL",
+    "ProcessGroupBabyXCCL",
     "ProcessGroupDummy",
     "ProcessGroupGloo",
     "ProcessGroupNCCL",
     "ProcessGroupWrapper",
+    "ProcessGroupXCCL",
     "RanksDisagreeError",
     "StaylineError",
     "Step",
     "StreamLoader",
+    "TorchLoader",
     "UnsupportedError",
     "WorldSizeMode",
     "all_reduce_item",
@@ -88,5 +97,13 @@ __all__ = [
     "load_checkpoint",
     "local_sgd",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Each trainer's adapter needs that trainer, and so is imported at its first use."""
+    if name not in ("accelerate", "lightning", "transformers"):
+        raise AttributeError(f"module 'stayline' has no attribute {name!r}")
+    return import_module(f"stayline.{name}")
+
 
 backend.register()

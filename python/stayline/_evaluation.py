@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from stayline._data._randomness import Seeded, family
 from stayline._data._requests import Request, RequestLoader
 from stayline.errors import BadArgumentError
-from stayline.process_group import ManagedProcessGroup
 from stayline.step import Step
 
 
@@ -42,7 +41,10 @@ class Measurement:
 
     def __post_init__(self) -> None:
         if isinstance(self.dataset, DataLoader):
-            raise BadArgumentError("evaluate takes a data set and a batch_size, not a DataLoader")
+            raise BadArgumentError(
+                "evaluate takes a data set and a batch_size, not a DataLoader; give it the "
+                "loader's dataset"
+            )
         if self.batch_size < 1:
             raise BadArgumentError(f"batch_size is {self.batch_size}; it must be positive")
 
@@ -73,17 +75,6 @@ class Measurement:
         lists = {key: value for key, value in totals.items() if isinstance(value, list)}
         sums = {key: value.tolist() for key, value in totals.items() if key not in lists}
         return json.dumps([part.start, sums, lists], default=lambda array: array.tolist()).encode()
-
-
-def gather(group: ManagedProcessGroup, own: bytes) -> list[bytes]:
-    sizes = torch.zeros(group.size(), dtype=torch.int64, device="cpu")
-    group.all_gather_single(sizes, sizes.new_tensor([len(own)])).wait()
-    if group.errored():
-        return []
-    padded = torch.frombuffer(bytearray(own.ljust(int(sizes.max()))), dtype=torch.uint8)
-    parts = padded.new_empty(group.size(), len(padded))
-    group.all_gather_single(parts, padded).wait()
-    return [part.numpy().tobytes() for part in parts]
 
 
 def total(parts: Iterable[bytes]) -> dict[str, Any]:

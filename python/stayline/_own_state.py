@@ -1,9 +1,10 @@
-"""The piece of state that is the Manager's own. docs/checkpoints.md lists its keys."""
+"""The Manager's own piece of state. docs/reference/checkpoint-format.md lists its keys."""
 
 from functools import partial
 from typing import Any
 
 from stayline._data._dataset_changes import DatasetChanges
+from stayline._data._samplers import Samplers
 from stayline._gradients._gradients import Gradients
 from stayline._state import _stateful
 from stayline._state._buffers import Buffers
@@ -14,10 +15,15 @@ from stayline._step._loop import Loop
 
 class OwnState:
     def __init__(
-        self, loop: Loop, registry: Registry, gradients: Gradients, buffers: Buffers
+        self,
+        loop: Loop,
+        registry: Registry,
+        gradients: Gradients,
+        buffers: Buffers,
+        samplers: Samplers,
     ) -> None:
         self._loop, self._registry = loop, registry
-        self._gradients, self._buffers = gradients, buffers
+        self._gradients, self._buffers, self._samplers = gradients, buffers, samplers
         self.unlisted: Unlisted | None = None
         self.dataset: DatasetChanges | None = None
         # This replica is finishing after a `break`, which a restarted one would never come to.
@@ -48,6 +54,8 @@ class OwnState:
         state = self._counters() | {"exchange": [self._buffers.exchanging, self._buffers.needed]}
         if self.dataset is not None:
             state["dataset"] = self.dataset.for_training
+        if self._samplers.is_on:
+            state["samplers"] = self._samplers.state_dict()
         return state | (self.unlisted.save() if self.unlisted else {})
 
     def _load(self, state: dict[str, Any]) -> None:
@@ -57,6 +65,7 @@ class OwnState:
             parameter.requires_grad_(trained)
         if "exchange" in state:
             self._buffers.exchanging, self._buffers.needed = state["exchange"]
+            self._samplers.load_state_dict(state.get("samplers"))
         if "dataset" in state and self.dataset is not None:
             self.dataset.load(state["dataset"])
         if self.unlisted is not None:

@@ -17,6 +17,8 @@ from torch.optim import Optimizer
 from stayline import _core
 from stayline._checks._guards import Guards
 from stayline._checks._unregistered import Unregistered
+from stayline._closures import Closures
+from stayline._data._samplers import Samplers
 from stayline._gradients._buckets import gpu_of
 from stayline._gradients._finite import FiniteCheck
 from stayline._gradients._gradients import Gradients
@@ -29,6 +31,7 @@ from stayline._state._buffers import Buffers
 from stayline._state._inventory import Inventory
 from stayline._state._registry import OWN, Piece, Registry
 from stayline._state._rollback import Rollback
+from stayline._state._tentative import TentativeUpdate
 from stayline._state._unlisted import Unlisted
 from stayline._step._loop import Loop
 from stayline._step._phase import Phase
@@ -57,7 +60,8 @@ class Replica:
         self.loop = loop = Loop(core, max_retries, self._before_first_step)
         self.registry = Registry(loop, self._reshard)
         self.gradients = Gradients(loop)
-        self.guards = Guards(loop, self.registry, self.gradients)
+        self.update = TentativeUpdate()
+        self.guards = Guards(loop, self.registry, self.gradients, self.update)
         self.loader: Loader | None = None
         self.uses_nccl = uses_nccl
         self._group = group
@@ -67,14 +71,18 @@ class Replica:
             lambda: self.gradients.weight > 0,
             self.gradients.first_with_samples,
         )
-        self._own = OwnState(loop, self.registry, self.gradients, self._buffers)
+        self._samplers = Samplers(loop)
+        self._own = OwnState(loop, self.registry, self.gradients, self._buffers, self._samplers)
+        self._tensors: dict[str, torch.Tensor] = {}  # Those that are registered by themselves.
         self._heap = Heap()
         self._inventory: Inventory | None = None
         self._loaded_own_checkpoint = False
         # The number of the step at which a loop has run to its end.
         self._complete_at: int | None = None
-        rollback = Rollback(loop, self._own.undoable_pieces, self.registry.parts)
-        loop.participants += [self.gradients, self._buffers, self.guards, self.registry, rollback]
+        self.undoable_pieces = self._own.undoable_pieces
+        rollback = Rollback(loop, self.undoable_pieces, self.registry.parts)
+        loop.participants += [self.update, self.gradients, self._buffers]
+        loop.participants += [self.guards, self.registry, rollback, self._samplers]
 
     # Before the first step.
 
@@ -96,6 +104,7 @@ class Replica:
         self.registry.modules += modules
         self.guards.synced += [p for module in modules for p in module.parameters()]
         self.add_optimizer(optimizer)
+        optimizer.register_step_pre_hook(lambda *_: self._samplers.note_training())
         self.loop.train_locally()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -109,7 +118,10 @@ class Replica:
     def add_loader(self, name: str, loader: Loader) -> None:
         self.registry.check_open("a loader")
         if self.loader is not None:
-            raise BadArgumentError(f"{name!r} is a second loader, and a step has only one batch")
+            raise BadArgumentError(
+                f"{name!r} is a second loader, and a step has only one batch; combine the data "
+                "sets, as with StackDataset, and give validation data to Manager.evaluate"
+            )
         loader._attach(name, self.loop, self.registry, self.gradients)
         self.loader, self._own.dataset = loader, loader._dataset_changes
 
@@ -124,6 +136,8 @@ class Replica:
             partial(_stateful.signature_of, thing),
         )
         self.guards.loose += _stateful.loose_tensors(thing)
+        if isinstance(thing, torch.Tensor):
+            self._tensors[name] = thing
         piece.reshards = True
         parts = list(_stateful.parts_of(thing))
         piece.local, piece.transparent = local, all(map(_stateful.is_transparent, parts))
@@ -131,7 +145,10 @@ class Replica:
         self.registry.local_parts += parts if local else []
         for i, part in enumerate(parts):
             if isinstance(part, Loader):
-                raise BadArgumentError(f"a loader needs a name of its own, and is inside {name!r}")
+                raise BadArgumentError(
+                    f"a loader needs a name of its own, and is inside {name!r}; write "
+                    "manager.register(loader=loader)"
+                )
             if isinstance(part, nn.Module):
                 self.registry.modules.append(part)
                 self.registry.module_names.setdefault(
@@ -158,6 +175,7 @@ class Replica:
             inventory.modules,
             inventory.optimizers,
             inventory.schedulers,
+            self._tensors,
             moved_on=self._loaded_own_checkpoint,
         )
 
@@ -178,6 +196,8 @@ class Replica:
             and not _cuda.is_capturing()
         ):
             loop.open()
+        if module.training:
+            self._samplers.note_training()
 
     @torch._disable_dynamo
     def after_forward(self, output: object) -> None:
@@ -207,6 +227,7 @@ class Replica:
     def finish(self, audit: bool, broke_out: bool) -> None:
         self._own.stopping = broke_out or self._own.peers_stopped
         self.loop.finish(audit)
+        self._samplers.report_unused()
         if self.guards.unregistered is not None:
             self.guards.unregistered.close()
 
@@ -226,6 +247,7 @@ class Replica:
         self.loop.close()
         self.guards.close()
         self.gradients.close()
+        self._samplers.close()
         if self.loader is not None:
             self.loader.close()
 
@@ -246,8 +268,15 @@ class Replica:
         if not self.loop.local:
             unwrapped = self._unwrapped(inventory)
             self.loop.participants.append(self._finite_check(unwrapped, flats.values()))
-            # Gradients that the program averages by itself cannot be sent again, or weighed.
-            if self.loader is not None and self.gradients.parameters and not unwrapped:
+            repeating = list(filter(_optimizers.needs_closure, inventory.optimizers.values()))
+            for optimizer in repeating:
+                Closures(self.loop, self.gradients, self.update).follow(optimizer)
+            # Gradients that the program averages by itself, or has used, cannot be sent again.
+            if (
+                self.loader is not None
+                and self.gradients.parameters
+                and not (unwrapped or repeating or self.gradients.has_comm_hook)
+            ):
                 self.loop.set_loss_policy(self.loader._on_loss)
         for name, value in self.settings().items():
             self.loop.core.register_setting(name, value)

@@ -50,6 +50,11 @@ def in_callback() -> bool:
     return threading.current_thread() is _thread
 
 
+def setting(name: str) -> str:
+    """An environment variable, or "" if it is unset or blank."""
+    return os.environ.get(name, "").strip()
+
+
 def seconds(duration: Duration) -> float:
     if isinstance(duration, timedelta):
         return duration.total_seconds()

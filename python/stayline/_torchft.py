@@ -20,11 +20,15 @@ _T = TypeVar("_T")
 
 
 class WorldSizeMode(enum.Enum):
+    """With FIXED_WITH_SPARES, replicas beyond `min_replica_size` wait as spares."""
+
     DYNAMIC = 0
     FIXED_WITH_SPARES = 1
 
 
 class TorchftMethods(HasReplica):
+    """Every Manager has these too, under the names that torchft gives them."""
+
     _loop: Loop
 
     def register_state_dict_fn(
@@ -59,7 +63,7 @@ class TorchftMethods(HasReplica):
     ) -> Work:
         """Starts reducing `tensor` in place over the contributors. A failure fails the step.
         `should_quantize` sends 8 bits for each element of a SUM or an AVG of floats, and leaves
-        other reductions exact; docs/collectives.md gives the error."""
+        other reductions exact; docs/reference/collectives.md gives the error."""
         use = Operands()
         buffer = use.write(tensor)
         operation = reducing(_core.Operation(_core.Kind.all_reduce, buffer, buffer), reduce_op)

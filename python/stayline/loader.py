@@ -37,6 +37,17 @@ class _Batch(NamedTuple):
     place: int
 
 
+class Served(NamedTuple):
+    """The batch that the program has."""
+
+    place: int
+    # Its samples, and those of them that this shard has.
+    samples: int
+    own: int
+    # No other follows in this step, unless a share has to be made up.
+    last: bool
+
+
 class Loader(Participant):
     """Inside `with step:`, iterating gives this replica's share of the step: any number of batches,
     none included, and further ones if another replica is lost. Call `backward` once for each, on
@@ -59,6 +70,7 @@ class Loader(Participant):
         self._may_drop = False
         self._attached = False
         self._served = False
+        self._current = Served(0, 0, 0, last=True)
         self._program_seed: int | None = None
         self._seeded: Seeded | None = None
         self._dataset_changes: DatasetChanges | None = None
@@ -81,7 +93,9 @@ class Loader(Participant):
             raise BadArgumentError("give the loader to Manager.register before using it")
         self._loop.require_open("a loader")
         if not self._loop.training:
-            raise BadArgumentError("a loader serves training steps; see Manager.evaluate")
+            raise BadArgumentError(
+                "a loader serves training steps only; to validate, use Manager.evaluate"
+            )
         return self._serve()
 
     def before_start(self) -> None:
@@ -101,6 +115,11 @@ class Loader(Participant):
 
     def end(self, committed: bool) -> None:
         self._restore_generators()
+
+    @property
+    def _epoch_length(self) -> int | None:
+        """In steps, if that is known beforehand."""
+        return None
 
     def _attach(self, name: str, loop: Loop, registry: Registry, gradients: Gradients) -> None:
         if self._attached:
@@ -134,9 +153,11 @@ class Loader(Participant):
                 if self._loop.may_stop_early:
                     return
                 collated = next(loaded)
-                with self._gradients.batch(*self._weights(batch, collated), last=i == len(batches)):
+                now = Served(batch.place, *self._weights(batch, collated), last=i == len(batches))
+                with self._gradients.batch(now.samples, now.own, now.last):
                     if collated.absent:
                         continue
+                    self._current = now
                     self._seeded = Seeded(self._stream(batch, "compute", self._program_seed or 0))
                     with self._seeded:
                         yield collated.batch
@@ -211,7 +232,57 @@ class Loader(Participant):
         return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in layers)
 
 
-class DataLoader(Loader):
+class AssignedLoader(Loader):
+    """Has its shares from the library's Sampler, so that a lost one can be made up."""
+
+    _on_loss = _core.LossPolicy.MAKE_UP
+    _sampler: _core.Sampler | None = None
+    _share: _core.SampleShare
+
+    def before_start(self) -> None:
+        super().before_start()
+        if not self._loop.started:
+            self._registered().limit_batches(self._least_share(), self._largest_batch())
+            self._seed_check.describe(self._program_seed or 0, self._largest_batch())
+
+    def begin(self) -> None:
+        super().begin()
+        self._share = self._registered().share(self._loop.info)
+
+    def _use_sampler(self, sampler: _core.Sampler) -> None:
+        self._sampler = sampler
+        self._seed_check = SeedCheck(self._loop)
+        self._loop.participants.append(self._seed_check)
+
+    def _registered(self) -> _core.Sampler:
+        if self._sampler is None:
+            raise BadArgumentError("give the loader to Manager.register before using it")
+        return self._sampler
+
+    def _load(
+        self, share: _core.SampleShare, trial: bool
+    ) -> tuple[list[_Batch], Iterator[Collated]]:
+        raise NotImplementedError
+
+    def _batches(self) -> tuple[list[_Batch], Iterator[Collated]]:
+        return self._load(self._share, trial=self._loop.info.trial is not None)
+
+    def _make_up(self) -> tuple[list[_Batch], Iterator[Collated]]:
+        share = self._loop.make_up(self._registered(), self._seed_check.passes)
+        self._gradients.resume(share.finished)
+        return self._load(share, trial=False)
+
+    def _share_at(self, number: int) -> _core.SampleShare:
+        """Of a later step, if nobody fails."""
+        return self._registered().forecast(self._loop.info, number - self._loop.number)
+
+
+def batches_in(share: _core.SampleShare) -> list[list[int]]:
+    rest = iter(share.indices)
+    return [list(itertools.islice(rest, size)) for size in share.batches]
+
+
+class DataLoader(AssignedLoader):
     """Batches of a data set with a length, by way of PyTorch's DataLoader, which gets `options`.
 
     Give one of two sizes. With `global_batch` a step's samples do not depend on who is up. With
@@ -229,8 +300,6 @@ class DataLoader(Loader):
     is the Manager's.
     """
 
-    _on_loss = _core.LossPolicy.MAKE_UP
-
     def __init__(
         self,
         dataset: data.Dataset[Any],
@@ -246,11 +315,13 @@ class DataLoader(Loader):
     ) -> None:
         super().__init__(micro_batch, max_skipped_samples)
         if isinstance(dataset, data.IterableDataset) or not isinstance(dataset, Sized):
-            raise BadArgumentError("the data set has no length or no indices; use a StreamLoader")
+            raise BadArgumentError(
+                "the data set has no length or no indices; use a StreamLoader or a TorchLoader"
+            )
         if refused := [name for name in _OURS_TO_CHOOSE if name in options]:
             raise BadArgumentError(
                 f"{refused[0]} has no place here, for the batches follow from who is up; give "
-                "global_batch or replica_batch"
+                "global_batch or replica_batch, or give PyTorch's own DataLoader to a TorchLoader"
             )
         if (global_batch is None) == (replica_batch is None):
             raise BadArgumentError("give either global_batch or replica_batch")
@@ -270,8 +341,6 @@ class DataLoader(Loader):
         self._global_batch = global_batch or 0
         self._replica_batch = replica_batch or 0
         self._options = (self._size, self._global_batch, self._replica_batch, shuffle, seed % 2**64)
-        self._sampler: _core.Sampler | None = None
-        self._share: _core.SampleShare
         self._prefetcher = Prefetcher(dataset, options, self._forecast)
         self._may_drop = self._prefetcher.may_drop
         self._workers_persist = bool(options.get("persistent_workers"))
@@ -279,10 +348,12 @@ class DataLoader(Loader):
 
     @property
     def epoch(self) -> int:
+        """The whole epochs that the job has done."""
         return 0 if self._sampler is None else self._sampler.epoch()
 
     @property
     def steps_per_epoch(self) -> int:
+        """For the length of a schedule. It needs `global_batch`."""
         if not self._global_batch:
             raise BadArgumentError("with replica_batch, an epoch's steps depend on who is up")
         return -(-self._size // self._global_batch)
@@ -308,28 +379,15 @@ class DataLoader(Loader):
         super().close()
         self._prefetcher.close()
 
-    def before_start(self) -> None:
-        super().before_start()
-        if not self._loop.started:
-            self._registered().limit_batches(self._least_share(), self._largest_batch())
-            self._seed_check.describe(self._program_seed or 0, self._largest_batch())
-
-    def begin(self) -> None:
-        super().begin()
-        self._share = self._registered().share(self._loop.info)
-
-    def _registered(self) -> _core.Sampler:
-        if self._sampler is None:
-            raise BadArgumentError("give the loader to Manager.register before using it")
-        return self._sampler
+    @property
+    def _epoch_length(self) -> int | None:
+        return self.steps_per_epoch if self._global_batch else None
 
     def _register(self, name: str, registry: Registry) -> None:
-        self._sampler = _core.Sampler(
-            self._loop.core, name, *self._options, self._fixed_batch, self._max_skipped
-        )
+        options = (*self._options, self._fixed_batch, self._max_skipped, None)
         self._changes = self._dataset_changes = DatasetChanges(self.dataset, self._loop)
-        self._seed_check = SeedCheck(self._loop)
-        self._loop.participants += [self._changes, self._seed_check]
+        self._loop.participants.append(self._changes)
+        self._use_sampler(_core.Sampler(self._loop.core, name, *options))
 
     def _serve(self) -> Iterator[Any]:
         # Workers have a copy of the data set. As in PyTorch, each epoch gets new ones.
@@ -340,32 +398,25 @@ class DataLoader(Loader):
         yield from super()._serve()
         self._changes.watch()
 
-    def _batches(self) -> tuple[list[_Batch], Iterator[Collated]]:
-        batches, requests = self._plan(self._share)
-        trial = self._loop.info.trial is not None
-        return batches, self._prefetcher.load(self._loop.number, requests, trial)
-
-    def _make_up(self) -> tuple[list[_Batch], Iterator[Collated]]:
-        share = self._loop.make_up(self._registered(), self._seed_check.passes)
-        self._gradients.resume(share.finished)
+    def _load(
+        self, share: _core.SampleShare, trial: bool
+    ) -> tuple[list[_Batch], Iterator[Collated]]:
         batches, requests = self._plan(share)
-        return batches, self._prefetcher.load(self._loop.number, requests, trial=False)
+        return batches, self._prefetcher.load(self._loop.number, requests, trial)
 
     def _usual_share(self) -> int:
         even = -(-self._global_batch // len(self._loop.info.members))
         return self._fixed_batch or self._replica_batch or even
 
     def _forecast(self, number: int) -> list[Request]:
-        share = self._registered().forecast(self._loop.info, number - self._loop.number)
-        return self._plan(share)[1]
+        return self._plan(self._share_at(number))[1]
 
     def _plan(self, share: _core.SampleShare) -> tuple[list[_Batch], list[Request]]:
         """A batch is known by its first sample, which no other of its epoch has."""
         earlier = share.epoch * self._size
         samples = family("samples", share.seed) + earlier
         batches, requests = [], []
-        rest = iter(share.indices)
-        for indices in (list(itertools.islice(rest, size)) for size in share.batches):
+        for indices in batches_in(share):
             batches.append(batch := _Batch(len(indices), share.seed, earlier + indices[0]))
             requests.append(
                 Request(self._to_load(indices), samples, self._stream(batch, "collate"))

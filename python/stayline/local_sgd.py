@@ -1,4 +1,4 @@
-"""Training with rare syncs, for slow links, under torchft's names. See docs/local-sgd.md."""
+"""Training with rare syncs, for slow links, under torchft's names. See docs/guides/local-sgd.md."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

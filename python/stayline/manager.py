@@ -4,6 +4,8 @@ import logging
 import math
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -11,10 +13,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from stayline import _core, _evaluation, _runtime
+from stayline import _core, _evaluation, _runtime, _standalone
+from stayline._communication import _messages
+from stayline._progress import Progress
 from stayline._replica import Replica, SelfRegistering
-from stayline._runtime import Duration
-from stayline._step import _signals
+from stayline._runtime import Duration, setting
+from stayline._step import _exit, _signals
 from stayline._torchft import TorchftMethods, WorldSizeMode
 from stayline.errors import BadArgumentError, JobFinished, LeftJob, StaylineError
 from stayline.loader import Loader
@@ -24,10 +28,19 @@ from stayline.step import Step
 __all__ = ["Manager", "WorldSizeMode"]
 
 _log = logging.getLogger("stayline")
+_WAIT_AT_EXIT = 3600.0
+_waiting_for_exit: list["Manager"] = []
+# By job. A notebook's cell that is run again makes a Manager to take the place of its last.
+_standalone_managers: weakref.WeakValueDictionary[str, "Manager"] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_standalone_managers.clear)
 
 
-def _setting(name: str) -> str:
-    return os.environ.get(name, "").strip()
+def _torchft_setting(name: str, given: Duration | None) -> Duration | None:
+    """As in torchft, the variable wins over the argument."""
+    try:
+        return float(text) if (text := setting(name)) else given
+    except ValueError:
+        raise BadArgumentError(f"{name} is {text!r}; expected a number of seconds") from None
 
 
 def _seconds(*durations: Duration | None) -> float | None:
@@ -36,11 +49,40 @@ def _seconds(*durations: Duration | None) -> float | None:
 
 
 class Manager(TorchftMethods):
-    """Connects to the lighthouse. Under `stayline run` no argument is needed.
+    """Joins the job. Under `stayline run` no argument is needed. With no launcher and no
+    lighthouse named, the program runs as one replica by itself.
 
-    The positional arguments are torchft's, and docs/pytorch.md says what each means here. The rest
-    are those of ManagerOptions in stayline/manager.h, with the same defaults from the environment.
-    One thread drives the steps; `leave` and the collectives may be called from any.
+    One thread drives the steps; `leave` and the collectives may be called from any. Durations are
+    seconds or timedeltas. Most arguments default to what the launcher's flag or the STAYLINE_
+    variable of that name says. Those not listed here are torchft's: see docs/guides/torchft.md.
+
+    Args:
+        min_replica_size: Training waits while fewer replicas are up. By default 1.
+        timeout: The longest wait for the other replicas, by default ten minutes. One that has died
+            or frozen is noticed far sooner.
+        connect_timeout: How long to try to reach the lighthouse, by default 5 seconds.
+        lighthouse_addr: Its host:port, or several with commas between them.
+        replica_id: This replica's name, unless the launcher has given it one.
+        init_sync: A new job copies the first replica's state to all. Turn it off only if they
+            start out equal.
+        job: The job's name. Replicas with one name and one lighthouse train together.
+        max_replicas: Replicas beyond this many wait as spares.
+        audit_steps: Compare the replicas' whole state every so many steps, besides a part in each.
+        checkpoint_dir: Save the job's state in this folder, and resume from it.
+        checkpoint_every: Save this often. By default every ten minutes.
+        checkpoint_steps: Save at each multiple of this step.
+        checkpoint_keep: How many checkpoints to keep. By default 2.
+        resume_anyway: Resume from a checkpoint that was saved with other settings.
+        drain_on_sigterm: SIGTERM and a first Ctrl-C make the replica leave between two steps, and
+            save if it is the last. On by default.
+        watchdog: How long the process may live on after its replica has lost a shard or its GPU
+            has hung, by default 30 seconds. With `math.inf` no hung process is ended.
+        keep_steps: If a replica dies in a step, commit it with fewer samples, and use the lost
+            ones in the next. By default the others make them up within the step.
+        auto_save: With no `checkpoint_dir`, or if that fails, save in a folder of the run. On by
+            default.
+        max_skipped_samples: Leave out this many samples that fail on every replica, and stop at
+            the next.
     """
 
     def __init__(
@@ -86,19 +128,32 @@ class Manager(TorchftMethods):
             raise BadArgumentError("give both load_state_dict and state_dict, or neither")
         if pg is not None and not isinstance(pg, ProcessGroupWrapper):
             raise BadArgumentError(f"pg is a {type(pg).__name__}, and not one of Stayline's groups")
-        if checkpoint_dir == "" and not _setting("STAYLINE_CHECKPOINT_DIR"):
+        if checkpoint_dir == "" and not setting("STAYLINE_CHECKPOINT_DIR"):
             raise BadArgumentError("checkpoint_dir is empty; name a folder, or give None")
+        while _waiting_for_exit:
+            _waiting_for_exit.pop()._shut_down(wait=True, is_done=True)
         if world_size_mode is WorldSizeMode.FIXED_WITH_SPARES:
             max_replicas = max_replicas or min_replica_size
         lighthouse = (
-            lighthouse_addr or _setting("STAYLINE_LIGHTHOUSE") or _setting("TORCHFT_LIGHTHOUSE")
+            lighthouse_addr or setting("STAYLINE_LIGHTHOUSE") or setting("TORCHFT_LIGHTHOUSE")
         )
+        self._is_interactive = False
+        if not lighthouse:
+            _standalone.check()
+            if earlier := _standalone_managers.pop(job, None):
+                earlier._shut_down(wait=True, is_done=False)
+            is_chosen = drain_on_sigterm is not None or setting("STAYLINE_DRAIN_ON_SIGTERM")
+            if _standalone.is_interactive() and not is_chosen:
+                self._is_interactive, drain_on_sigterm = True, False
+        timeout = _torchft_setting("TORCHFT_TIMEOUT_SEC", timeout)
+        quorum_timeout = _torchft_setting("TORCHFT_QUORUM_TIMEOUT_SEC", quorum_timeout)
+        connect_timeout = _torchft_setting("TORCHFT_CONNECT_TIMEOUT_SEC", connect_timeout)
         options = _core.ManagerOptions(
             lighthouse=lighthouse,
             job=job,
             # The launcher knows a replica by the name that it gave.
-            replica="" if _setting("STAYLINE_REPLICA") else replica_id or "",
-            shard=(int(_setting("RANK") or 0) if rank is None else rank) if world_size else 0,
+            replica="" if setting("STAYLINE_REPLICA") else replica_id or "",
+            shard=(int(setting("RANK") or 0) if rank is None else rank) if world_size else 0,
             shard_count=world_size or 0,
             min_replicas=min_replica_size or 0,
             max_replicas=max_replicas or 0,
@@ -122,7 +177,7 @@ class Manager(TorchftMethods):
             seconds=min(_seconds(timeout, quorum_timeout) or _core.DEFAULT_TIMEOUT, 2**31)
         )
         self._pg = ProcessGroupWrapper() if pg is None else pg
-        group = self._pg._group(lighthouse)
+        group = self._pg._group(lighthouse or _standalone.ROUTE)
         core = _core.Manager.create(group, options)
         self._replica = Replica(core, group, self._pg._launches_nccl, max_retries)
         self._loop = self._replica.loop
@@ -131,6 +186,8 @@ class Manager(TorchftMethods):
         """The members of the open step, for any function of torch.distributed."""
         if load_state_dict is not None and state_dict is not None:
             self.set_state_dict_fns(load_state_dict, state_dict)
+        if not lighthouse:
+            _standalone_managers[job] = self
         _signals.spare_workers()
         _runtime.call_at_exit(self._at_exit)
 
@@ -166,24 +223,32 @@ class Manager(TorchftMethods):
 
     def steps(self, until: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
         """Training steps, until the job has committed `until` of them or the loader has done
-        `epochs`, whichever is first. A step that does not commit comes again."""
+        `epochs`, whichever is first. A step that does not commit comes again. A tqdm bar over
+        these shows the job's step, whatever this replica has missed."""
         if epochs is not None and self._replica.loader is None:
             raise BadArgumentError("counting epochs needs a loader; give one to Manager.register")
         self._replica.begin_loop()
-        while True:
-            self._last_step = None
-            step = Step(self._replica, self.group, self._loop.start())
-            if (
-                self._replica.peers_have_stopped()
-                or (until is not None and step.number >= until)
-                or (epochs is not None and step.epoch >= epochs)
-            ):
-                self._replica.end_loop()
-                return
-            self._last_step = step
-            yield step
-            if step._committed is None:
-                raise BadArgumentError("each step of the loop must be entered, by `with step:`")
+        with (
+            Progress(self._loop, sys._getframe()) as progress,
+            _standalone.DeferredInterrupt(self._is_interactive) as interrupt,
+        ):
+            while True:
+                interrupt.check()
+                self._last_step = None
+                step = Step(self._replica, self.group, self._loop.start())
+                progress.show(self._end_of_loop(until, epochs))
+                if (
+                    self._replica.peers_have_stopped()
+                    or (until is not None and step.number >= until)
+                    or (epochs is not None and step.epoch >= epochs)
+                ):
+                    self._replica.end_loop()
+                    interrupt.check()
+                    return
+                self._last_step = step
+                yield step
+                if step._committed is None:
+                    raise BadArgumentError("each step of the loop must be entered, by `with step:`")
 
     def read_only_step(self, label: str = "") -> Step:
         """A step that changes no state, to be repeated until it commits. Give those that follow
@@ -215,7 +280,7 @@ class Manager(TorchftMethods):
             # State moves when the step starts, and is to have the modes in which the models train.
             with self.read_only_step(label) as step, evaluating():
                 own = part_of(step)
-                parts = _evaluation.gather(self.group, own)
+                parts = _messages.all_gather(self._loop, own)
             if step.committed:
                 return _evaluation.total(parts)
 
@@ -231,13 +296,7 @@ class Manager(TorchftMethods):
             raise BadArgumentError("after finish nobody can take over; call once before it")
         while True:
             with self.read_only_step("once") as step:
-                try:
-                    if step.is_leader:
-                        action()
-                except Exception as error:
-                    if len(step.members) > 1:
-                        raise
-                    self._loop.stop_job(error)
+                self._loop.run_on_leader(action)
             if step.committed:
                 return
 
@@ -269,7 +328,10 @@ class Manager(TorchftMethods):
         """Disconnects, as happens at exit. Unless this replica has finished or left, the others see
         a failure. With `wait` it first finishes, if `steps` has run to its end and nothing has gone
         wrong; and otherwise saves the state, if that is whole and no other replica has it."""
-        self._shut_down(wait)
+        if wait and self._is_torchft_s and isinstance(sys.exc_info()[1], SystemExit | None):
+            _waiting_for_exit.append(self)  # Only the exit status will tell whether it is done.
+        else:
+            self._shut_down(wait, is_done=False)
 
     def __enter__(self) -> "Manager":
         return self
@@ -278,17 +340,41 @@ class Manager(TorchftMethods):
         try:
             self._finish_at_exit() if error is None else self._replica.give_up(error)
         finally:
-            self.shutdown(wait=False)
+            self._shut_down(wait=False, is_done=False)
+
+    def _end_of_loop(self, until: int | None, epochs: int | None) -> int | None:
+        """The step at which `steps` will stop, if that is known."""
+        loader = self._replica.loader
+        length = None if epochs is None or loader is None else loader._epoch_length
+        by_epochs = math.inf if epochs is None or length is None else epochs * length
+        end = min(math.inf if until is None else until, by_epochs)
+        return math.ceil(end) if 0 < end < 2**63 else None
+
+    @property
+    def _is_torchft_s(self) -> bool:
+        """The program was written for torchft, and its job has begun and not ended."""
+        loop = self._loop
+        return _exit.is_watched() and loop.started and not (loop.driven_by_steps or loop.finished)
+
+    @property
+    def _was_interrupted(self) -> bool:
+        """As when the program has caught an error, or its training thread has died of one."""
+        loop = self._loop
+        is_in_step = loop.is_open and loop.activity.touched and not loop.local
+        return is_in_step or loop.thread is not threading.main_thread()
 
     def _at_exit(self) -> None:
-        if status := self._shut_down(wait=True):
+        if status := self._shut_down(wait=True, is_done=_exit.is_success()):
             _core.replace_success(status)
 
-    def _shut_down(self, wait: bool) -> int:
-        """Returns the exit status that an attempt to finish has earned."""
+    def _shut_down(self, wait: bool, is_done: bool) -> int:
+        """Returns the exit status that an attempt to finish has earned. `is_done` says that one of
+        torchft's programs has come to its end."""
         failing = sys.exc_info()[1] or getattr(sys, "last_value", None)
         try:
-            if wait and self._replica.is_complete and not failing:
+            if is_done and self._is_torchft_s and not self._was_interrupted:
+                self._finish_torchft_s_loop()
+            elif wait and self._replica.is_complete and not failing:
                 self._finish_at_exit()
             elif wait:
                 self._replica.give_up(failing)
@@ -306,6 +392,13 @@ class Manager(TorchftMethods):
         if not self._loop.finished:
             broke_out = self._last_step is not None and self._last_step._committed is not None
             self._replica.finish(audit, broke_out)
+
+    def _finish_torchft_s_loop(self) -> None:
+        """One replica may have long work after its loop, and may change the state in that."""
+        if self._loop.is_open:
+            self._loop.abandon("the program has ended")
+        self._loop.core.set_slack(_WAIT_AT_EXIT)
+        self._finish(audit=not _exit.has_changed_weights())
 
     def _finish_at_exit(self) -> None:
         """What follows the loop may be for one replica alone, as when it loads the best weights."""

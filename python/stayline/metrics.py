@@ -38,11 +38,13 @@ def get_rank(group: dist.ProcessGroup | None = None) -> int:
 
 
 def get_world_size(group: dist.ProcessGroup | None = None) -> int:
+    """The size of `group`, or else of the default group, or 1 if there is none."""
     group = _resolve(group)
     return 1 if group is None else -1 if isinstance(group, int) else group.size()
 
 
 def barrier(group: dist.ProcessGroup | None = None) -> None:
+    """Waits for all of `group`, or else of the default group if there is one."""
     if (group := _resolve(group)) is not None:
         dist.barrier(group)
 

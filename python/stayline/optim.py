@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stayline._replica import Wrapper, replica_of
+from stayline._tensors._optimizers import needs_closure
 from stayline.errors import BadArgumentError
 from stayline.manager import Manager
 
@@ -38,6 +39,8 @@ class OptimizerWrapper(torch.optim.Optimizer, Wrapper):
         return self.optim
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._replica.update.is_running:
+            return self.optim.zero_grad(set_to_none)
         loop = self._replica.loop
         self._zeroed_after = self._replica.gradients.passes
         if (
@@ -58,6 +61,8 @@ class OptimizerWrapper(torch.optim.Optimizer, Wrapper):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loop, guards = self._replica.loop, self._replica.guards
+        if closure is not None and needs_closure(self.optim):
+            return self._step_with_closure(closure)
         with torch.enable_grad():
             loss = None if closure is None else closure()
         overflows: Tensor | None = vars(self).get("found_inf")
@@ -75,6 +80,15 @@ class OptimizerWrapper(torch.optim.Optimizer, Wrapper):
             if (scale := vars(self).get("grad_scale")) is not None:
                 self._unscale(scale)
             self.optim.step()
+        return loss
+
+    def _step_with_closure(self, closure: Callable[[], Any]) -> Any:
+        loop = self._replica.loop
+        if not loop.is_open:
+            loop.open()
+        loss = self.optim.step(closure)
+        if not loop.activity.scoped:
+            self.committed, self._applied = loop.vote(), loop.serial
         return loss
 
     def _starts_over(self) -> bool:

@@ -1,4 +1,4 @@
-"""The process groups, under torchft's names. docs/collectives.md says what each variant is for."""
+"""The process groups, under torchft's names. See docs/reference/collectives.md."""
 
 import os
 from collections.abc import Sequence
@@ -15,22 +15,26 @@ from stayline._communication import _rendezvous
 from stayline._communication._between_steps import BetweenSteps
 from stayline._communication._group import ProcessGroup
 from stayline._replica import HasReplica, replica_of
-from stayline._runtime import Duration
+from stayline._runtime import Duration, setting
 from stayline._tensors._operands import Operands
-from stayline.errors import BadArgumentError, StaylineError
+from stayline.errors import BadArgumentError, StaylineError, UnsupportedError
 from stayline.work import Work
 
 __all__ = [
     "ErrorSwallowingProcessGroupWrapper",
+    "FakeProcessGroupWrapper",
     "ManagedProcessGroup",
     "ProcessGroup",
     "ProcessGroupBaby",
     "ProcessGroupBabyGloo",
     "ProcessGroupBabyNCCL",
+    "ProcessGroupBabyXCCL",
     "ProcessGroupDummy",
     "ProcessGroupGloo",
     "ProcessGroupNCCL",
     "ProcessGroupWrapper",
+    "ProcessGroupXCCL",
+    "create_store_client",
 ]
 
 _TIMEOUT = timedelta(minutes=10)
@@ -44,12 +48,24 @@ def _uses_nccl(backend: str | None) -> bool:
     return chosen == "nccl" if chosen else _core.HAS_NCCL and torch.cuda.is_available()
 
 
+def create_store_client(store_addr: str, timeout: Duration) -> dist.Store:
+    """Connects to the TCPStore at "host:port/prefix"."""
+    address, _slash, prefix = store_addr.strip().partition("/")
+    host, _colon, port = address.rpartition(":")
+    if not host or not port.isdigit():
+        raise BadArgumentError(f"store_addr is {store_addr!r}; expected host:port/prefix")
+    limit = timedelta(seconds=_runtime.seconds(timeout))
+    store = dist.TCPStore(host.strip("[]"), int(port), timeout=limit, wait_for_workers=False)
+    return dist.PrefixStore(prefix, store)
+
+
 class ProcessGroupWrapper(ProcessGroup):
     """A group that can be rebuilt with other members. Until then it is alone.
 
     `backend` is "host" or "nccl", the same on all ranks; by default $STAYLINE_BACKEND, else NCCL
     where there is a GPU. Both take CPU and CUDA tensors. Peers reach this process on the interface
-    that routes to the host:port `route_to`. Under a Manager, the Manager's timeout counts.
+    that routes to the host:port `route_to`. Under a Manager, the Manager's timeout counts. With
+    `pg`, this is another name for that group.
     """
 
     _BACKEND: str | None = None
@@ -58,12 +74,26 @@ class ProcessGroupWrapper(ProcessGroup):
     _launches_nccl = False
 
     def __init__(
-        self, timeout: Duration = _TIMEOUT, *, backend: str | None = None, route_to: str = ""
+        self,
+        timeout: Duration = _TIMEOUT,
+        pg: "ProcessGroupWrapper | None" = None,
+        *,
+        backend: str | None = None,
+        route_to: str = "",
     ) -> None:
+        if pg is not None and not isinstance(pg, ProcessGroupWrapper):
+            raise BadArgumentError(f"pg is a {type(pg).__name__}, and not one of Stayline's groups")
         super().__init__()
-        self._timeout = _runtime.seconds(timeout)
+        self._inner = pg
+        self._timeout = _runtime.seconds(timeout) if pg is None else pg._timeout
         self._settings = (backend or self._BACKEND, route_to)
         self._opened: _core.Group | None = None
+        self._used_uuids: set[int] = set()
+
+    @property
+    def parent(self) -> "ProcessGroupWrapper":
+        """The group that runs the operations."""
+        return self if self._inner is None else self._inner
 
     def rank(self) -> int:
         return self._group().rank()
@@ -74,15 +104,9 @@ class ProcessGroupWrapper(ProcessGroup):
     def configure(
         self, store_addr: str, replica_id: str, rank: int, world_size: int, *_: Any, **__: Any
     ) -> None:
-        """Meets the other ranks in the TCPStore at "host:port/prefix"."""
         address, _slash, prefix = store_addr.strip().partition("/")
-        host, _colon, port = address.rpartition(":")
-        if not host or not port.isdigit():
-            raise BadArgumentError(f"store_addr is {store_addr!r}; expected host:port/prefix")
-        timeout = timedelta(seconds=self._timeout)
-        store = dist.TCPStore(host.strip("[]"), int(port), timeout=timeout, wait_for_workers=False)
-        name = f"group {prefix}"
-        self._connect(dist.PrefixStore(prefix, store), name, rank, world_size, address)
+        store = create_store_client(store_addr, self._timeout)
+        self._connect(store, f"group {prefix}", rank, world_size, address)
 
     def get_reconfigure_handle(self) -> str:
         """Tells peers how to reach this group, for all its life. It holds a secret."""
@@ -91,6 +115,11 @@ class ProcessGroupWrapper(ProcessGroup):
     def reconfigure(self, opts: Any) -> Work:
         """Builds the group anew from `opts.handles`: a list in rank order, or a set. `opts.uuid` is
         the same on all ranks and never used before. Returns when all have joined."""
+        if opts.uuid in self._used_uuids:
+            raise BadArgumentError(
+                f"the uuid {opts.uuid} is already used; pass a new one each time"
+            )
+        self._used_uuids.add(opts.uuid)
         handles = opts.handles if isinstance(opts.handles, list | tuple) else sorted(opts.handles)
         timeout = getattr(opts, "timeout", None)
         limit = self._timeout if timeout is None else _runtime.seconds(timeout)
@@ -131,6 +160,10 @@ class ProcessGroupWrapper(ProcessGroup):
         return self._opened
 
     def _open(self, backend: str | None, route_to: str) -> _core.Group:
+        if self._inner is not None:
+            group = self._inner._group(route_to)
+            self._launches_nccl = self._inner._launches_nccl
+            return group
         self._launches_nccl = _uses_nccl(backend)
         return _core.Group.open(self._launches_nccl, route_to, "")
 
@@ -145,6 +178,8 @@ class ProcessGroupGloo(ProcessGroupWrapper):
 
 
 class ProcessGroupNCCL(ProcessGroupWrapper):
+    """Uses NCCL for CUDA tensors, and the host backend for the rest."""
+
     _BACKEND = "nccl"
 
 
@@ -153,16 +188,31 @@ class ProcessGroupBaby(ProcessGroupWrapper):
 
     def _open(self, backend: str | None, route_to: str) -> _core.Group:
         packaged = Path(_core.__file__).with_name("_bin") / "stayline-baby"
-        helper = os.environ.get("STAYLINE_BABY", "").strip() or str(packaged)
+        helper = setting("STAYLINE_BABY") or str(packaged)
         return _core.Group.open(_uses_nccl(backend), route_to, helper)
 
 
 class ProcessGroupBabyGloo(ProcessGroupBaby):
+    """Runs the host backend in a child process."""
+
     _BACKEND = "host"
 
 
 class ProcessGroupBabyNCCL(ProcessGroupBaby):
+    """Runs NCCL in a child process."""
+
     _BACKEND = "nccl"
+
+
+class ProcessGroupXCCL(ProcessGroupWrapper):
+    """Can be imported, as torchft's programs do, and not made."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise UnsupportedError("Stayline has no backend for Intel's GPUs")
+
+
+class ProcessGroupBabyXCCL(ProcessGroupXCCL):
+    """Can be imported, as torchft's programs do, and not made."""
 
 
 class ProcessGroupDummy(ProcessGroupWrapper):
@@ -185,8 +235,7 @@ class ErrorSwallowingProcessGroupWrapper(ProcessGroupWrapper):
     again. Check `error()` before trusting any output."""
 
     def __init__(self, pg: ProcessGroupWrapper) -> None:
-        super().__init__(pg._timeout)
-        self.parent = pg
+        super().__init__(pg=pg)
 
     def error(self) -> StaylineError | None:
         return self.errored()
@@ -195,9 +244,18 @@ class ErrorSwallowingProcessGroupWrapper(ProcessGroupWrapper):
         self._group().abort(str(e))
 
     def _open(self, backend: str | None, route_to: str) -> _core.Group:
-        group = self.parent._group(route_to)
-        self._launches_nccl = self.parent._launches_nccl
-        return group.swallowing_errors()
+        return super()._open(backend, route_to).swallowing_errors()
+
+
+class FakeProcessGroupWrapper(ProcessGroupWrapper):
+    """For tests of a program's own handling of failures."""
+
+    def __init__(self, pg: ProcessGroupWrapper) -> None:
+        super().__init__(pg=pg)
+
+    def report_future_error(self, e: Exception) -> None:
+        """Operations fail with its text, until the group is configured again."""
+        self._group().abort(str(e))
 
 
 class ManagedProcessGroup(ProcessGroup):

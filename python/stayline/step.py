@@ -1,6 +1,7 @@
 """One step of a training loop, as a context that always ends in a vote."""
 
 import operator
+from bdb import BdbQuit
 from types import TracebackType
 from typing import SupportsIndex
 
@@ -40,12 +41,13 @@ class Step:
 
     @property
     def members(self) -> list[str]:
-        """If a member is lost and the step is kept, a loader's loop or a backward pass leaves
-        fewer. All that follows from them changes then too."""
+        """The names of the replicas in this step. If one is lost and the step is kept, a loader's
+        loop or a backward pass leaves fewer. All that follows from them changes then too."""
         return self._now.members
 
     @property
     def membership_changed(self) -> bool:
+        """The members or their ranks may differ from those of the step before."""
         return self._now.membership_changed
 
     @property
@@ -66,6 +68,7 @@ class Step:
 
     @property
     def committed(self) -> bool:
+        """After `with step:`, whether to apply the update. If not, the step comes again."""
         if self._committed is None:
             raise BadArgumentError("whether a step commits is known only after `with step:`")
         return self._committed
@@ -124,7 +127,7 @@ class Step:
         loop = self._loop
         self._committed = False
         loop.leave_scope()
-        if error is not None and not isinstance(error, Exception):
+        if error is not None and (not isinstance(error, Exception) or isinstance(error, BdbQuit)):
             self._replica.give_up(error)  # It is ending, and a vote might keep it waiting.
             return False
         # After a peer's failure the block may have tripped over the undefined result of an

@@ -111,6 +111,7 @@ class StreamLoader(Loader):
 
     @property
     def epoch(self) -> int:
+        """The whole epochs that the job has done."""
         return self._epoch
 
     @property

@@ -12,7 +12,7 @@ from torch.futures import Future
 from stayline import _core, _runtime
 from stayline._step._loop import vote_is_coming
 from stayline._tensors._operands import Operands
-from stayline.errors import BadArgumentError, StaylineError, UnsupportedError
+from stayline.errors import BadArgumentError, DeadlineError, StaylineError, UnsupportedError
 
 
 class Work(dist.Work):
@@ -20,6 +20,9 @@ class Work(dist.Work):
 
     An operation that belongs to a step raises nothing later: its failure is that of the step.
     """
+
+    sender: int | Tensor | None = None
+    """Of a receive."""
 
     def __init__(
         self, core: _core.Work, operands: Operands, *, in_step: bool, value: Any = None
@@ -51,9 +54,13 @@ class Work(dist.Work):
             error = self._core.wait(stream=torch.cuda.current_stream(gpu).cuda_stream)
         else:
             error = self._settle()
-        if error is not None and not self._in_step:
-            raise error
-        return True
+        if error is None or self._in_step:
+            return True
+        if isinstance(error, DeadlineError):
+            raise DeadlineError(
+                f"{error}; if that is only slow, give a longer timeout to the group"
+            )
+        raise error
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
@@ -83,6 +90,14 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return self._operands.outputs
+
+    def _source_rank(self) -> int:
+        if self.sender is None:
+            raise BadArgumentError("only a receive has a source rank")
+        self.wait()
+        return int(self.sender)
+
+    source_rank = _source_rank
 
     def synchronize(self) -> None:
         self.wait()

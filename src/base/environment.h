@@ -17,6 +17,7 @@ inline constexpr const char* kCheckpointDirVariable = "STAYLINE_CHECKPOINT_DIR";
 inline constexpr const char* kCheckpointEveryVariable = "STAYLINE_CHECKPOINT_EVERY";
 inline constexpr const char* kCheckpointStepsVariable = "STAYLINE_CHECKPOINT_STEPS";
 inline constexpr const char* kDrainVariable = "STAYLINE_DRAIN_ON_SIGTERM";
+inline constexpr const char* kEncryptVariable = "STAYLINE_ENCRYPT";
 inline constexpr const char* kEventsVariable = "STAYLINE_EVENTS";
 inline constexpr const char* kInterfaceVariable = "STAYLINE_INTERFACE";
 inline constexpr const char* kJobVariable = "STAYLINE_JOB";

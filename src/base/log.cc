@@ -15,6 +15,7 @@ namespace stayline {
 namespace {
 
 std::atomic<LogSink> custom_sink = nullptr;
+std::atomic<LogSink> log_relay = nullptr;
 
 // Not in spdlog's registry, which belongs to the host program. Never destroyed, so that threads may
 // log during exit.
@@ -39,11 +40,18 @@ spdlog::logger& Logger() {
 
 void SetLogSink(LogSink sink) { custom_sink = sink; }
 
+void SetLogRelay(LogSink relay) { log_relay = relay; }
+
+bool HasLogRelay() { return log_relay != nullptr; }
+
 void LogLine(LogLevel level, absl::string_view message) {
   const auto severity = level == LogLevel::kInfo ? spdlog::level::info : spdlog::level::warn;
   if (!Logger().should_log(severity)) return;
-  if (const LogSink sink = custom_sink) return sink(level, Printable(message));
-  Logger().log(severity, Printable(message));
+  const std::string line = Printable(message);
+  const LogSink relay = log_relay;
+  if (relay != nullptr) relay(level, line);
+  if (const LogSink sink = custom_sink) return sink(level, line);
+  if (relay == nullptr) Logger().log(severity, line);
 }
 
 }  // namespace stayline

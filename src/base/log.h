@@ -10,6 +10,11 @@
 
 namespace stayline {
 
+// From now on `relay` gets the lines in place of standard error. A sink of the program's still gets
+// them too.
+void SetLogRelay(LogSink relay);
+bool HasLogRelay();
+
 // Writes one line, whatever `message` holds.
 void LogLine(LogLevel level, absl::string_view message);
 

@@ -18,20 +18,23 @@ namespace stayline {
 // sleeps.
 class Spinner {
  public:
+  // Where a poll takes system calls, yielding costs no more than another one.
+  explicit Spinner(bool polls_are_cheap = true) : busy_polls_(polls_are_cheap ? 32 : 1) {}
+
   // Call it after each poll. Returns false when it is time to sleep.
   bool Spin(bool moved) {
     idle_polls_ = moved ? 0 : idle_polls_ + 1;
-    if (idle_polls_ < kBusyPolls) return true;
-    if (idle_polls_ == kBusyPolls) sleep_at_ = SteadyNow() + kYieldingTime;
+    if (idle_polls_ < busy_polls_) return true;
+    if (idle_polls_ == busy_polls_) sleep_at_ = SteadyNow() + kYieldingTime;
     if (SteadyNow() >= sleep_at_) return false;
     sched_yield();
     return true;
   }
 
  private:
-  static constexpr int kBusyPolls = 32;
   static constexpr absl::Duration kYieldingTime = absl::Microseconds(100);
 
+  int busy_polls_;
   int64_t idle_polls_ = 0;
   absl::Time sleep_at_;
 };

@@ -15,7 +15,7 @@
 
 namespace stayline {
 
-inline constexpr uint32_t kWireVersion = 2;
+inline constexpr uint32_t kWireVersion = 3;
 
 // kUnsupported, naming both, unless `version`, which is that of `who`, is this build's. A message
 // that has none is of version 1.

@@ -39,7 +39,7 @@ absl::StatusOr<wire::CheckpointHeader> GetHeader(const Extent& file, uint64_t& e
   }
   if (preamble.format < 1 || preamble.format > kFormat) {
     return Error(kUnsupported, "it has format ", preamble.format, ", and this release reads up to ",
-                 kFormat);
+                 kFormat, "; upgrade Stayline");
   }
   ChunkHeader chunk_header;
   RETURN_IF_ERROR(file.Read(sizeof(preamble), MutableBytesOf(chunk_header)));

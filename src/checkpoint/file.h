@@ -1,4 +1,4 @@
-// One shard's state at one version, as a file. docs/checkpoints.md gives the format.
+// One shard's state at one version, as a file. docs/reference/checkpoint-format.md has the format.
 
 #ifndef STAYLINE_CHECKPOINT_FILE_H_
 #define STAYLINE_CHECKPOINT_FILE_H_

@@ -46,7 +46,8 @@ absl::Status Folder::Prepare() const {
   fs::create_directories(path_, error);
   if (!error && access(path_.c_str(), R_OK | W_OK | X_OK) == 0) return absl::OkStatus();
   return Error(kBadArgument, "cannot keep checkpoints in ", path_.native(), ": ",
-               std::generic_category().message(error ? error.value() : errno));
+               std::generic_category().message(error ? error.value() : errno),
+               "; name a folder that can be written to");
 }
 
 std::string Folder::PathOf(const Version& version) const {

@@ -55,8 +55,10 @@ fs::path RunFolder(const fs::path& home, const std::string& job, const std::stri
   return home / "stayline/runs" / SafeName(job, run_id);
 }
 
-fs::path FolderOfJob(const fs::path& run_folder, const std::string& job) {
-  return run_folder / SafeName("job", job);
+fs::path OwnRunFolder(const std::string& job, const std::string& run_id) {
+  const fs::path launchers = Environment(kRunFolderVariable);
+  if (launchers.empty()) return RunFolder(StateHome(), job, run_id);
+  return job == Environment(kJobVariable) ? launchers : launchers / SafeName("job", job);
 }
 
 bool HasCheckpoints(const fs::path& run_folder) {

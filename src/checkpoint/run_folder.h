@@ -17,8 +17,9 @@ std::filesystem::path StateHome();
 // HOME/stayline/runs/JOB-RUN, with names that are safe in a path.
 std::filesystem::path RunFolder(const std::filesystem::path& home, const std::string& job,
                                 const std::string& run_id);
-// For a job that the program has named itself, of which a run may have several.
-std::filesystem::path FolderOfJob(const std::filesystem::path& run_folder, const std::string& job);
+// Where this process saves for `job`: its launcher's folder if it has one, or a subfolder of that
+// for a job that the program has named itself, of which a run may have several.
+std::filesystem::path OwnRunFolder(const std::string& job, const std::string& run_id);
 // Whether there is one to resume from, of any job.
 bool HasCheckpoints(const std::filesystem::path& run_folder);
 // Whether `path` is of RunFolder's form, and so is Stayline's to remove.

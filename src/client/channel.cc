@@ -1,7 +1,7 @@
 #include "client/channel.h"
 
 #include <algorithm>
-#include <array>
+#include <initializer_list>
 #include <string>
 
 #include "absl/strings/match.h"
@@ -10,6 +10,8 @@
 
 #include "base/environment.h"
 #include "base/status.h"
+#include "codec/grpc_log.h"
+#include "net/token_certificates.h"
 #include "protocol/messages.h"
 
 namespace stayline::client {
@@ -21,23 +23,42 @@ std::string CauseOf(const grpc::Status& status) {
   if (status.error_code() == grpc::UNIMPLEMENTED) {
     return "some other gRPC service answers there";
   }
+  if (status.error_code() == grpc::UNAUTHENTICATED) return status.error_message();
   // gRPC wraps the one phrase that matters in several that do not.
   const std::string message = status.error_message();
   const size_t last = message.rfind(": ");
   return last == std::string::npos ? message : message.substr(last + 2);
 }
 
-// A side that is content with a handshake is not told why the other hangs up.
-std::string AdviceOn(const std::string& cause, const Endpoint& lighthouse) {
-  const auto says = [lower = absl::AsciiStrToLower(cause)](const char* words) {
-    return absl::StrContains(lower, words);
-  };
-  constexpr std::array kSigns = {"socket closed", "reset",     "broken pipe",
-                                 "end of tcp",    "handshake", "ssl"};
-  if (std::ranges::none_of(kSigns, says)) return "";
-  if (!lighthouse.tls.has_value()) return absl::StrCat("; if it uses TLS, set ", kTlsCaVariable);
-  return absl::StrCat("; check that it uses TLS, that ", kTlsCaVariable,
-                      " has signed its certificate, and whether it wants ", kTlsCertVariable);
+bool SaysAny(const std::string& cause, std::initializer_list<const char*> signs) {
+  return std::ranges::any_of(signs, [lower = absl::AsciiStrToLower(cause)](const char* sign) {
+    return absl::StrContains(lower, sign);
+  });
+}
+
+// For a connection with TLS that the lighthouse has not refused in words of its own. Those of gRPC
+// and OpenSSL say little, and differ between their versions.
+std::string WithAdvice(const std::string& cause, const Endpoint& lighthouse) {
+  if (SaysAny(cause, {"verify failed", "verify_failed", "asn1", "signature", "ecdsa"})) {
+    if (lighthouse.known_by_token) {
+      return absl::StrCat("its ", kTokenVariable, " is another, so give both the same; or it has ",
+                          "--tls_cert, so set ", kTlsCaVariable);
+    }
+    return absl::StrCat(cause, "; check that ", kTlsCaVariable, " has signed its certificate, or ",
+                        "if it has no --tls_cert, unset that and give no https://");
+  }
+  if (!SaysAny(cause,
+               {"socket closed", "reset", "broken pipe", "end of tcp", "handshake", "ssl"})) {
+    return cause;
+  }
+  if (!lighthouse.known_by_token) return cause + "; check that it uses TLS, with --tls_cert";
+  return absl::StrCat(cause, "; check that it was started with ", kTokenVariable, " too");
+}
+
+std::shared_ptr<grpc::ChannelCredentials> CredentialsFor(const std::optional<net::Tls>& tls) {
+  if (!tls.has_value()) return grpc::InsecureChannelCredentials();
+  [[maybe_unused]] static const bool kLimited = (codec::LimitGrpcLog(), true);
+  return grpc::SslCredentials({tls->ca, tls->key, tls->cert});
 }
 
 }  // namespace
@@ -55,22 +76,24 @@ std::shared_ptr<grpc::Channel> Dial(const Endpoint& lighthouse) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(protocol::kMaxOfferBytes);
-  const std::optional<net::Tls>& tls = lighthouse.tls;
+  if (lighthouse.known_by_token)
+    arguments.SetSslTargetNameOverride(net::kLighthouseCertificateName);
   return grpc::CreateCustomChannel("dns:///" + lighthouse.address.ToString(),
-                                   tls.has_value()
-                                       ? grpc::SslCredentials({tls->ca, tls->key, tls->cert})
-                                       : grpc::InsecureChannelCredentials(),
-                                   arguments);
-}
-
-void Authorize(grpc::ClientContext& call, const Endpoint& lighthouse) {
-  if (!lighthouse.token.empty()) call.AddMetadata("authorization", lighthouse.token.Header());
+                                   CredentialsFor(lighthouse.tls), arguments);
 }
 
 absl::Status Translate(const grpc::Status& status, const Endpoint& lighthouse) {
   const std::string cause = CauseOf(status);
-  return Error(kPeerLost, "cannot reach the lighthouse at ", lighthouse.address.ToString(), ": ",
-               cause, AdviceOn(cause, lighthouse));
+  const bool may_be_tls =
+      lighthouse.tls.has_value() && status.error_code() != grpc::UNAUTHENTICATED;
+  const bool is_absent = SaysAny(cause, {"refused", "unreachable", "no route", "timed out"}) &&
+                         status.error_code() != grpc::UNAUTHENTICATED;
+  return Error(
+      kPeerLost, "cannot reach the lighthouse at ", lighthouse.address.ToString(), ": ",
+      may_be_tls ? WithAdvice(cause, lighthouse) : cause,
+      is_absent
+          ? "; check that stayline-lighthouse runs there, with a --bind that this host can reach"
+          : "");
 }
 
 }  // namespace stayline::client

@@ -16,8 +16,6 @@ namespace stayline::client {
 // A connection of its own. Using one for each attempt escapes gRPC's back-off and cache of names.
 std::shared_ptr<grpc::Channel> Dial(const Endpoint& lighthouse);
 
-void Authorize(grpc::ClientContext& call, const Endpoint& lighthouse);
-
 // Why a call has ended, as kPeerLost.
 absl::Status Translate(const grpc::Status& status, const Endpoint& lighthouse);
 

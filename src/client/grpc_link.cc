@@ -13,6 +13,7 @@
 #include "base/status.h"
 #include "client/channel.h"
 #include "codec/lighthouse.h"
+#include "codec/offers.h"
 #include "net/forks.h"
 #include "stayline/wire/lighthouse.grpc.pb.h"
 
@@ -67,22 +68,29 @@ class GrpcLink final : public Link {
     const std::unique_ptr<wire::Lighthouse::Stub> stub =
         wire::Lighthouse::NewStub(Dial(lighthouse_));
     grpc::ClientContext call;
-    Authorize(call, lighthouse_);
     SetCall(&call);
     const std::unique_ptr<Stream> stream = stub->Session(&call);
     SetStreaming(true);
     observer.OnConnected();
     std::thread writer([&] { Write(*stream, observer); });
-    Read(call, *stream, observer);
+    const absl::Status read = Read(call, *stream, observer);
+    if (!read.ok()) call.TryCancel();
+    const bool was_welcomed = IsWelcomed();
     SetStreaming(false);
     writer.join();
     SetCall(nullptr);
-    return Translate(stream->Finish(), lighthouse_);
+    const grpc::Status end = stream->Finish();
+    // The certificates have worked then, so advice on them would mislead.
+    if (read.ok())
+      return Translate(end, was_welcomed ? Endpoint{lighthouse_.address} : lighthouse_);
+    return Annotate(read, "cannot understand the lighthouse at ", lighthouse_.address.ToString());
   }
 
-  void Read(const grpc::ClientContext& call, Stream& stream, LinkObserver& observer) {
+  // Until the stream ends, which is OK, or has to be ended.
+  absl::Status Read(const grpc::ClientContext& call, Stream& stream, LinkObserver& observer) {
+    codec::StreamDecoder decoder;
     for (wire::Downward received; stream.Read(&received);) {
-      const std::optional<protocol::Downward> message = codec::Decode(received);
+      ASSIGN_OR_RETURN(const std::optional<protocol::Downward> message, decoder.Decode(received));
       if (!message.has_value()) continue;
       if (received.has_welcome()) KeepFromForks(call);
       {
@@ -95,6 +103,7 @@ class GrpcLink final : public Link {
       }
       observer.OnMessage(*message);
     }
+    return absl::OkStatus();
   }
 
   void Write(Stream& stream, LinkObserver& observer) {
@@ -116,6 +125,11 @@ class GrpcLink final : public Link {
         if (!stream.Write(codec::Encode(message))) return;
       }
     }
+  }
+
+  bool IsWelcomed() {
+    const MutexLock lock(mutex_);
+    return heartbeat_interval_ != absl::InfiniteDuration();
   }
 
   void SetCall(grpc::ClientContext* call) {

@@ -14,6 +14,9 @@ class LinkObserver {
  public:
   virtual ~LinkObserver() = default;
 
+  // Whom the link is for. It does not change.
+  virtual const protocol::Hello& identity() const = 0;
+
   // A new stream is open, and nothing has been sent on it.
   virtual void OnConnected() = 0;
   virtual void OnMessage(const protocol::Downward& message) = 0;

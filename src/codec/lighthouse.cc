@@ -142,6 +142,7 @@ void Put(const protocol::Hello& in, wire::Hello* out) {
   }
   if (in.rendezvous.has_value()) out->set_rendezvous(*in.rendezvous);
   out->set_protocol_version(in.protocol_version);
+  out->set_presence(in.presence);
 }
 protocol::Hello Get(const wire::Hello& in) {
   protocol::Hello out = {.job = in.job(),
@@ -157,7 +158,8 @@ protocol::Hello Get(const wire::Hello& in) {
                          .max_replicas = in.max_replicas(),
                          .keeps_checkpoints = in.keeps_checkpoints(),
                          .auto_saves = in.auto_saves(),
-                         .protocol_version = in.protocol_version()};
+                         .protocol_version = in.protocol_version(),
+                         .presence = in.presence()};
   if (const wire::LastStep& last = in.predecessor(); in.has_predecessor()) {
     out.predecessor = {Bounded(last.held()), Bounded(last.begun()), last.open()};
   }
@@ -219,6 +221,16 @@ protocol::Leave Get(const wire::Leave& in) {
   return {Get(in.exit()), VersionIf(in.has_finished(), in.finished()), Text(in.reason())};
 }
 
+void Put(const protocol::PresenceReply& in, wire::PresenceReply* out) {
+  out->set_lighthouse(in.lighthouse);
+  out->set_heard(in.heard);
+  out->set_users(in.users);
+  out->set_finished(in.finished);
+}
+protocol::PresenceReply Get(const wire::PresenceReply& in) {
+  return {in.lighthouse(), in.heard(), in.users(), in.finished()};
+}
+
 }  // namespace
 
 void Put(const protocol::Intent& in, wire::Intent* out) {
@@ -262,17 +274,22 @@ protocol::Layout Get(const wire::Layout& in) {
           {in.settings().begin(), in.settings().end()}};
 }
 
+void Put(const protocol::Member& in, wire::Member* out) {
+  out->set_name(in.name.text);
+  for (const protocol::Handles& shard : in.shards) Put(shard, out->add_shards());
+  out->set_holds(in.holds);
+  out->set_contributes(in.contributes);
+}
+
 void Put(const protocol::Quorum& in, wire::Quorum* out) {
+  PutAllButMembers(in, out);
+  for (const protocol::Member& member : in.members) Put(member, out->add_members());
+}
+
+void PutAllButMembers(const protocol::Quorum& in, wire::Quorum* out) {
   Encode(in.id, out->mutable_id());
   Encode(in.version, out->mutable_version());
   Put(in.intent, out->mutable_intent());
-  for (const protocol::Member& member : in.members) {
-    wire::Member* added = out->add_members();
-    added->set_name(member.name.text);
-    for (const protocol::Handles& shard : member.shards) Put(shard, added->add_shards());
-    added->set_holds(member.holds);
-    added->set_contributes(member.contributes);
-  }
   out->set_one_step(in.one_step);
   out->set_lost_step(in.lost_step);
   out->set_min_replicas(in.min_replicas);
@@ -330,6 +347,7 @@ wire::Upward Encode(const protocol::Upward& message) {
                  [&](const protocol::Leave& in) { Put(in, out.mutable_leave()); },
                  [&](const protocol::Handover& in) { Put(in, out.mutable_handover()); },
                  [&](const protocol::Saved& in) { out.mutable_saved()->set_done(in.done); },
+                 [&](const protocol::Presence& in) { out.mutable_presence()->set_uses(in.uses); },
              },
              message);
   return out;
@@ -355,6 +373,8 @@ std::optional<protocol::Upward> Decode(const wire::Upward& message) {
       return Get(message.handover());
     case wire::Upward::kSaved:
       return protocol::Saved{message.saved().done()};
+    case wire::Upward::kPresence:
+      return protocol::Presence{message.presence().uses()};
     case wire::Upward::KIND_NOT_SET:
       break;
   }
@@ -399,6 +419,7 @@ wire::Downward Encode(const protocol::Downward& message) {
           [&](const protocol::Kill&) { out.mutable_kill(); },
           [&](const protocol::Overdue& in) { out.mutable_overdue()->set_reason(Text(in.reason)); },
           [&](const protocol::ShardsMet& in) { out.mutable_shards_met()->set_handle(in.handle); },
+          [&](const protocol::PresenceReply& in) { Put(in, out.mutable_presence_reply()); },
           [&](const protocol::Declined& in) {
             out.mutable_declined()->set_sequence(in.sequence);
             out.mutable_declined()->set_reason(Text(in.reason));
@@ -444,6 +465,8 @@ std::optional<protocol::Downward> Decode(const wire::Downward& message) {
       return protocol::ShardsMet{message.shards_met().handle()};
     case wire::Downward::kDeclined:
       return protocol::Declined{message.declined().sequence(), Text(message.declined().reason())};
+    case wire::Downward::kPresenceReply:
+      return Get(message.presence_reply());
     case wire::Downward::KIND_NOT_SET:
       break;
   }

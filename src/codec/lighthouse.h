@@ -14,7 +14,8 @@ namespace stayline::codec {
 wire::Upward Encode(const protocol::Upward& message);
 wire::Downward Encode(const protocol::Downward& message);
 
-// Empty for a kind of message that this build does not know.
+// Empty for a kind of message that this build does not know. These offers are whole; for those on a
+// stream, see offers.h.
 std::optional<protocol::Upward> Decode(const wire::Upward& message);
 std::optional<protocol::Downward> Decode(const wire::Downward& message);
 
@@ -23,6 +24,8 @@ void Put(const protocol::Intent& in, wire::Intent* out);
 void Put(const protocol::Handles& in, wire::Handles* out);
 void Put(const protocol::Layout& in, wire::Layout* out);
 void Put(const protocol::Quorum& in, wire::Quorum* out);
+void Put(const protocol::Member& in, wire::Member* out);
+void PutAllButMembers(const protocol::Quorum& in, wire::Quorum* out);
 void Put(const SampleRange& in, wire::SampleRange* out);
 protocol::Intent Get(const wire::Intent& in);
 protocol::Handles Get(const wire::Handles& in);

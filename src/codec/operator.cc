@@ -31,6 +31,17 @@ absl::StatusOr<std::vector<ReplicaName>> Decode(const wire::DismissReply& reply)
   return Decode(reply.replicas());
 }
 
+wire::ScaleReply Encode(const absl::StatusOr<wire::ScaleReply>& reply) {
+  wire::ScaleReply out = reply.value_or(wire::ScaleReply());
+  if (!reply.ok()) Encode(reply.status(), out.mutable_refused());
+  return out;
+}
+
+absl::StatusOr<wire::ScaleReply> Decode(const wire::ScaleReply& reply) {
+  if (reply.has_refused()) return Decode(reply.refused());
+  return reply;
+}
+
 wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
   wire::StatusReply reply;
   for (const protocol::JobStatus& job : jobs) {
@@ -39,6 +50,7 @@ wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs) {
     out->set_state(job.state);
     out->set_step(job.step);
     if (job.quorum.has_value()) out->set_quorum(ToString(*job.quorum));
+    if (job.leader.has_value()) out->set_leader(job.leader->text);
     if (!job.waiting.empty()) out->set_waiting(Text(job.waiting));
     out->set_steps_per_second(job.figures.steps_per_second);
     if (const std::optional<double> goodput = job.figures.goodput()) out->set_goodput(*goodput);

@@ -15,9 +15,11 @@ namespace stayline::codec {
 wire::StatusReply Encode(const std::vector<protocol::JobStatus>& jobs);
 wire::DismissRequest Encode(const protocol::DismissRequest& request);
 wire::DismissReply Encode(const absl::StatusOr<std::vector<ReplicaName>>& told);
+wire::ScaleReply Encode(const absl::StatusOr<wire::ScaleReply>& reply);
 
 protocol::DismissRequest Decode(const wire::DismissRequest& request);
 absl::StatusOr<std::vector<ReplicaName>> Decode(const wire::DismissReply& reply);
+absl::StatusOr<wire::ScaleReply> Decode(const wire::ScaleReply& reply);
 
 }  // namespace stayline::codec
 

@@ -172,6 +172,56 @@ void FoldAny(std::span<const Addend> addends, ReduceOp op, int64_t divisor, cons
   });
 }
 
+// Converts one stride of a half type.
+template <typename F, bool kWiden>
+HWY_INLINE void ConvertStride(const std::byte* from, std::byte* to) {
+  const typename F::D lanes;
+  if constexpr (kWiden && F::kTwoVectors) {
+    hn::StoreInterleaved2(F::Load(from, false), F::Load(from, true), lanes,
+                          reinterpret_cast<float*>(to));
+  } else if constexpr (kWiden) {
+    Format<float>::Store(F::Load(from, false), hn::Zero(lanes), to);
+  } else {
+    auto first = Format<float>::Load(from, false);
+    auto second = first;
+    if constexpr (F::kTwoVectors) {
+      hn::LoadInterleaved2(lanes, reinterpret_cast<const float*>(from), first, second);
+    }
+    F::Store(first, second, to);
+  }
+}
+
+template <typename T, bool kWiden>
+void Convert(const std::byte* from, std::byte* to, size_t count) {
+  using F = Format<T>;
+  constexpr size_t kFrom = kWiden ? sizeof(T) : sizeof(float);
+  constexpr size_t kTo = kWiden ? sizeof(float) : sizeof(T);
+  const size_t stride = F::Stride() / sizeof(T);
+  size_t done = 0;
+  for (; done + stride <= count; done += stride) {
+    ConvertStride<F, kWiden>(from + (done * kFrom), to + (done * kTo));
+  }
+  if (done == count) return;
+  using Padded = std::array<std::byte, 2 * hn::MaxLanes(typename F::D()) * sizeof(float)>;
+  Padded tail = {};
+  Padded converted;
+  std::memcpy(tail.data(), from + (done * kFrom), (count - done) * kFrom);
+  ConvertStride<F, kWiden>(tail.data(), converted.data());
+  std::memcpy(to + (done * kTo), converted.data(), (count - done) * kTo);
+}
+
+void WidenAny(const Buffer& halves, std::byte* floats) {
+  (halves.dtype == DType::kFloat16
+       ? Convert<Float16, true>
+       : Convert<BFloat16, true>)(static_cast<const std::byte*>(halves.data), floats, halves.count);
+}
+
+void NarrowAny(const std::byte* floats, const Buffer& halves) {
+  (halves.dtype == DType::kFloat16
+       ? Convert<Float16, false>
+       : Convert<BFloat16, false>)(floats, static_cast<std::byte*>(halves.data), halves.count);
+}
+
 }  // namespace
 }  // namespace stayline::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -180,9 +230,19 @@ HWY_AFTER_NAMESPACE();
 namespace stayline {
 
 HWY_EXPORT(FoldAny);
+HWY_EXPORT(WidenAny);
+HWY_EXPORT(NarrowAny);
 
 void Fold(std::span<const Addend> addends, ReduceOp op, int64_t divisor, const Buffer& output) {
   HWY_DYNAMIC_DISPATCH(FoldAny)(addends, op, divisor, output);
+}
+
+void Widen(const Buffer& halves, std::byte* floats) {
+  HWY_DYNAMIC_DISPATCH(WidenAny)(halves, floats);
+}
+
+void Narrow(const std::byte* floats, const Buffer& halves) {
+  HWY_DYNAMIC_DISPATCH(NarrowAny)(floats, halves);
 }
 
 }  // namespace stayline

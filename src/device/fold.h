@@ -15,6 +15,10 @@ namespace stayline {
 // by `divisor`.
 void Fold(std::span<const Addend> addends, ReduceOp op, int64_t divisor, const Buffer& output);
 
+// Between float16 or bfloat16 and as many float32, at any alignment, rounding as Fold does.
+void Widen(const Buffer& halves, std::byte* floats);
+void Narrow(const std::byte* floats, const Buffer& halves);
+
 }  // namespace stayline
 
 #endif  // STAYLINE_DEVICE_FOLD_H_

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <memory>
 
 #include "absl/container/inlined_vector.h"
 
@@ -89,6 +90,27 @@ void Reduce(std::span<const Addend> addends, ReduceOp op, const Buffer& output) 
     FillIdentity(numbers, op);
   } else {
     Fold(counted, op, op == ReduceOp::kAvg ? total_weight : 1, numbers);
+  }
+}
+
+void Reduce(std::span<const Addend> addends, DType from, ReduceOp op, const Buffer& output) {
+  if (from == output.dtype) return Reduce(addends, op, output);
+  // The float32 copies stay in the first cache.
+  constexpr size_t kBlock = 1024;
+  const bool widens = output.dtype == DType::kFloat32;
+  const auto scratch = std::make_unique_for_overwrite<float[]>(kBlock * (addends.size() + 1));
+  const auto floats = [&](size_t i) { return reinterpret_cast<std::byte*>(&scratch[kBlock * i]); };
+  absl::InlinedVector<Addend, 8> block(addends.begin(), addends.end());
+  for (size_t begin = 0; begin < output.count; begin += kBlock) {
+    const Buffer result = output.Slice(begin, std::min(kBlock, output.count - begin));
+    for (size_t i = 0; i < addends.size(); ++i) {
+      const Buffer all = {const_cast<std::byte*>(addends[i].data), output.count, from};
+      const Buffer part = all.Slice(begin, result.count);
+      if (widens) Widen(part, floats(i));
+      block[i].data = widens ? floats(i) : static_cast<const std::byte*>(part.data);
+    }
+    Reduce(block, op, widens ? result : Buffer{floats(0), result.count, DType::kFloat32});
+    if (!widens) Narrow(floats(0), result);
   }
 }
 

@@ -40,6 +40,15 @@ ReduceOp AsLogic(ReduceOp op);
 // dtype of `output`, at any alignment, and may be `output`.
 void Reduce(std::span<const Addend> addends, ReduceOp op, const Buffer& output);
 
+// The type of partial results in a reduction of several stages. Half types have float32, so that
+// they are still rounded only once.
+inline DType PartialType(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? DType::kFloat32 : dtype;
+}
+
+// Reduce, for addends of type `from`. That and the type of `output` have one PartialType.
+void Reduce(std::span<const Addend> addends, DType from, ReduceOp op, const Buffer& output);
+
 }  // namespace stayline
 
 #endif  // STAYLINE_DEVICE_REDUCE_H_

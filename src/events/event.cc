@@ -13,8 +13,12 @@
 namespace stayline {
 namespace {
 
-constexpr std::array kKindNames = {"quorum",     "commit",     "abort",  "heal", "rollback",
-                                   "checkpoint", "non_finite", "damage", "stop", "skip"};
+constexpr std::array kKindNames = {"quorum",     "commit",     "abort",  "heal",  "rollback",
+                                   "checkpoint", "non_finite", "damage", "stop",  "skip",
+                                   "unused",     "run",        "start",  "death", "exit",
+                                   "end",        "info",       "warning"};
+// With the reason, and all quotes escaped, a line stays within PIPE_BUF.
+constexpr size_t kLongestPlace = 768;
 
 }  // namespace
 
@@ -26,6 +30,8 @@ std::string Event::ToLine() const {
                                    {"quorum", ToString(quorum)},
                                    {"participants", participants}};
   if (!reason.empty()) object["reason"] = Printable(reason, kMaxReasonBytes);
+  if (!file.empty()) object["file"] = Printable(file, kLongestPlace);
+  if (!peers.empty()) object["peers"] = Printable(peers, kLongestPlace);
   return object.dump() + "\n";
 }
 
@@ -40,7 +46,9 @@ std::optional<Event> Event::FromLine(absl::string_view line) {
                    .replica = {object.at("replica")},
                    .step = Step(object.at("step").get<int64_t>()),
                    .participants = object.at("participants"),
-                   .reason = object.value("reason", "")};
+                   .reason = object.value("reason", ""),
+                   .file = object.value("file", ""),
+                   .peers = object.value("peers", "")};
     if (name != kKindNames.end() && absl::SimpleAtoi(id.first, &event.quorum.counter) &&
         absl::SimpleHexAtoi(id.second, &event.quorum.nonce)) {
       return event;

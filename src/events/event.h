@@ -26,6 +26,16 @@ struct Event {
     kDamage,
     kStop,
     kSkip,
+    kUnused,
+    // Only a launcher records the rest.
+    kRun,
+    kStart,
+    kDeath,
+    kExit,
+    kEnd,
+    // Log lines on their way to a launcher. They are in no event log.
+    kInfo,
+    kWarning,
   };
 
   Kind kind = Kind::kQuorum;
@@ -35,6 +45,10 @@ struct Event {
   QuorumId quorum;
   int participants = 0;
   std::string reason;
+  std::string file = {};   // The checkpoint that was written or loaded.
+  std::string peers = {};  // Of a heal: those that it came from, in words.
+
+  bool is_log_line() const { return kind >= Kind::kInfo; }
 
   // One JSON object and a newline, short enough for a pipe to keep it in one piece.
   std::string ToLine() const;

@@ -14,11 +14,17 @@
 #include "base/status.h"
 
 namespace stayline {
-namespace {
 
-constexpr int kRoutineBytes = EventLog::kLauncherPipeBytes / 2;
+// Being a reader too rules out SIGPIPE, and a launcher that falls behind must not stall a step.
+Fd EventLog::OpenLauncherPipe(const std::string& path) {
+  return Fd(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+}
 
-}  // namespace
+bool EventLog::HasRoomForRoutine(const Fd& launcher_pipe) {
+  int unread = 0;
+  ioctl(launcher_pipe.get(), FIONREAD, &unread);
+  return unread < kLauncherPipeBytes / 2;
+}
 
 absl::StatusOr<EventLog> EventLog::Open(const ReplicaName& replica, const std::string& path,
                                         const std::string& launcher_pipe) {
@@ -26,11 +32,13 @@ absl::StatusOr<EventLog> EventLog::Open(const ReplicaName& replica, const std::s
   log.replica_ = replica;
   if (!path.empty()) {
     log.file_ = Fd(open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666));
-    if (!log.file_.valid()) return ErrnoError("cannot open the event log " + path, errno);
+    if (!log.file_.valid()) {
+      return WithSuffix(ErrnoError("cannot open the event log " + path, errno),
+                        "; name a file that can be written to");
+    }
   }
   if (!launcher_pipe.empty()) {
-    // Being a reader too rules out SIGPIPE, and a launcher that falls behind must not stall a step.
-    log.launcher_ = Fd(open(launcher_pipe.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    log.launcher_ = OpenLauncherPipe(launcher_pipe);
     if (!log.launcher_.valid()) {
       LogWarning(ErrnoError("cannot report to the launcher", errno).message());
     }
@@ -48,7 +56,10 @@ void EventLog::Record(Event event) {
 
 void EventLog::Tell(const Event& event) {
   if (replica_.text.empty()) return;
-  const bool routine = event.kind == Event::Kind::kHeal || event.kind == Event::Kind::kCheckpoint;
+  // Python shows only warnings. With no launcher to say that a job has resumed, it has to be one.
+  const bool resumes_unseen = !event.file.empty() && !launcher_.valid();
+  const bool routine = event.kind == Event::Kind::kCheckpoint ||
+                       (event.kind == Event::Kind::kHeal && !resumes_unseen);
   LogLine(routine ? LogLevel::kInfo : LogLevel::kWarning,
           absl::StrCat(replica_.text, ": ", event.reason));
   Record(event);
@@ -67,12 +78,9 @@ void EventLog::Report(Event event) {
 void EventLog::ReportHeld() {
   const std::optional<Event> event = std::exchange(held_, std::nullopt);
   if (!event.has_value()) return;
-  // The rest of the pipe is for what the summary must not lack.
   using enum Event::Kind;
-  int unread = 0;
-  ioctl(launcher_.get(), FIONREAD, &unread);
-  if (unread < kRoutineBytes || event->kind == kRollback || event->kind == kStop ||
-      event->kind == kSkip) {
+  if (HasRoomForRoutine(launcher_) || event->kind == kRollback || event->kind == kStop ||
+      event->kind == kSkip || event->kind == kUnused) {
     Append(launcher_, event->ToLine());
   }
 }

@@ -1,4 +1,4 @@
-// Where a Manager's events go. docs/running.md has the format.
+// Where a Manager's events go. docs/reference/event-log.md has the format.
 
 #ifndef STAYLINE_EVENTS_EVENT_LOG_H_
 #define STAYLINE_EVENTS_EVENT_LOG_H_
@@ -19,6 +19,11 @@ class EventLog {
  public:
   // What the launcher's pipe is to hold.
   static constexpr int kLauncherPipeBytes = 1 << 20;
+
+  // Invalid if that fails. Writing to it neither blocks nor brings SIGPIPE.
+  static Fd OpenLauncherPipe(const std::string& path);
+  // The rest of the pipe is for what the user must not miss.
+  static bool HasRoomForRoutine(const Fd& launcher_pipe);
 
   // One that records and logs nothing.
   EventLog() = default;

@@ -42,6 +42,8 @@ class StatusPage {
     std::atomic<bool> searchable;  // has a sampler,
     std::atomic<bool> trial;       // and is a trial.
     std::atomic<int64_t> commits;  // In all of its incarnations.
+    // As of Manager::ExpectSteps.
+    std::atomic<int64_t> expected_steps;
     // The last checkpoint that it wrote or loaded.
     std::atomic<int64_t> saved_step;
     std::array<char, PATH_MAX> saved_in;

@@ -47,6 +47,11 @@ absl::Status CommunicatorState::status() const {
   return error_;
 }
 
+void CommunicatorState::LogNothing() {
+  const MutexLock lock(mutex_);
+  logging_ = Logging::kNone;
+}
+
 void CommunicatorState::LogOnce(const absl::Status& cause) {
   {
     const MutexLock lock(mutex_);

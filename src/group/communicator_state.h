@@ -50,6 +50,7 @@ class CommunicatorState {
 
   absl::Status status() const;
   const std::stop_token& failed() const { return failed_; }
+  void LogNothing();
   std::string FlightRecord() const { return recorder_.ToString(); }
 
  private:

@@ -53,8 +53,8 @@ std::string Descriptor::Payload() const {
 
 std::string Descriptor::ToString() const {
   if (IsPointToPoint(kind)) {
-    return absl::StrCat(Name(kind), " ", Payload(), kind == OpKind::kSend ? " to" : " from",
-                        " rank ", root, ", tag ", sequence);
+    return absl::StrCat(Name(kind), " ", Payload(), kind == OpKind::kSend ? " to " : " from ",
+                        root < 0 ? "any rank" : absl::StrCat("rank ", root), ", tag ", sequence);
   }
   std::string text = absl::StrCat(Name(kind), " #", sequence);
   if (kind != OpKind::kBarrier) absl::StrAppend(&text, " ", Payload());

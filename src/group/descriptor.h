@@ -3,7 +3,6 @@
 #ifndef STAYLINE_GROUP_DESCRIPTOR_H_
 #define STAYLINE_GROUP_DESCRIPTOR_H_
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -34,7 +33,8 @@ struct Descriptor {
   uint8_t wants_slices = 0;
   uint8_t scattered = 0;  // The buffers for each rank are not equal parts of one run of memory.
   uint8_t topic = 0;      // Of a message: 0 for the program's, else one of a backend's own.
-  std::array<uint8_t, 8> unused = {};
+  uint32_t round_trip_us = 0;  // To the rank's farthest peer, where the algorithm depends on it.
+  uint32_t unused = 0;
 
   static Descriptor Of(const Operation& operation, const Operands& operands, int64_t sequence);
 

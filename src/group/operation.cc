@@ -71,6 +71,10 @@ Operation Operation::Recv(Buffer output, Rank from, int64_t tag) {
   return {.kind = OpKind::kRecv, .output = output, .root = from, .tag = tag};
 }
 
+Operation Operation::RecvFromAny(Buffer output, Rank* sender, int64_t tag) {
+  return {.kind = OpKind::kRecv, .output = output, .root = Rank(-1), .tag = tag, .sender = sender};
+}
+
 Operation Operation::Batch(std::vector<Operation> operations) {
   return {.kind = OpKind::kBatch, .batch = std::move(operations)};
 }

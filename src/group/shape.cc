@@ -193,7 +193,10 @@ absl::Status Validate(const Operation& operation, Rank rank, int size, Operands&
   if (operation.weight < 0 || operation.weight > kMaxWeight) {
     return Error(kBadArgument, "its weight is ", operation.weight, "; it must be from 0 to 2^48");
   }
-  if (HasRoot(operation.kind) && (operation.root < 0 || operation.root >= size)) {
+  if (operation.kind == OpKind::kRecv && operation.sender != nullptr) {
+    if (size == 1) return Error(kBadArgument, "there is no other rank to receive from");
+    if (OnGpu(operation.output)) return Error(kUnsupported, "on a GPU it has to name the sender");
+  } else if (HasRoot(operation.kind) && (operation.root < 0 || operation.root >= size)) {
     return Error(kBadArgument, "there is no rank ", operation.root.value(), " in a group of ",
                  size);
   }

@@ -305,9 +305,8 @@ class Transfer {
 absl::StatusOr<Snapshot> Greet(const PullOptions& options, const std::string& handle,
                                net::Socket& socket) {
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(options.timeout, options.stop));
-  ASSIGN_OR_RETURN(net::Call call, net::Call::Place(handle, {.session = SessionOf(options.quorum)},
-                                                    options.transport, waiter));
-  ASSIGN_OR_RETURN(socket, std::move(call).AwaitAnswer(waiter));
+  ASSIGN_OR_RETURN(socket, net::Call::Make(handle, {.session = SessionOf(options.quorum)},
+                                           options.call, waiter));
   ChunkHeader chunk_header;
   RETURN_IF_ERROR(socket.Receive(MutableBytesOf(chunk_header), waiter));
   if (chunk_header.size > kMaxManifestBytes) {

@@ -17,6 +17,7 @@
 #include "heal/progress.h"
 #include "heal/snapshot.h"
 #include "heal/transfer.h"
+#include "net/handshake.h"
 #include "net/socket.h"
 #include "stayline/backend_options.h"
 
@@ -32,7 +33,7 @@ struct PullOptions {
   std::vector<Peer> sources;  // At least one.
   QuorumId quorum;
   Version version;
-  Transport transport = Transport::kAuto;
+  net::CallOptions call = {};
   // Large buffers come over this from the first source, where both ends have them on a GPU.
   std::optional<GpuLink> gpu_link = {};
   absl::Duration timeout;  // Counts time without progress.

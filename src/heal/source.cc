@@ -27,7 +27,7 @@ absl::Status SendChecksum(const net::Socket& socket, const Buffer& chunk,
 
 bool HasInput(const net::Socket& socket) {
   pollfd input = {.fd = socket.fd(), .events = POLLIN};
-  return poll(&input, 1, 0) > 0;
+  return socket.has_buffered_input() || poll(&input, 1, 0) > 0;
 }
 
 }  // namespace

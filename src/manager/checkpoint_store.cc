@@ -35,9 +35,10 @@ absl::Status CheckFits(const heal::Registry& registry, heal::Snapshot& manifest,
                fit.message());
     return absl::OkStatus();
   }
-  return WithSuffix(fit, "; to start over, use another folder; to resume ",
-                    "on purpose, with all that the checkpoint holds in place of this ",
-                    "run's values, add --resume_anyway or set ", kResumeAnywayVariable, "=1");
+  return WithSuffix(fit, "; undo that change, or to start over, use another folder. If no ",
+                    "tensor's shape has changed, you can also resume with all that the checkpoint "
+                    "holds in place of this ",
+                    "run's values: add --resume_anyway or set ", kResumeAnywayVariable, "=1");
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -14,30 +15,20 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "checkpoint/run_folder.h"
+#include "client/endpoints.h"
 #include "client/grpc_link.h"
 #include "manager/manager_impl.h"
 #include "manager/settings.h"
+#include "manager/standalone.h"
 #include "shards/rendezvous.h"
 
 namespace stayline {
 namespace {
 
-// A run with no id gets one that nobody can ask for by accident.
-std::filesystem::path FindRunFolder(const ManagerOptions& options, uint64_t nonce) {
-  const std::filesystem::path launchers = Environment(kRunFolderVariable);
-  if (launchers.empty()) {
-    const std::string id =
-        options.run_id.empty() ? absl::StrFormat("%016x", nonce) : options.run_id;
-    return checkpoint::RunFolder(checkpoint::StateHome(), options.job, id);
-  }
-  return options.job == Environment(kJobVariable) ? launchers
-                                                  : checkpoint::FolderOfJob(launchers, options.job);
-}
-
 absl::StatusOr<Executor::Resources> OpenResources(std::shared_ptr<ProcessGroup> group,
                                                   const ManagerOptions& options) {
-  ASSIGN_OR_RETURN(host::Connector votes, host::Connector::Open(options.network, BackendKind::kHost,
-                                                                host::kCollectiveLane));
+  ASSIGN_OR_RETURN(net::Listener for_votes, net::Listener::Open(options.network));
+  ASSIGN_OR_RETURN(auto votes, host::LinkPool::Open(std::move(for_votes)));
   ASSIGN_OR_RETURN(net::Listener heal, net::Listener::Open(options.network));
   CheckpointStore checkpoints({.owner = {options.job, options.shard, options.shard_count},
                                .resume_anyway = *options.checkpoints.resume_anyway,
@@ -62,11 +53,17 @@ absl::StatusOr<Executor::Resources> OpenResources(std::shared_ptr<ProcessGroup> 
 
 absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGroup> group,
                                                        const ManagerOptions& given,
-                                                       const LinkFactory& make_link) {
+                                                       const client::LinkFactory& make_link) {
   if (group == nullptr) return Error(kBadArgument, "the process group is null");
   ASSIGN_OR_RETURN(ManagerOptions options, Resolve(given));
-  ASSIGN_OR_RETURN(const client::Endpoint lighthouse, client::Endpoint::Of(options.lighthouse));
-  if (options.network.route_to.empty()) options.network.route_to = lighthouse.address.ToString();
+  const bool standalone = options.lighthouse.empty();
+  std::vector<client::Endpoint> lighthouses;
+  if (standalone) {
+    options.network.interface = "127.0.0.1";  // Nobody is to connect.
+  } else {
+    ASSIGN_OR_RETURN(lighthouses, client::ParseEndpoints(options.lighthouse));
+  }
+  if (options.network.route_to.empty()) options.network.route_to = client::AddressesOf(lighthouses);
   ASSIGN_OR_RETURN(Executor::Resources resources, OpenResources(std::move(group), options));
   const std::string host = resources.endpoints.heal.address().host;
 
@@ -75,23 +72,32 @@ absl::StatusOr<std::unique_ptr<Manager>> CreateManager(std::shared_ptr<ProcessGr
     const shards::RendezvousOptions how = {IdentityOf(options), options.network,
                                            options.connect_timeout, options.timeout,
                                            options.cancel};
-    ASSIGN_OR_RETURN(siblings, shards::Rendezvous(how, make_link(lighthouse)));
+    ASSIGN_OR_RETURN(siblings, shards::Rendezvous(how, lighthouses, make_link));
   }
   if (*options.checkpoints.auto_save) {
-    const std::filesystem::path own = FindRunFolder(options, siblings.nonce);
+    // A run with no id gets one that nobody can ask for by accident.
+    const std::filesystem::path own = checkpoint::OwnRunFolder(
+        options.job,
+        options.run_id.empty() ? absl::StrFormat("%016x", siblings.nonce) : options.run_id);
     // It is removed in the end, which a folder that was asked for must not be.
     if (!checkpoint::IsSameFolder(own, options.checkpoints.folder)) {
       resources.checkpoints.Use(protocol::Folder::kRun, own);
     }
   }
 
-  auto manager =
-      std::make_unique<ManagerImpl>(options, std::move(resources), std::move(siblings),
-                                    options.shard == 0 ? make_link(lighthouse) : nullptr);
-  RETURN_IF_ERROR(manager->Open());
+  std::unique_ptr<client::Link> link;
   if (options.shard == 0) {
-    LogInfo(options.replica, " of job ", options.job, " has reached the lighthouse at ",
-            lighthouse.address.ToString(), "; peers will find it at ", host);
+    link = standalone ? MakeStandaloneLink() : client::MakeFailoverLink(lighthouses, make_link);
+  }
+  auto manager = std::make_unique<ManagerImpl>(options, std::move(resources), std::move(siblings),
+                                               std::move(link));
+  RETURN_IF_ERROR(manager->Open());
+  if (standalone) {
+    LogInfo("running as one replica, by itself; for more, use `stayline run --replicas N`");
+  } else if (options.shard == 0) {
+    LogInfo(options.replica, " of job ", options.job, " has reached ",
+            lighthouses.size() == 1 ? "the lighthouse" : "one of the lighthouses", " at ",
+            client::AddressesOf(lighthouses), "; peers will find it at ", host);
   }
   return manager;
 }

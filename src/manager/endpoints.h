@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "backends/host/connector.h"
+#include "backends/host/link_pool.h"
 #include "manager/liveness.h"
 #include "net/listener.h"
 #include "protocol/messages.h"
@@ -16,12 +16,12 @@ namespace stayline {
 
 struct Endpoints {
   protocol::Handles handles() const {
-    return {group->handle(), votes.handle(), heal.handle(), liveness ? liveness->handle() : ""};
+    return {group->handle(), votes->handle(), heal.handle(), liveness ? liveness->handle() : ""};
   }
 
   std::shared_ptr<ProcessGroup> group;
   // Votes do not use `group`, where a swallowed error would read as yes.
-  host::Connector votes;
+  std::unique_ptr<host::LinkPool> votes;
   net::Listener heal;
   std::optional<LivenessFutex> liveness;
 };

@@ -1,6 +1,5 @@
 #include "manager/link_watch.h"
 
-#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -9,30 +8,31 @@
 
 namespace stayline {
 
-absl::Status LinkWatch::Start(const host::PeerSockets& links, absl::Duration timeout,
+absl::Status LinkWatch::Start(const host::HostCommunicator::Sockets& links, absl::Duration timeout,
                               std::function<void(Rank)> on_down) {
-  std::vector<pollfd> fds;  // By rank. With no events asked for, poll reports only a broken socket.
-  for (const host::PeerSocket& link : links) {
-    const bool remote = link.socket.valid() && !link.socket.is_local();
-    if (remote) link.socket.SetLinkTimeout(timeout);
-    fds.push_back({remote ? link.socket.fd() : -1});
-  }
-  if (std::ranges::count(fds, -1, &pollfd::fd) == std::ssize(fds)) return absl::OkStatus();
+  host::HostCommunicator::Sockets remote = links;
+  std::erase_if(remote, [](const auto& link) { return link.second->is_local(); });
+  if (remote.empty()) return absl::OkStatus();
+  for (const auto& [rank, socket] : remote) socket->SetLinkTimeout(timeout);
 
   ASSIGN_OR_RETURN(net::Waiter waiter,
                    net::Waiter::Create(absl::InfiniteDuration(), stop_.get_token()));
-  thread_ = std::thread([fds, waiter = std::move(waiter), on_down = std::move(on_down)]() mutable {
+  thread_ = std::thread([remote, waiter = std::move(waiter), on_down = std::move(on_down)] {
+    std::vector<pollfd> fds;  // With no events asked for, poll reports only a broken socket.
+    for (const auto& [rank, socket] : remote) fds.push_back({socket->fd()});
     while (waiter.Wait(fds).ok()) {
-      for (int rank = 0; rank < std::ssize(fds); ++rank) {
-        if (fds[rank].revents == 0) continue;
-        if (net::Socket::LinkIsDown(std::exchange(fds[rank].fd, -1))) return on_down(Rank(rank));
+      for (size_t i = 0; const auto& [rank, socket] : remote) {
+        pollfd& polled = fds[i++];
+        if (polled.revents == 0) continue;
+        polled.fd = -1;
+        if (socket->LinkIsDown()) return on_down(rank);
       }
     }
   });
   return absl::OkStatus();
 }
 
-void LinkWatch::Stop() {
+LinkWatch::~LinkWatch() {
   stop_.request_stop();
   if (thread_.joinable()) thread_.join();
 }

@@ -22,7 +22,10 @@ bool IsReturn(const protocol::Action& action) {
 
 MachineDriver::MachineDriver(const protocol::ReplicaMachine::Options& options,
                              std::unique_ptr<client::Link> link, Observer& observer)
-    : observer_(observer), machine_(options, RandomNonce), link_(std::move(link)) {}
+    : identity_(options.identity),
+      observer_(observer),
+      machine_(options, RandomNonce),
+      link_(std::move(link)) {}
 
 void MachineDriver::Stop() {
   std::optional<protocol::Report> close = protocol::call::Close{};

@@ -49,6 +49,7 @@ class MachineDriver final : client::LinkObserver {
   void Post(absl::FunctionRef<void(protocol::ReplicaMachine&)> event);
 
  private:
+  const protocol::Hello& identity() const override { return identity_; }
   void OnConnected() override;
   void OnMessage(const protocol::Downward& message) override;
   void OnHeartbeatDue() override;
@@ -59,6 +60,7 @@ class MachineDriver final : client::LinkObserver {
   protocol::Effects SendMessages() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Apply(const protocol::Effects& effects) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  const protocol::Hello identity_;
   Observer& observer_;
   Mutex mutex_;
   CondVar posted_;

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/sleep.h"
 #include "base/status.h"
@@ -112,6 +113,10 @@ absl::Status ManagerImpl::CheckCanRegister(const std::string& name) const {
   return Error(kBadArgument, "'", name, "' must be registered before the first step");
 }
 
+void ManagerImpl::ExpectSteps(int64_t total) {
+  if (options_.shard == 0) driver_.executor().resources().reporter.ExpectSteps(total);
+}
+
 absl::Status ManagerImpl::SetInitialStep(Step step) {
   if (introduced_) return Error(kBadArgument, "the initial step must be set before the first step");
   if (step < 0) return Error(kBadArgument, "the initial step is ", step.value());
@@ -130,8 +135,12 @@ absl::Status ManagerImpl::Introduce() {
   // So that NCCL is set up with the quorum. A group that has another GPU already keeps that.
   if (gpus_of_state_.size() == 1) group_->UseGpu(*gpus_of_state_.begin()).IgnoreError();
   const Executor::Resources& resources = driver_.executor().resources();
+  protocol::Layout layout = program_.registry().layout();
+  // A replica that differs in this could connect to nobody, and would only fail the others'
+  // quorums.
+  layout.settings[kEncryptVariable] = resources.endpoints.heal.options().key ? "1" : "0";
   const Answer answer = driver_.Call(call::Introduce{
-      .layout = program_.registry().layout(),
+      .layout = std::move(layout),
       .shards = {resources.endpoints.handles()},
       .folders = resources.checkpoints.folders(),
       .awaits_first_replica = awaits_first_replica_,

@@ -40,6 +40,7 @@ class ManagerImpl final : public Manager {
   absl::Status RegisterSamples(SampleHooks hooks) override;
   absl::StatusOr<size_t> ExtendTally(size_t count) override;
   absl::Status SetInitialStep(Step step) override;
+  void ExpectSteps(int64_t total) override;
   void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) override;
 
   absl::StatusOr<StepInfo> StartStep() override;

@@ -26,7 +26,7 @@ QuorumSession::QuorumSession(Endpoints& endpoints, shards::ShardGroup& shards,
   }
 }
 
-QuorumSession::~QuorumSession() { endpoints_.group->Abort("the quorum has ended"); }
+QuorumSession::~QuorumSession() { endpoints_.group->Abort("the replicas regroup"); }
 
 absl::Status QuorumSession::Explain(const absl::Status& error) const {
   if (error.code() != kAborted) return error;
@@ -59,14 +59,19 @@ absl::Status QuorumSession::Connect() {
         Error(kPeerLost, "the link to ", quorum_.members[peer].name.text, " is down");
     shards_.Interrupt(id(), WithSuspects(error, Suspicion::kUnreachable, {peer}));
   };
-  const auto open = [&](host::Connections made) -> absl::StatusOr<std::unique_ptr<Communicator>> {
+  const auto open =
+      [&](host::Configuration checked) -> absl::StatusOr<std::unique_ptr<Communicator>> {
+    ASSIGN_OR_RETURN(
+        host::Connections connections,
+        host::Connections::Join(*endpoints_.votes, std::move(checked), host::kCollectiveLane));
+    ASSIGN_OR_RETURN(auto communicator, host::HostCommunicator::Open(std::move(connections)));
     // Longer than it takes to miss a machine's heartbeats, which is the surer sign.
-    RETURN_IF_ERROR(link_watch_.Start(made.lanes[0], 2 * options_.heartbeat_timeout, on_down));
-    auto communicator = host::HostCommunicator::Open(std::move(made));
-    if (!communicator.ok()) link_watch_.Stop();
+    RETURN_IF_ERROR(
+        link_watch_.Start(communicator->neighbors(), 2 * options_.heartbeat_timeout, on_down));
     return communicator;
   };
-  ASSIGN_OR_RETURN(votes_, endpoints_.votes.Connect(OptionsFor(&protocol::Handles::vote), open));
+  ASSIGN_OR_RETURN(votes_, host::Connect(OptionsFor(&protocol::Handles::vote),
+                                         endpoints_.votes->handle(), open));
   ProcessGroup& group = *endpoints_.group;
   RETURN_IF_ERROR(group.Configure(OptionsFor(&protocol::Handles::group)));
   if (group.size() != votes_->roster().size()) {
@@ -128,7 +133,7 @@ heal::PullOptions QuorumSession::PullFrom(const std::vector<Rank>& sources) cons
   };
   heal::PullOptions options = {.quorum = id(),
                                .version = quorum_.version,
-                               .transport = endpoints_.heal.transport(),
+                               .call = endpoints_.heal.options(),
                                .gpu_link = GpuLinkOver(*endpoints_.group),
                                .timeout = options_.timeout,
                                .stop = interrupted_,

@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "events/log_relay.h"
 
 namespace stayline {
 namespace {
@@ -17,7 +18,7 @@ std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::st
   const Stage stage = page->stage.exchange(Stage::kJoined);
   const uint64_t hash = Hash(BytesOf(job));
   if (page->job.exchange(hash) != hash || stage > Stage::kFinishing) {
-    page->held = page->begun = page->saved_step = 0;
+    page->held = page->begun = page->saved_step = page->expected_steps = 0;
     page->open = false;
   }
   if (page->held == 0 && !page->open) return std::nullopt;
@@ -27,10 +28,15 @@ std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::st
 }  // namespace
 
 absl::StatusOr<Reporter> Reporter::Open(const ManagerOptions& options) {
+  const std::string launcher_pipe = Environment(kLauncherPipeVariable);
+  if (!launcher_pipe.empty()) {
+    const std::string shard = options.shard_count > 1 ? absl::StrCat("/", options.shard) : "";
+    RelayLogToLauncher(options.replica + shard, launcher_pipe);
+  }
   Reporter reporter;
   if (options.shard == 0) {
-    ASSIGN_OR_RETURN(reporter.events_, EventLog::Open({options.replica}, options.events_path,
-                                                      Environment(kLauncherPipeVariable)));
+    ASSIGN_OR_RETURN(reporter.events_,
+                     EventLog::Open({options.replica}, options.events_path, launcher_pipe));
   }
   // A replica in a container cannot get at its launcher's page. The event log warns of that.
   if (const std::string path = Environment(kStatusPageVariable); !path.empty()) {

@@ -33,6 +33,8 @@ class Reporter {
   void Take(const protocol::action::MarkEnded& mark) const;
   void Take(const protocol::action::AdviseResume& advice) const;
   void MarkCheckpoint(Step step, const std::filesystem::path& folder) const;
+  // For any thread.
+  void ExpectSteps(int64_t total) const { page_->expected_steps = total; }
 
   // A launcher tells its user how to resume, and removes the run's folder.
   static bool HasLauncher();

@@ -11,7 +11,9 @@
 #include "base/environment.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/switch.h"
 #include "base/text.h"
+#include "manager/standalone.h"
 #include "net/interface.h"
 #include "protocol/checks.h"
 
@@ -39,12 +41,10 @@ absl::Status Default(Int& option, const char* variable) {
 }
 
 absl::Status Default(std::optional<bool>& option, const char* variable,
-                     const char* fallback = "0") {
-  const std::string text = Setting("", variable, fallback);
-  if (option.has_value() || text.empty() || absl::SimpleAtob(text, &option.emplace())) {
-    return absl::OkStatus();
-  }
-  return Unreadable(variable, "1 or 0");
+                     std::optional<bool> fallback = false) {
+  ASSIGN_OR_RETURN(option, ReadSwitch(option, variable));
+  if (!option.has_value()) option = fallback;
+  return absl::OkStatus();
 }
 
 absl::Status Default(std::optional<absl::Duration>& option, const char* variable,
@@ -93,7 +93,7 @@ absl::Status ResolveCheckpoints(CheckpointOptions& options) {
     return Error(kBadArgument, "the name of the checkpoint folder is empty; give one, or unset ",
                  kCheckpointDirVariable);
   }
-  RETURN_IF_ERROR(Default(options.auto_save, kAutoSaveVariable, "1"));
+  RETURN_IF_ERROR(Default(options.auto_save, kAutoSaveVariable, true));
   if (options.folder.empty() && !*options.auto_save &&
       (options.steps != 0 || options.every.has_value())) {
     return Error(kBadArgument, "checkpoints need a folder, as auto_save is off");
@@ -127,11 +127,6 @@ absl::Status CheckRanges(const ManagerOptions& options) {
 
 absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options) {
   options.lighthouse = Setting(options.lighthouse, kLighthouseVariable);
-  if (options.lighthouse.empty()) {
-    return Error(kBadArgument,
-                 "no lighthouse is named: start this program with `stayline run`, or set ",
-                 kLighthouseVariable, " to the host:port of a stayline-lighthouse");
-  }
   options.job = Setting(options.job, kJobVariable, "default");
   options.run_id = Setting(options.run_id, kRunIdVariable);
   options.events_path = Setting(options.events_path, kEventsVariable);
@@ -143,11 +138,12 @@ absl::StatusOr<ManagerOptions> Resolve(ManagerOptions options) {
   RETURN_IF_ERROR(Default(options.max_replicas, kMaxReplicasVariable));
   RETURN_IF_ERROR(Default(options.audit_steps, kAuditVariable));
   RETURN_IF_ERROR(Default(options.max_skipped_samples, kMaxSkippedVariable));
-  RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable, ""));
+  RETURN_IF_ERROR(Default(options.drain_on_sigterm, kDrainVariable, std::nullopt));
   RETURN_IF_ERROR(Default(options.keep_steps, kKeepStepsVariable));
   RETURN_IF_ERROR(Default(options.watchdog, kWatchdogVariable, absl::Seconds(30)));
   RETURN_IF_ERROR(ResolveCheckpoints(options.checkpoints));
   RETURN_IF_ERROR(CheckRanges(options));
+  if (options.lighthouse.empty()) RETURN_IF_ERROR(CheckStandalone(options));
   return options;
 }
 

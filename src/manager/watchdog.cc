@@ -15,7 +15,9 @@ namespace {
 
 [[noreturn]] void EndProcess(const std::string& replica, const std::string& why,
                              absl::Duration pause = {}) {
-  LogWarning("the watchdog ends this process of ", replica, ", ", why);
+  LogWarning("the watchdog ends this process of ", replica, ", ", why,
+             "; the stacks below show where it is. If it was only slow, give the Manager a longer "
+             "timeout");
   LogAllStacks();
   SleepFor(pause, {});
   _exit(EXIT_FAILURE);

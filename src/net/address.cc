@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
 #include "base/status.h"
@@ -63,6 +64,22 @@ std::string HostPort::ToString() const {
                                       : absl::StrCat(host, ":", port);
 }
 
+std::vector<std::string> SplitAddresses(absl::string_view list) {
+  std::vector<std::string> entries;
+  for (const absl::string_view part : absl::StrSplit(list, ',', absl::SkipWhitespace())) {
+    // One address may have stray spaces too, as in "host : 29510".
+    if (HostPort::Parse(part).ok()) {
+      entries.emplace_back(absl::StripAsciiWhitespace(part));
+      continue;
+    }
+    for (const absl::string_view word :
+         absl::StrSplit(part, absl::ByAnyChar(" \t\r\n"), absl::SkipEmpty())) {
+      entries.emplace_back(word);
+    }
+  }
+  return entries;
+}
+
 absl::StatusOr<SocketAddress> SocketAddress::Resolve(const HostPort& address) {
   ASSIGN_OR_RETURN(const std::vector<SocketAddress> all, ResolveAll(address));
   return all.front();
@@ -102,9 +119,33 @@ absl::StatusOr<SocketAddress> SocketAddress::OfSocket(int socket) {
   return result;
 }
 
+absl::StatusOr<SocketAddress> SocketAddress::OfPeer(int socket) {
+  SocketAddress result;
+  if (getpeername(socket, result.get(), &result.length) != 0) {
+    return ErrnoError("getpeername", errno);
+  }
+  return result;
+}
+
+void SocketAddress::set_port(uint16_t port) {
+  reinterpret_cast<sockaddr_in*>(&storage)->sin_port = htons(port);
+}
+
+std::string SocketAddress::Origin() const {
+  if (family() == AF_INET) {
+    const in_addr& v4 = reinterpret_cast<const sockaddr_in*>(&storage)->sin_addr;
+    return {reinterpret_cast<const char*>(&v4), sizeof(v4)};
+  }
+  const in6_addr& v6 = reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr;
+  const std::string bytes(reinterpret_cast<const char*>(&v6), sizeof(v6));
+  return IN6_IS_ADDR_V4MAPPED(&v6) ? bytes.substr(12) : bytes.substr(0, 8);
+}
+
 bool SocketAddress::is_loopback() const {
   if (family() == AF_INET6) {
-    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr);
+    const in6_addr& v6 = reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr;
+    return IN6_IS_ADDR_LOOPBACK(&v6) ||
+           (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET);
   }
   const uint32_t address = ntohl(reinterpret_cast<const sockaddr_in*>(&storage)->sin_addr.s_addr);
   return address >> 24 == IN_LOOPBACKNET;

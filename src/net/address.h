@@ -25,6 +25,9 @@ struct HostPort {
   std::string ToString() const;
 };
 
+// The entries of a list with commas or white space between them, as they were typed.
+std::vector<std::string> SplitAddresses(absl::string_view list);
+
 struct SocketAddress {
   sockaddr_storage storage = {};
   socklen_t length = sizeof(sockaddr_storage);
@@ -37,10 +40,16 @@ struct SocketAddress {
   static SocketAddress Local(absl::string_view name);
   // The address that `socket` is bound to.
   static absl::StatusOr<SocketAddress> OfSocket(int socket);
+  // The address that it is connected to.
+  static absl::StatusOr<SocketAddress> OfPeer(int socket);
 
   // For IPv4 and IPv6 addresses.
   HostPort ToHostPort() const;
   bool is_loopback() const;
+  void set_port(uint16_t port);
+  // Bytes that are the same for all addresses that one party may easily have: an IPv4 address, or
+  // the first half of an IPv6 one.
+  std::string Origin() const;
 
   int family() const { return storage.ss_family; }
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }

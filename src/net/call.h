@@ -3,6 +3,8 @@
 #ifndef STAYLINE_NET_CALL_H_
 #define STAYLINE_NET_CALL_H_
 
+#include <cstddef>
+#include <cstdint>
 #include <string>
 #include <utility>
 
@@ -11,32 +13,44 @@
 #include "net/handshake.h"
 #include "net/socket.h"
 #include "net/waiter.h"
-#include "stayline/backend_options.h"
 
 namespace stayline::net {
 
-// An outgoing connection to a Listener. It is made in two halves, so that a process can call all of
-// its peers before it waits for any.
+// An outgoing connection to a Listener: over a Unix socket if both sides allow it and that turns
+// out to work, otherwise over TCP. Its errors begin with the listener's address.
 class Call {
  public:
-  // Connects and sends the greeting: over a Unix socket if both sides allow it and that turns out
-  // to work, otherwise over TCP.
-  static absl::StatusOr<Call> Place(const std::string& handle, const Purpose& purpose,
-                                    Transport transport, const Waiter& waiter);
+  // Does not wait.
+  static absl::StatusOr<Call> Begin(const std::string& handle, const Purpose& purpose,
+                                    const CallOptions& options);
+  // Makes a whole call.
+  static absl::StatusOr<Socket> Make(const std::string& handle, const Purpose& purpose,
+                                     const CallOptions& options, const Waiter& waiter);
 
-  // Waits until the listener has accepted the call and proved who it is.
-  absl::StatusOr<Socket> AwaitAnswer(const Waiter& waiter) &&;
+  // Does what it can without waiting. Returns whether the listener has accepted the call and proved
+  // who it is; until then, call it again when interest() is ready.
+  absl::StatusOr<bool> Advance();
+  pollfd interest() const;
+  // Whether the listener's machine has taken the connection. An error after that does not show
+  // that the listener is gone.
+  bool connected() const { return stage_ != Stage::kConnecting; }
 
-  // Ready once the other end has gone. AwaitAnswer then says at once whether it answered first.
-  pollfd HangUp() const { return {.fd = socket_.fd(), .events = POLLRDHUP}; }
+  Socket TakeSocket() && { return std::move(socket_); }
 
  private:
-  Call(Socket socket, const Proof& expected, std::string address)
-      : socket_(std::move(socket)), expected_(expected), address_(std::move(address)) {}
+  enum class Stage : uint8_t { kConnecting, kHandshaking, kGreeted };
+
+  Call() = default;
+
+  absl::StatusOr<bool> Step();
 
   Socket socket_;
-  Proof expected_;
-  std::string address_;  // For errors.
+  std::string address_;
+  Stage stage_ = Stage::kConnecting;
+  Greeting greeting_ = {};
+  Proof expected_ = {};
+  Proof answer_ = {};
+  size_t received_ = 0;  // Of `answer_`.
 };
 
 }  // namespace stayline::net

@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 
+#include "base/environment.h"
 #include "base/status.h"
 #include "base/wire_version.h"
 #include "stayline/wire/handle.pb.h"
@@ -23,7 +24,8 @@ absl::StatusOr<Contact> Contact::FromHandle(const std::string& handle) {
   return Contact{.secret = message.secret(),
                  .tcp = {.host = message.host(), .port = static_cast<uint16_t>(message.port())},
                  .local_name = message.local_name(),
-                 .backend = static_cast<BackendKind>(message.backend())};
+                 .backend = static_cast<BackendKind>(message.backend()),
+                 .encrypts = message.encrypts()};
 }
 
 std::string Contact::ToHandle() const {
@@ -34,7 +36,16 @@ std::string Contact::ToHandle() const {
   message.set_port(tcp.port);
   message.set_local_name(local_name);
   message.set_backend(static_cast<uint32_t>(backend));
+  message.set_encrypts(encrypts);
   return absl::WebSafeBase64Escape(message.SerializeAsString());
+}
+
+absl::Status Contact::CheckEncrypts(bool ours) const {
+  if (encrypts == ours) return absl::OkStatus();
+  return Error(kRanksDisagree,
+               ours ? "it does not encrypt its connections, as this process does"
+                    : "it encrypts its connections, and this process does not",
+               "; set ", kTokenVariable, " and ", kEncryptVariable, " alike for all");
 }
 
 }  // namespace stayline::net

@@ -19,10 +19,14 @@ struct Contact {
   HostPort tcp;
   std::string local_name;
   BackendKind backend = BackendKind::kHost;
+  bool encrypts = false;
 
   // Errors do not quote the handle.
   static absl::StatusOr<Contact> FromHandle(const std::string& handle);
   std::string ToHandle() const;
+
+  // kRanksDisagree unless it encrypts just if this process does, which is `ours`.
+  absl::Status CheckEncrypts(bool ours) const;
 };
 
 }  // namespace stayline::net

@@ -3,13 +3,19 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "openssl/crypto.h"
+#include "openssl/evp.h"
+#include "openssl/hmac.h"
 
 #include "base/environment.h"
+#include "base/mutex.h"
 #include "base/status.h"
+#include "net/openssl.h"
 
 namespace stayline::net {
 namespace {
@@ -38,6 +44,28 @@ absl::StatusOr<std::string> ReadPem(const Tls::Source& source, absl::string_view
   return text;
 }
 
+// Whoever sees a public key can test guesses at the token, so each is made to cost 4 MiB and some
+// milliseconds. A process pays that once.
+absl::StatusOr<Key> Stretch(const std::string& token) {
+  constexpr absl::string_view kSalt = "stayline token";
+  static auto& mutex = *new Mutex;
+  static auto& latest = *new std::pair<std::string, Key>;
+  const MutexLock lock(mutex);
+  if (latest.first == token) return latest.second;
+  Key key = {};
+  if (EVP_PBE_scrypt(token.data(), token.size(), reinterpret_cast<const uint8_t*>(kSalt.data()),
+                     kSalt.size(), /*N=*/4096, /*r=*/8, /*p=*/1, /*maxmem=*/0, key.data(),
+                     key.size()) != 1) {
+    return Error(kUnsupported, "OpenSSL cannot derive keys from ", kTokenVariable, " with scrypt");
+  }
+  latest = {token, key};
+  return key;
+}
+
+bool SameSecret(absl::string_view a, absl::string_view b) {
+  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
 }  // namespace
 
 absl::StatusOr<Token> Token::FromEnvironment() {
@@ -46,22 +74,31 @@ absl::StatusOr<Token> Token::FromEnvironment() {
     return Error(kBadArgument, kTokenVariable, " must be one line of at most ", kMaxTokenBytes,
                  " ASCII characters, such as `openssl rand -hex 32` prints");
   }
-  return Token(std::move(text));
+  if (absl::StartsWith(text, kReadOnlyKeyPrefix)) {
+    return Error(kBadArgument, kTokenVariable, " holds a read-only key, which is only for the ",
+                 "dashboard and the metrics; set it to the token itself");
+  }
+  if (text.empty()) return Token();
+  ASSIGN_OR_RETURN(const Key root, Stretch(text));
+  return Token(std::move(text), root);
 }
 
-absl::Status Token::Check(absl::string_view header) const {
-  constexpr absl::string_view kScheme = "Bearer ";
-  if (empty()) return absl::OkStatus();
-  if (!absl::StartsWithIgnoreCase(header, kScheme)) {
-    return absl::UnauthenticatedError(absl::StrCat("it wants a token, as in ", kTokenVariable));
-  }
-  const absl::string_view given = absl::StripAsciiWhitespace(header.substr(kScheme.size()));
-  if (given.size() != text_.size() ||
-      CRYPTO_memcmp(given.data(), text_.data(), given.size()) != 0) {
-    return absl::UnauthenticatedError(absl::StrCat("its ", kTokenVariable, " is another"));
-  }
-  return absl::OkStatus();
+Key Token::Derive(absl::string_view purpose) const {
+  Key key = {};
+  HMAC(EVP_sha256(), root_.data(), static_cast<int>(root_.size()),
+       reinterpret_cast<const uint8_t*>(purpose.data()), purpose.size(), key.data(), nullptr);
+  return key;
 }
+
+std::string Token::ReadOnlyKey() const {
+  const Key key = Derive("read-only key");
+  return absl::StrCat(kReadOnlyKeyPrefix,
+                      absl::BytesToHexString({reinterpret_cast<const char*>(key.data()), 16}));
+}
+
+bool Token::Is(absl::string_view text) const { return SameSecret(text, text_); }
+
+bool Token::HasReadOnlyKey(absl::string_view text) const { return SameSecret(text, ReadOnlyKey()); }
 
 absl::StatusOr<Tls> Tls::Read(const Source& ca, const Source& cert, const Source& key) {
   if (cert.path.empty() != key.path.empty()) {
@@ -71,6 +108,17 @@ absl::StatusOr<Tls> Tls::Read(const Source& ca, const Source& cert, const Source
   ASSIGN_OR_RETURN(tls.ca, ReadPem(ca, "CERTIFICATE"));
   ASSIGN_OR_RETURN(tls.cert, ReadPem(cert, "CERTIFICATE"));
   ASSIGN_OR_RETURN(tls.key, ReadPem(key, "PRIVATE KEY"));
+  if (!tls.ca.empty() && openssl::ParseCertificates(tls.ca).empty()) {
+    return Error(kBadArgument, ca.name, " is '", ca.path, "', which is damaged");
+  }
+  if (tls.cert.empty()) return tls;
+  const std::vector<openssl::Certificate> chain = openssl::ParseCertificates(tls.cert);
+  const openssl::KeyPair pair = openssl::ParseKey(tls.key);
+  if (chain.empty() || pair == nullptr ||
+      X509_check_private_key(chain.front().get(), pair.get()) != 1) {
+    return Error(kBadArgument, cert.name, " and ", key.name,
+                 ": the key is not the certificate's, or one of the files is damaged");
+  }
   return tls;
 }
 

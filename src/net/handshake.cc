@@ -6,8 +6,13 @@
 #include "openssl/hmac.h"
 
 #include "base/bytes.h"
+#include "base/environment.h"
 #include "base/random.h"
+#include "base/status.h"
+#include "base/switch.h"
+#include "base/text.h"
 #include "base/wire_version.h"
+#include "net/interface.h"
 
 namespace stayline::net {
 namespace {
@@ -27,6 +32,24 @@ Proof SignFields(const Greeting& greeting, const std::string& secret) {
 }
 
 }  // namespace
+
+absl::StatusOr<CallOptions> CallOptions::Of(const NetworkOptions& network) {
+  CallOptions options;
+  ASSIGN_OR_RETURN(options.transport, ChooseTransport(network));
+  ASSIGN_OR_RETURN(const Token token, Token::FromEnvironment());
+  ASSIGN_OR_RETURN(const std::optional<bool> wanted, ReadSwitch(network.encrypt, kEncryptVariable));
+  const bool encrypt = wanted.value_or(!token.empty());
+  if (encrypt && token.empty()) {
+    return Error(kBadArgument, "encryption takes its keys from ", kTokenVariable,
+                 ", which is not set");
+  }
+  if (encrypt) options.key = token.Derive("peers");
+  return options;
+}
+
+Key TlsKeyFor(const Key& from_token, const std::string& secret) {
+  return Sign(BytesOf(secret), std::string(from_token.begin(), from_token.end()));
+}
 
 Greeting MakeGreeting(const Purpose& purpose, const std::string& secret) {
   Greeting greeting = {

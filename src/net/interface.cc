@@ -12,6 +12,9 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+
 #include "base/environment.h"
 #include "base/fd.h"
 #include "base/status.h"
@@ -64,15 +67,41 @@ absl::StatusOr<SocketAddress> RouteTo(const std::string& destination) {
   return SocketAddress::Resolve({.host = source.ToHostPort().host});
 }
 
+// Entries that have no route are passed over. So is one on loopback, if another is not: peers on
+// other hosts may be using that.
+absl::StatusOr<SocketAddress> RouteToAny(const std::vector<std::string>& destinations) {
+  absl::StatusOr<SocketAddress> best = RouteTo(destinations[0]);
+  for (size_t i = 1; i < destinations.size() && (!best.ok() || best->is_loopback()); ++i) {
+    const absl::StatusOr<SocketAddress> source = RouteTo(destinations[i]);
+    if (source.ok() && (!best.ok() || !source->is_loopback())) best = source;
+  }
+  return best;
+}
+
+// Debian lists a host's own name as 127.0.1.1. So on the lighthouse's host, the name by which all
+// hosts know it leads to loopback, where their replicas would find nobody.
+bool MayServeOtherHosts(const std::string& destination) {
+  const absl::StatusOr<HostPort> given = HostPort::Parse(destination);
+  if (!given.ok() || absl::StrContains(absl::AsciiStrToLower(given->host), "localhost"))
+    return false;
+  const absl::StatusOr<SocketAddress> resolved = SocketAddress::Resolve(*given);
+  return resolved.ok() && resolved->ToHostPort().host != given->host;
+}
+
 }  // namespace
 
 absl::StatusOr<SocketAddress> ChooseAddress(const NetworkOptions& options) {
   const std::string wanted = Setting(options.interface, kInterfaceVariable);
-  const std::string destination = Setting(options.route_to, kLighthouseVariable);
-  if (wanted.empty() && !destination.empty()) {
-    absl::StatusOr<SocketAddress> source = RouteTo(destination);
+  const std::vector<std::string> destinations =
+      SplitAddresses(Setting(options.route_to, kLighthouseVariable));
+  if (wanted.empty() && !destinations.empty()) {
+    absl::StatusOr<SocketAddress> source = RouteToAny(destinations);
     RETURN_IF_ERROR(Annotate(source.status(), "no route to the lighthouse"));
-    return source;
+    // With no token, nothing is opened to other hosts on a guess.
+    if (!source->is_loopback() || Environment(kTokenVariable).empty() ||
+        std::ranges::none_of(destinations, MayServeOtherHosts)) {
+      return source;
+    }
   }
 
   ASSIGN_OR_RETURN(const std::vector<Interface> interfaces, ListInterfaces());

@@ -7,10 +7,10 @@
 #include <cstdint>
 #include <list>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 
 #include "net/contact.h"
@@ -22,6 +22,9 @@
 namespace stayline::net {
 
 // The far end of a handle. It has no thread: calls wait in the kernel until somebody accepts.
+//
+// A genuine call that nobody wants yet is kept until its caller hangs up, since that peer may be
+// one quorum ahead. Garbage is dropped, and silence holds up nobody.
 class Listener {
  public:
   struct Accepted {
@@ -30,22 +33,26 @@ class Listener {
   };
 
   // `backend` is only for the handle to tell.
-  static absl::StatusOr<Listener> Open(const NetworkOptions& options,
+  static absl::StatusOr<Listener> Open(const NetworkOptions& network,
                                        BackendKind backend = BackendKind::kHost);
+  // Takes the calls of another listener, perhaps in another process, from copies of its sockets().
+  static absl::StatusOr<Listener> Adopt(const std::string& handle, const CallOptions& options,
+                                        std::vector<Socket> sockets);
+  absl::StatusOr<Listener> Duplicate() const;
 
   const std::string& handle() const { return handle_; }
   const HostPort& address() const { return contact_.tcp; }
-  Transport transport() const {
-    return contact_.local_name.empty() ? Transport::kTcp : Transport::kAuto;
-  }
+  // For the calls that its owner makes.
+  const CallOptions& options() const { return options_; }
+  const std::vector<Socket>& sockets() const { return doors_; }
 
-  // Answers the next genuine call for `session`. A call for another session is kept until its
-  // caller hangs up, since that peer may be one quorum ahead. Garbage is dropped, and silence holds
-  // up nobody. One thread at a time.
+  // Answers the next call for `session`.
   absl::StatusOr<Accepted> Accept(uint64_t session, const Waiter& waiter);
-  // The same, but returns nothing if one of `watched` is ready first. Their revents say which.
-  absl::StatusOr<std::optional<Accepted>> AcceptUnless(std::span<pollfd> watched, uint64_t session,
-                                                       const Waiter& waiter);
+
+  // The same for an owner that polls. Call Advance when one of the interests is ready.
+  void AddInterests(std::vector<pollfd>& fds) const;
+  absl::Status Advance();
+  std::optional<Accepted> TryAccept(absl::FunctionRef<bool(const Purpose&)> wanted);
 
  private:
   struct Caller {
@@ -58,12 +65,13 @@ class Listener {
 
   Listener() = default;
 
-  absl::Status TakeNewCallers();
+  absl::Status TakeNewCallers(const Socket& door);
   // Reads what `caller` has sent, and returns whether it is worth keeping.
   bool Hear(Caller& caller) const;
 
   Contact contact_;
   std::string handle_;
+  CallOptions options_;
   std::vector<Socket> doors_;
   std::list<Caller> callers_;  // Oldest first.
 };

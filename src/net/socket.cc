@@ -1,13 +1,18 @@
 #include "net/socket.h"
 
+#include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
+#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
 #include <cstring>
+#include <system_error>
+
+#include "absl/strings/match.h"
 
 #include "base/status.h"
 #include "net/forks.h"
@@ -21,6 +26,15 @@ constexpr int kKeepAliveSeconds = 1;
 constexpr int kKeepAliveProbes = 12;
 // Time for three attempts to connect.
 constexpr absl::Duration kDialTimeout = absl::Seconds(5);
+
+constexpr std::array kLinkErrors = {ETIMEDOUT, EHOSTUNREACH, ENETUNREACH};
+
+tcp_info InfoOf(int fd) {
+  tcp_info info = {};
+  socklen_t length = sizeof(info);
+  getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &length);
+  return info;
+}
 
 void SetOption(int fd, int level, int name, int value) {
   setsockopt(fd, level, name, &value, sizeof(value));
@@ -56,6 +70,7 @@ struct FdMessage {
 
 Socket::Socket(Fd fd, int family) : fd_(std::move(fd)), family_(family) {
   if (is_local()) return;
+  link_ = std::make_unique<Link>();
   SetOption(fd_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   SetOption(fd_.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
   SetOption(fd_.get(), IPPROTO_TCP, TCP_KEEPIDLE, kKeepAliveSeconds);
@@ -81,16 +96,29 @@ absl::StatusOr<Socket> Socket::Listen(const SocketAddress& address) {
 }
 
 absl::StatusOr<Socket> Socket::Connect(const SocketAddress& address, const Waiter& waiter) {
+  ASSIGN_OR_RETURN(Socket result, BeginConnect(address));
+  for (;;) {
+    ASSIGN_OR_RETURN(const bool connected, result.TryConnect());
+    if (connected) return result;
+    RETURN_IF_ERROR(waiter.Wait(result.fd(), POLLOUT));
+  }
+}
+
+absl::StatusOr<Socket> Socket::BeginConnect(const SocketAddress& address) {
   ASSIGN_OR_RETURN(Socket result, Open(address.family()));
   KeepFromForks(result.fd());
   result.SetLinkTimeout(kDialTimeout);
-  int error = connect(result.fd(), address.get(), address.length) == 0 ? 0 : errno;
-  if (error == EINPROGRESS) {
-    RETURN_IF_ERROR(waiter.Wait(result.fd(), POLLOUT));
-    error = TakeError(result.fd());
+  if (connect(result.fd(), address.get(), address.length) != 0 && errno != EINPROGRESS) {
+    return ErrnoError("cannot connect", errno);
   }
-  if (error != 0) return ErrnoError("cannot connect", error);
   return result;
+}
+
+absl::StatusOr<bool> Socket::TryConnect() const {
+  pollfd writable = {.fd = fd(), .events = POLLOUT};
+  if (poll(&writable, 1, 0) <= 0) return false;
+  if (const int error = TakeError(fd()); error != 0) return ErrnoError("cannot connect", error);
+  return true;
 }
 
 absl::StatusOr<std::pair<Socket, Socket>> Socket::Pair() {
@@ -120,7 +148,18 @@ absl::StatusOr<Socket> Socket::TryAccept() const {
   return Socket();
 }
 
+absl::Status Socket::Encrypt(TlsSession::Role role, const Key& key) {
+  ASSIGN_OR_RETURN(tls_, TlsSession::Create(fd(), role, key));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Socket::TryHandshake() const {
+  if (tls_ == nullptr) return true;
+  return tls_->TryHandshake();
+}
+
 absl::StatusOr<size_t> Socket::TrySend(std::span<const Bytes> pieces) const {
+  if (tls_ != nullptr) return Transfer([&] { return tls_->TrySend(pieces); });
   std::array<iovec, 8> vectors;
   const size_t count = std::min(pieces.size(), vectors.size());
   for (size_t i = 0; i < count; ++i) {
@@ -128,11 +167,24 @@ absl::StatusOr<size_t> Socket::TrySend(std::span<const Bytes> pieces) const {
                   .iov_len = pieces[i].size()};
   }
   const msghdr message = {.msg_iov = vectors.data(), .msg_iovlen = count};
-  return Moved(sendmsg(fd(), &message, MSG_NOSIGNAL));
+  return Transfer([&] { return Moved(sendmsg(fd(), &message, MSG_NOSIGNAL)); });
 }
 
 absl::StatusOr<size_t> Socket::TryReceive(MutableBytes bytes) const {
-  return Moved(recv(fd(), bytes.data(), bytes.size(), 0));
+  return Transfer([&] {
+    return tls_ != nullptr ? tls_->TryReceive(bytes)
+                           : Moved(recv(fd(), bytes.data(), bytes.size(), 0));
+  });
+}
+
+absl::StatusOr<size_t> Socket::Transfer(absl::FunctionRef<absl::StatusOr<size_t>()> call) const {
+  if (link_ == nullptr) return call();
+  const MutexLock lock(link_->mutex);
+  absl::StatusOr<size_t> moved = call();
+  link_->down |= !moved.ok() && std::ranges::any_of(kLinkErrors, [&](int error) {
+    return absl::EndsWith(moved.status().message(), std::generic_category().message(error));
+  });
+  return moved;
 }
 
 absl::Status Socket::Send(Bytes bytes, const Waiter& waiter) const {
@@ -154,6 +206,22 @@ absl::Status Socket::Receive(MutableBytes bytes, const Waiter& waiter) const {
 }
 
 absl::Status Socket::SendFd(const Fd& fd, const Waiter& waiter) const {
+  for (;;) {
+    ASSIGN_OR_RETURN(const bool sent, TrySendFd(fd));
+    if (sent) return absl::OkStatus();
+    RETURN_IF_ERROR(waiter.Wait(fd_.get(), POLLOUT));
+  }
+}
+
+absl::StatusOr<Fd> Socket::ReceiveFd(const Waiter& waiter) const {
+  for (;;) {
+    ASSIGN_OR_RETURN(std::optional<Fd> received, TryReceiveFd());
+    if (received.has_value()) return *std::move(received);
+    RETURN_IF_ERROR(waiter.Wait(fd(), POLLIN));
+  }
+}
+
+absl::StatusOr<bool> Socket::TrySendFd(const Fd& fd) const {
   FdMessage message;
   if (fd.valid()) {
     cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
@@ -161,30 +229,24 @@ absl::Status Socket::SendFd(const Fd& fd, const Waiter& waiter) const {
         .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     const int number = fd.get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
-    while (sendmsg(fd_.get(), &message.header, MSG_NOSIGNAL) != 1) {
-      if (errno != EAGAIN) return Send(BytesOf(message.byte), waiter);
-      RETURN_IF_ERROR(waiter.Wait(fd_.get(), POLLOUT));
-    }
-    return absl::OkStatus();
+    if (sendmsg(fd_.get(), &message.header, MSG_NOSIGNAL) == 1) return true;
+    if (errno == EAGAIN) return false;
   }
-  return Send(BytesOf(message.byte), waiter);
+  const Bytes alone = BytesOf(message.byte);
+  ASSIGN_OR_RETURN(const size_t sent, TrySend({&alone, 1}));
+  return sent == 1;
 }
 
-absl::StatusOr<Fd> Socket::ReceiveFd(const Waiter& waiter) const {
-  for (;;) {
-    FdMessage message;
-    ASSIGN_OR_RETURN(const size_t received,
-                     Moved(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC)));
-    if (received == 1) {
-      int number = -1;
-      const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-      if (rights != nullptr && rights->cmsg_len >= CMSG_LEN(sizeof(int))) {
-        std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
-      }
-      return Fd(number);
-    }
-    RETURN_IF_ERROR(waiter.Wait(fd(), POLLIN));
+absl::StatusOr<std::optional<Fd>> Socket::TryReceiveFd() const {
+  FdMessage message;
+  ASSIGN_OR_RETURN(const size_t received, Moved(recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC)));
+  if (received == 0) return std::nullopt;
+  int number = -1;
+  const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
+  if (rights != nullptr && rights->cmsg_len >= CMSG_LEN(sizeof(int))) {
+    std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
   }
+  return Fd(number);
 }
 
 void Socket::SetLinkTimeout(absl::Duration timeout) const {
@@ -193,11 +255,27 @@ void Socket::SetLinkTimeout(absl::Duration timeout) const {
   SetOption(fd(), IPPROTO_TCP, TCP_USER_TIMEOUT, millis < INT_MAX ? static_cast<int>(millis) : 0);
 }
 
-bool Socket::LinkIsDown(int fd) {
-  const int error = TakeError(fd);
-  return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+bool Socket::LinkIsDown() const {
+  if (link_ == nullptr) return false;
+  const MutexLock lock(link_->mutex);
+  link_->down |= std::ranges::count(kLinkErrors, TakeError(fd())) > 0;
+  return link_->down;
+}
+
+bool Socket::IsRetransmitting() const { return !is_local() && InfoOf(fd()).tcpi_retransmits > 0; }
+
+size_t Socket::Unacknowledged() const {
+  int bytes = 0;
+  return !is_local() && ioctl(fd(), SIOCOUTQ, &bytes) == 0 ? bytes : 0;
+}
+
+uint32_t Socket::RoundTripMicros() const {
+  const uint32_t micros = is_local() ? 0 : InfoOf(fd()).tcpi_min_rtt;
+  return micros == UINT32_MAX ? 0 : micros;
 }
 
 void Socket::Shutdown() const { shutdown(fd(), SHUT_RDWR); }
+
+void Socket::ShutdownWrites() const { shutdown(fd(), SHUT_WR); }
 
 }  // namespace stayline::net

@@ -70,7 +70,8 @@ void Joining::Ask(bool may_resume) {
     deadline_ = std::min(deadline_, now + membership_.heartbeat_timeout());
   }
   if (!failure_.ok() && now >= deadline_ && !rules_.leaving()) {
-    return OnNoOffer(Error(kDeadline, "no quorum worked in time: ", failure_.message()));
+    return OnNoOffer(
+        Error(kDeadline, "the replicas did not connect in time: ", failure_.message()));
   }
   if (!rules_.dismissal().ok()) return OnNoOffer(rules_.dismissal());
   rules_.set_may_resume(may_resume);
@@ -100,14 +101,15 @@ void Joining::AwaitOffer() {
     const absl::Status reason =
         rules_.leaving()
             ? Error(kLeft, "this replica is leaving")
-            : Error(kDeadline, "no quorum formed in time: ", membership_.WhyNoQuorum());
+            : Error(kDeadline, "the replicas did not gather in time: ", membership_.WhyNoQuorum(),
+                    "; see `stayline status`, or give the Manager a longer timeout");
     membership_.Send(rules_.StopAsking());
     return OnNoOffer(reason);
   }
   if (now >= explain_at_) {
     explain_at_ = now + kExplainEvery;
     if (std::exchange(explained_, membership_.WhyNoQuorum()) != explained_) {
-      sequence_.Log(LogLevel::kInfo, rules_.name().text, " has no quorum yet: ", explained_);
+      sequence_.Log(LogLevel::kInfo, rules_.name().text, " is waiting to train: ", explained_);
     }
   }
   sequence_.Wait(std::min(deadline_, explain_at_), [this] { AwaitOffer(); });
@@ -146,7 +148,7 @@ void Joining::OnSlot() {
 
 void Joining::PreferCheckpoint(const absl::StatusOr<bool>& has_newer) {
   const std::shared_ptr<const Quorum> quorum = rules_.slot()->quorum;
-  membership_.Withdraw(has_newer.ok() ? Error(kAborted, "it has a newer checkpoint")
+  membership_.Withdraw(has_newer.ok() ? Error(kAborted, "it first resumes from a checkpoint")
                                       : has_newer.status());
   if (!has_newer.ok()) return Finish(has_newer.status());
   restoring_.Resume(quorum, [this](const absl::StatusOr<bool>& resumed) {
@@ -174,9 +176,9 @@ void Joining::Connect() {
       return sequence_.Run(action::Serve{},
                            [this](const result::Done& serving) { OnConnected(serving.status); });
     }
-    restoring_.Heal([this, &quorum](const absl::Status& healed) {
+    restoring_.Heal([this](const absl::Status& healed) {
       if (healed.ok()) RenewDeadline();
-      OnConnected(Annotate(healed, "healing in quorum ", ToString(quorum.id)));
+      OnConnected(Annotate(healed, "copying the job's state"));
     });
   });
 }
@@ -189,7 +191,7 @@ void Joining::OnConnected(const absl::Status& connected) {
     return ending_.StopWaiting(connected, std::exchange(then_, nullptr));
   }
   sequence_.Log(LogLevel::kInfo, rules_.name().text,
-                " asks for another quorum: ", connected.message());
+                " could not join the others, and tries again: ", connected.message());
   membership_.CountAttempt(false);
   failure_ = connected;
   BeginAttempt();

@@ -89,56 +89,57 @@ Heartbeat MemberRules::MakeHeartbeat() const {
 
 std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
   std::vector<Upward> replies;
-  std::visit(Overloaded{
-                 [&](const Welcome& welcome) {
-                   const absl::Status fit =
-                       CheckWireVersion("the lighthouse", welcome.protocol_version);
-                   if (!fit.ok()) Refuse(fit);
-                 },
-                 [&](const Offer& offer) { replies = OnOffer(offer); },
-                 [&](const Waiting& waiting) { waiting_ = waiting; },
-                 [&](const ChangeWanted& wish) {
-                   if (!IsIn(wish.quorum)) return;
-                   (wish.only_before_finish ? quorum_.joiner_coming : quorum_.change_wanted) = true;
-                 },
-                 [&](const Revoked& revoked) {
-                   if (!IsIn(revoked.quorum)) return;
-                   quorum_.revocation.Update(Error(kAborted, "quorum revoked: ", revoked.reason));
-                 },
-                 [&](const Finished& finished) {
-                   final_version_ = finished.version;
-                   Dismiss(Error(kJobFinished, "job '", identity_.job, "' has finished, at step ",
-                                 finished.version.step.value(),
-                                 " (to start it anew, set STAYLINE_RUN_ID to something new)"));
-                 },
-                 [&](const Refused& refused) {
-                   Refuse(Annotate(refused.reason, "refused by the lighthouse"));
-                 },
-                 [](const Progress&) {},
-                 [&](const Drain&) { replies.emplace_back(RequestLeave()); },
-                 [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
-                 [](const ShardsMet&) {},
-                 [](const Overdue&) {},
-                 [&](const Save&) { chosen_ = std::exchange(awaits_handover_, false); },
-                 [&](const Released& released) {
-                   if (!std::exchange(awaits_handover_, false)) return;
-                   released_by_ = released.saver;
-                   needs_no_save_ = true;
-                 },
-                 [&](const Declined& declined) {
-                   if (!asking_.has_value() || declined.sequence != sequence_) return;
-                   declined_ = Error(kAborted, declined.reason);
-                   asking_.reset();
-                 },
-             },
-             message);
+  std::visit(
+      Overloaded{
+          [&](const Welcome& welcome) {
+            const absl::Status fit = CheckWireVersion("the lighthouse", welcome.protocol_version);
+            if (!fit.ok()) Refuse(fit);
+          },
+          [&](const Offer& offer) { replies = OnOffer(offer); },
+          [&](const Waiting& waiting) { waiting_ = waiting; },
+          [&](const ChangeWanted& wish) {
+            if (!IsIn(wish.quorum)) return;
+            (wish.only_before_finish ? quorum_.joiner_coming : quorum_.change_wanted) = true;
+          },
+          [&](const Revoked& revoked) {
+            if (!IsIn(revoked.quorum)) return;
+            quorum_.revocation.Update(Error(kAborted, "the replicas regroup: ", revoked.reason));
+          },
+          [&](const Finished& finished) {
+            final_version_ = finished.version;
+            Dismiss(Error(kJobFinished, "job '", identity_.job, "' has finished, at step ",
+                          finished.version.step.value(),
+                          " (to start it anew, set STAYLINE_RUN_ID to something new)"));
+          },
+          [&](const Refused& refused) {
+            Refuse(Annotate(refused.reason, "refused by the lighthouse"));
+          },
+          [](const Progress&) {},
+          [&](const Drain&) { replies.emplace_back(RequestLeave()); },
+          [&](const Kill&) { Dismiss(Error(kAborted, "killed by an operator")); },
+          [](const ShardsMet&) {},
+          [](const Overdue&) {},
+          [](const PresenceReply&) {},
+          [&](const Save&) { chosen_ = std::exchange(awaits_handover_, false); },
+          [&](const Released& released) {
+            if (!std::exchange(awaits_handover_, false)) return;
+            released_by_ = released.saver;
+            needs_no_save_ = true;
+          },
+          [&](const Declined& declined) {
+            if (!asking_.has_value() || declined.sequence != sequence_) return;
+            declined_ = Error(kAborted, declined.reason);
+            asking_.reset();
+          },
+      },
+      message);
   return replies;
 }
 
 std::vector<Upward> MemberRules::OnOffer(const Offer& offer) {
   if (!asking_.has_value() || offer.sequence != sequence_) return {};
   if (!Fits(*offer.quorum)) {
-    exit_ = {.reason = "it was offered a quorum that does not fit its version"};
+    exit_ = {.reason = "the others are not at the step that it expected"};
     return {Ask(Intent(*asking_))};
   }
   asking_.reset();
@@ -244,7 +245,7 @@ void MemberRules::LoadedCheckpoint(Step step, uint64_t nonce) {
 absl::Status MemberRules::CheckSlot(const Intent& intent) const {
   RETURN_IF_ERROR(quorum_.revocation);
   if (!quorum_.in_lockstep && !intent.GoesWith(slot_->quorum->intent)) {
-    return Error(kAborted, "the quorum was formed for another kind of step");
+    return Error(kAborted, "the others take another kind of step");
   }
   if (slot_->quorum->leader_away && intent.kind != StepKind::kTrain) {
     return Error(kAborted, "the next step needs a leader");
@@ -254,7 +255,7 @@ absl::Status MemberRules::CheckSlot(const Intent& intent) const {
 
 absl::Status MemberRules::CheckCanKeep(QuorumId assigned_by) const {
   if (slot_->quorum->intent.assigned_by != assigned_by) {
-    return Error(kAborted, "the quorum was not formed to keep this step");
+    return Error(kAborted, "the others do not go on with this step");
   }
   if (assignment_->LeavesEnoughIn(*slot_->quorum)) return absl::OkStatus();
   return Error(kAborted, "fewer than min_replicas of the step's contributors are left");

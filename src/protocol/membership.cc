@@ -54,8 +54,9 @@ void Membership::OnMessage(const Downward& message, absl::Time now) {
                   " is being drained, and leaves at the next step boundary");
   }
   for (Upward& reply : rules_.OnMessage(message)) Send(std::move(reply));
+  was_offered_ |= std::holds_alternative<Offer>(message);
   // The program will end with status 0, and may say nothing.
-  if (std::holds_alternative<Finished>(message) && !welcome_.has_value()) {
+  if (std::holds_alternative<Finished>(message) && !was_offered_) {
     sequence_.Log(LogLevel::kWarning, name(), " will not train: ", rules_.dismissal().message());
   }
   LeaveIfFree();
@@ -66,7 +67,8 @@ void Membership::OnMessage(const Downward& message, absl::Time now) {
 }
 
 void Membership::OnDisconnected(const absl::Status& reason) {
-  if (!std::exchange(streaming_, false) || !rules_.dismissal().ok()) return;
+  streaming_ = false;
+  if (!rules_.dismissal().ok()) return;
   if (welcome_.has_value() && outage_.ok()) {
     sequence_.Log(LogLevel::kWarning, name(), " ", reason.message(), "; it will keep trying");
   }
@@ -102,7 +104,8 @@ void Membership::OnLoss(const absl::Status& loss) {
 }
 
 void Membership::Send(Upward message) {
-  if (streaming_) sequence_.effects().messages.push_back(std::move(message));
+  if (!streaming_ && !std::holds_alternative<protocol::Leave>(message)) return;
+  sequence_.effects().messages.push_back(std::move(message));
 }
 
 absl::Duration Membership::heartbeat_timeout() const {

@@ -28,7 +28,8 @@ class Membership {
   void OnInterruption(QuorumId quorum, const absl::Status& reason);
   void OnLoss(const absl::Status& loss);
 
-  // It is dropped if there is no stream; the rules say all again on the next.
+  // It is dropped if there is no stream; the rules say all again on the next. But a Leave always
+  // goes to the link, which it ends.
   void Send(Upward message);
 
   // These hold from the welcome on.
@@ -79,6 +80,7 @@ class Membership {
 
   bool streaming_ = false;
   std::optional<Welcome> welcome_;  // The latest.
+  bool was_offered_ = false;        // Any quorum, ever.
   // Why there is no lighthouse, from the end of one stream to the welcome on another.
   absl::Status outage_;
   absl::Time progress_heard_at_ = absl::InfinitePast();

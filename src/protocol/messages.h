@@ -25,7 +25,7 @@
 namespace stayline::protocol {
 
 inline constexpr int kMaxMessageBytes = 16 << 20;
-// An offer has the handles of all shards of all members, some 300 bytes for each.
+// A stream's first offer has the handles of all shards of all members, some 300 bytes for each.
 inline constexpr int kMaxOfferBytes = 512 << 20;
 inline constexpr int kMaxReplicas = 4096;
 inline constexpr int kMaxShards = 1024;
@@ -174,6 +174,7 @@ struct Hello {
   std::optional<LastStep> predecessor = {};
   std::optional<std::string> rendezvous;
   uint32_t protocol_version = kWireVersion;
+  bool presence = false;
 };
 
 struct Layout {
@@ -221,8 +222,12 @@ struct Leave {
   std::string reason;
 };
 
-using Upward =
-    std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, Leave, Handover, Saved>;
+struct Presence {
+  uint64_t uses = 0;
+};
+
+using Upward = std::variant<Hello, Layout, Heartbeat, Ready, Withdraw, Leaving, Leave, Handover,
+                            Saved, Presence>;
 
 struct Welcome {
   absl::Duration heartbeat_interval;
@@ -286,8 +291,16 @@ struct ShardsMet {
   std::string handle;
 };
 
-using Downward = std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused,
-                              Progress, Drain, Kill, ShardsMet, Declined, Save, Released, Overdue>;
+struct PresenceReply {
+  uint64_t lighthouse = 0;
+  int heard = 0;
+  int users = 0;
+  bool finished = false;
+};
+
+using Downward =
+    std::variant<Welcome, Offer, Waiting, ChangeWanted, Revoked, Finished, Refused, Progress, Drain,
+                 Kill, ShardsMet, Declined, Save, Released, Overdue, PresenceReply>;
 
 struct DismissRequest {
   std::string job;
@@ -327,6 +340,9 @@ struct JobStatus {
   std::string waiting;
   std::vector<ReplicaStatus> replicas;
   Figures figures;
+  std::optional<ReplicaName> leader = {};
+  int min_replicas = 1;
+  int max_replicas = 0;  // 0 for any number.
 };
 
 }  // namespace stayline::protocol

@@ -247,7 +247,7 @@ void ReplicaMachine::RecordOutcome(const Verdict& verdict) {
       sequence_.Do(action::Record{event, step_.is_leader});
     }
   } else if (verdict.finding == Verdict::Finding::kNone && !step_.trial.has_value()) {
-    sequence_.Log(LogLevel::kInfo, rules_.name().text, " did not commit ",
+    sequence_.Log(LogLevel::kInfo, rules_.name().text, " will retry ",
                   step_.read_only ? "a read-only step at " : "", "step ", step_.number.value(),
                   ": ", outcome.reason.message());
   }

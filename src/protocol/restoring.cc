@@ -66,18 +66,22 @@ void Restoring::OnHealed(const std::optional<Version>& before, const std::vector
   const Quorum& quorum = *rules_.slot()->quorum;
   if (before.has_value() && before->step == quorum.version.step &&
       before->committed_by.counter > 0) {
-    sequence_.Do(action::Record{EventIn(quorum, Event::Kind::kRollback,
-                                        "this replica's last step gave way to another history"),
-                                true});
+    sequence_.Do(action::Record{
+        EventIn(
+            quorum, Event::Kind::kRollback,
+            rules_.name().text + " drops its last step, and takes the one that the others made"),
+        true});
   }
   std::vector<std::string> names;
   for (const Rank source : sources) names.push_back(quorum.members[source].name.text);
   const double megabytes = static_cast<double>(bytes) / 1e6;
   const double seconds = absl::ToDoubleSeconds(time);
   const std::string text = absl::StrFormat(
-      "healed to step %d from %s: %.3f MB in %.1f ms, %.0f MB/s", quorum.version.step.value(),
-      JoinNames(names), megabytes, seconds * 1e3, megabytes / seconds);
-  sequence_.Do(action::Record{EventIn(quorum, Event::Kind::kHeal, text), true});
+      "joined at step %d, with the state of %s: %.3f MB in %.1f ms, %.0f MB/s",
+      quorum.version.step.value(), JoinNames(names), megabytes, seconds * 1e3, megabytes / seconds);
+  Event event = EventIn(quorum, Event::Kind::kHeal, text);
+  event.peers = JoinNames(names);
+  sequence_.Do(action::Record{event, true});
 }
 
 void Restoring::LookForNewer(const Then<absl::StatusOr<bool>>& then) {
@@ -151,7 +155,8 @@ void Restoring::OnOpened(const Candidate& candidate, const result::Done& opened)
     const Event event = {.kind = Event::Kind::kHeal,
                          .step = step,
                          .quorum = quorum_->id,
-                         .reason = absl::StrCat("resumed at step ", step.value(), " from ", path)};
+                         .reason = absl::StrCat("resumed from step ", step.value(), ": ", path),
+                         .file = path};
     sequence_.Do(action::Record{event, true});
     ReportRollback(step);
     Finish(true);

@@ -75,7 +75,8 @@ void Saving::BeginStepSnapshot(const Then<absl::Status>& then) {
     if (!std::exchange(reported_skip_, true)) {
       sequence_.Log(LogLevel::kWarning, "the disk does not keep up with the checkpoints: step ",
                     earlier->version.step.value(), " is still being saved at step ",
-                    rules_.version()->step.value(), ", so some are left out");
+                    rules_.version()->step.value(),
+                    ", so some are left out; save less often, or to a faster disk");
     }
   }
   const bool needed = named || plan.wish == SnapshotWish::kNeeded || (for_disk && alone);
@@ -119,7 +120,7 @@ void Saving::AddTo(Evidence& evidence) const {
 void Saving::AfterVote(const Verdict& verdict) {
   if (!snapshot_.has_value() || !verdict.outcome.committed) return DropSnapshot();
   // The audit has found the states equal, so they were not as they are now while they were read.
-  if (verdict.snapshots_differ) return RejectSnapshot("the members' differ");
+  if (verdict.snapshots_differ) return RejectSnapshot("the replicas' snapshots differ");
   verdict.snapshots_agree || verdict.audited ? KeepSnapshot() : DropSnapshot();
 }
 

@@ -69,7 +69,8 @@ void Writing::OnStage(const result::Write& reached) {
                          .quorum = version.committed_by,
                          .reason = absl::StrFormat(
                              "saved step %d to %s in %.1f ms", version.step.value(), reached.path,
-                             absl::ToDoubleMilliseconds(reached.published_after))};
+                             absl::ToDoubleMilliseconds(reached.published_after)),
+                         .file = reached.path};
     sequence_.Do(action::Record{event, true});
     if (write_->folder != Folder::kAside) {
       sequence_.Do(action::MarkCheckpoint{version.step, write_->folder});

@@ -79,7 +79,7 @@ absl::StatusOr<Position> Position::Decode(const std::string& bytes) {
   if (!in.ParseFromString(bytes) || in.format() == 0) return foreign;
   if (in.format() != kFormat) {
     return Error(kUnsupported, "the sampler's position has format ", in.format(),
-                 ", and this build reads format ", kFormat);
+                 ", and this build reads format ", kFormat, "; upgrade Stayline");
   }
   Position position(in.size(), in.seed());
   position.epoch_ = in.epoch();

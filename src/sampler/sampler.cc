@@ -39,8 +39,10 @@ SampleHooks HooksOf(const std::shared_ptr<const SampleAssigner>& assigner,
             return std::ssize(assigner->IndicesOf({range.shares, range.share, 0, kMaxSize}, step));
           },
       .name =
-          [assigner](const SampleRange& range, Step step) {
-            return "sample " + absl::StrJoin(assigner->IndicesOf(range, step), ", ");
+          [assigner, name_of = options.name_of](const SampleRange& range, Step step) {
+            const std::vector<int64_t> indices = assigner->IndicesOf(range, step);
+            if (name_of && !indices.empty()) return name_of(indices[0]);
+            return "sample " + absl::StrJoin(indices, ", ");
           },
       .skipped = [assigner] { return std::ssize(assigner->position().skipped()); },
       .max_skipped = options.max_skipped_samples};

@@ -1,16 +1,17 @@
 // How the shards of a replica find each other: all call the lighthouse, which tells the siblings
-// how to reach shard 0.
+// how to reach shard 0. With a list of lighthouses they call all, and the first to have all shards
+// tells them.
 
 #ifndef STAYLINE_SHARDS_RENDEZVOUS_H_
 #define STAYLINE_SHARDS_RENDEZVOUS_H_
 
-#include <memory>
 #include <stop_token>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
-#include "client/link.h"
+#include "client/failover_link.h"
 #include "protocol/messages.h"
 #include "shards/transport.h"
 #include "stayline/backend_options.h"
@@ -26,7 +27,8 @@ struct RendezvousOptions {
 };
 
 absl::StatusOr<Connections> Rendezvous(const RendezvousOptions& options,
-                                       std::unique_ptr<client::Link> link);
+                                       const std::vector<client::Endpoint>& lighthouses,
+                                       const client::LinkFactory& make_link);
 
 }  // namespace stayline::shards
 

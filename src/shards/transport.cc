@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
@@ -62,7 +63,8 @@ void ShardTransport::Run(Observer& observer, const std::stop_token& stop) {
       }
     }
     fds.push_back({wake_.get(), POLLIN});
-    net::PollUntil(fds, beat_at);
+    const bool buffered = std::ranges::any_of(inboxes_, &Inbox::buffered);
+    net::PollUntil(fds, buffered ? absl::InfinitePast() : beat_at);
     if (eventfd_t count = 0; fds.back().revents != 0) eventfd_read(wake_.get(), &count);
 
     // Silence is counted in this thread's own beats, so a pause of the whole machine is excused.
@@ -71,19 +73,24 @@ void ShardTransport::Run(Observer& observer, const std::stop_token& stop) {
       beat_at = SteadyNow() + heartbeat_interval_;
       observer.OnHeartbeatDue();
     }
-    for (size_t peer = 0; peer < size(); ++peer) {
-      Inbox& inbox = inboxes_[peer];
-      absl::Status status = fds[peer].revents != 0 ? Read(peer, observer) : absl::OkStatus();
-      if (beat && !inbox.lost && ++inbox.silent_beats > protocol::kHeartbeatsPerTimeout) {
-        status.Update(
-            Error(kPeerLost, "no heartbeat for ",
-                  absl::FormatDuration(protocol::kHeartbeatsPerTimeout * heartbeat_interval_)));
-      }
-      if (status.ok()) continue;
-      inbox.lost = true;
-      observer.OnLost(peer, status);
-    }
+    for (size_t peer = 0; peer < size(); ++peer) Hear(peer, fds[peer].revents != 0, beat, observer);
   }
+}
+
+void ShardTransport::Hear(size_t peer, bool polled, bool beat, Observer& observer) {
+  Inbox& inbox = inboxes_[peer];
+  if (inbox.lost) return;
+  const bool readable = std::exchange(inbox.buffered, false) || polled;
+  absl::Status status = readable ? Read(peer, observer) : absl::OkStatus();
+  if (beat && ++inbox.silent_beats > protocol::kHeartbeatsPerTimeout) {
+    status.Update(
+        Error(kPeerLost, "no heartbeat for ",
+              absl::FormatDuration(protocol::kHeartbeatsPerTimeout * heartbeat_interval_)));
+  }
+  if (status.ok()) return;
+  inbox.lost = true;
+  inbox.buffered = false;
+  observer.OnLost(peer, status);
 }
 
 absl::Status ShardTransport::Read(size_t peer, Observer& observer) {
@@ -92,6 +99,7 @@ absl::Status ShardTransport::Read(size_t peer, Observer& observer) {
   ASSIGN_OR_RETURN(const size_t received,
                    sockets_[peer].TryReceive(std::as_writable_bytes(std::span(fresh))));
   if (received > 0) inbox.silent_beats = 0;
+  inbox.buffered = received == fresh.size();
   inbox.bytes.append(fresh.data(), received);
   for (uint32_t length = 0; inbox.bytes.size() >= sizeof(length);) {
     std::memcpy(&length, inbox.bytes.data(), sizeof(length));

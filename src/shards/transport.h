@@ -58,9 +58,12 @@ class ShardTransport {
     std::string bytes;
     int silent_beats = 0;
     bool lost = false;
+    bool buffered = true;  // TLS may have read ahead, of which poll knows nothing.
   };
 
   void Run(Observer& observer, const std::stop_token& stop);
+  // Reads what `peer` has sent, and at a `beat` counts its silence.
+  void Hear(size_t peer, bool polled, bool beat, Observer& observer);
   absl::Status Read(size_t peer, Observer& observer);
   void Write(size_t peer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -1,4 +1,4 @@
-"""Injects faults into a real job, and checks what came of it. docs/testing.md says how."""
+"""Injects faults into a real job, and checks what came of it. See docs/internals/testing.md."""
 
 import argparse
 import collections

@@ -1,5 +1,5 @@
 """Kills replicas, launchers and whole jobs while they take snapshots and write checkpoints, and
-checks each resume. docs/testing.md says how."""
+checks each resume. docs/internals/testing.md says how."""
 
 import argparse
 import collections

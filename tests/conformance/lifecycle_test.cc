@@ -60,6 +60,14 @@ TEST_P(Lifecycle, RebuildsLeaveNothingBehind) {
   ExpectNoMoreThan(before);
 }
 
+TEST_P(Lifecycle, RebuildsUnderAnIdThatHasWorkedBefore) {
+  const ConfigureOptions options = groups_.FreshOptions();
+  for (int round = 0; round < 5; ++round) {
+    groups_.Run([&](ProcessGroup& group, int /*rank*/) { ASSERT_OK(group.Configure(options)); });
+    ExpectWorking();
+  }
+}
+
 TEST_P(Lifecycle, RebuildsWithOtherMembersInAnotherOrder) {
   std::swap(groups_.ranks[0], groups_.ranks[2]);
   groups_.ranks.pop_back();
@@ -125,7 +133,7 @@ TEST_P(Lifecycle, ConfigureEndsAtItsTimeoutAnAbortOrACancel) {
   options.names = {"a", "b", "c"};
   options.timeout = absl::Milliseconds(10);
   EXPECT_THAT(groups_[0].Configure(options),
-              Fails(kDeadline, "waiting for rank 1 (b) and rank 2 (c)"));
+              Fails(kDeadline, "rank 1 (b) and rank 2 (c) never arrived"));
 
   auto configuring =
       std::async(std::launch::async, [&] { return groups_[1].Configure(groups_.FreshOptions()); });
@@ -160,10 +168,9 @@ TEST_P(Lifecycle, ConfigureChecksItsOptionsAndNamesADeadPeer) {
               Fails(kPeerLost, "rank 0: 127.0.0.1:"));
 }
 
-// A dying process takes calls until the kernel has closed its listener. Rank 2 came later, was
-// refused, and will never call rank 1.
+// A dying process takes calls until the kernel has closed its listener.
 TEST_P(Lifecycle, ConfigureNamesAPeerThatDiesWithoutAnswering) {
-  const net::Socket door = Must(net::Socket::Listen(Must(net::ChooseAddress({}))));
+  net::Socket door = Must(net::Socket::Listen(Must(net::ChooseAddress({}))));
   const net::Contact dying = {.secret = "s",
                               .tcp = Must(net::SocketAddress::OfSocket(door.fd())).ToHostPort()};
   ConfigureOptions options = groups_.FreshOptions();
@@ -173,7 +180,30 @@ TEST_P(Lifecycle, ConfigureNamesAPeerThatDiesWithoutAnswering) {
   ASSERT_OK(waiter.Wait(door.fd(), POLLIN));
   net::Greeting greeting = {};
   ASSERT_OK(Must(door.TryAccept()).Receive(MutableBytesOf(greeting), waiter));
+  door = {};
   EXPECT_THAT(configuring.get(), Fails(kPeerLost, "rank 0: " + dying.tcp.ToString()));
+}
+
+TEST_P(Lifecycle, ARankThatComesAfterAnotherHasGivenUpIsToldSo) {
+  ConfigureOptions options = groups_.FreshOptions();
+  options.timeout = absl::Milliseconds(10);
+  EXPECT_EQ(groups_[0].Configure(options).code(), kDeadline);
+  options.timeout = kPatience;
+  EXPECT_THAT(groups_[1].Configure(options),
+              AnyOf(Fails(kPeerLost, "lost rank 0"), Fails(kDeadline, "timed out on rank 0")));
+}
+
+// The receiver's side may be halfway through lending the connection when the sender gives up.
+TEST_P(Lifecycle, AReceiveFromARankThatAbortedItsFirstSendFails) {
+  for (int round = 0; round < 20; ++round) {
+    std::vector<int> values(1'000'000);
+    const Work sent = groups_[0].Submit(Operation::Send(Buffer::Of(values), Rank(1)));
+    absl::SleepFor(absl::Microseconds(20 * round));
+    groups_[0].Abort("enough");
+    sent.Wait().IgnoreError();
+    EXPECT_THAT(groups_[1].Recv(Buffer::Of(values), Rank(0), 1), Fails(kPeerLost, "rank 0"));
+    groups_.Configure();
+  }
 }
 
 // Traffic one way and then the other moves the shared blocks from side to side.

@@ -1,6 +1,7 @@
 // What is particular to sends and receives.
 
 #include <numeric>
+#include <set>
 #include <thread>
 
 #include "tests/conformance/team.h"
@@ -38,6 +39,39 @@ TEST_P(Messages, EveryRankMaySendFirstAndBlock) {
       EXPECT_TRUE(values == Counting(previous, kHuge));
     });
   }
+}
+
+TEST_P(Messages, MayComeFromAnyRank) {
+  const bool baby = std::get<Base>(GetParam()) == Base::kBaby;
+  Run(3, [baby](ProcessGroup& group, int rank) {
+    std::vector<int> values = Counting(rank, kHuge);
+    Rank sender;
+    if (baby) {
+      EXPECT_EQ(group.Run(Operation::RecvFromAny(Buffer::Of(values), &sender)).code(),
+                kUnsupported);
+      return;
+    }
+    if (rank > 0) {
+      for (const int64_t tag : {1, 2, 2}) ASSERT_OK(group.Send(Buffer::Of(values), Rank(0), tag));
+      return;
+    }
+    // A receive that names its sender comes first, and those of the other tag wait their turn.
+    std::vector<int> named(kHuge);
+    const Work from_two = group.Submit(Operation::Recv(Buffer::Of(named), Rank(2), 2));
+    std::multiset<int> senders;
+    for (const int64_t tag : {2, 2, 2, 1, 1}) {
+      ASSERT_OK(group.Run(Operation::RecvFromAny(Buffer::Of(values), &sender, tag)));
+      EXPECT_TRUE(values == Counting(sender.value(), kHuge));
+      senders.insert(sender.value());
+    }
+    ASSERT_OK(from_two.Wait());
+    EXPECT_TRUE(named == Counting(2, kHuge));
+    EXPECT_EQ(senders, (std::multiset{1, 1, 1, 2, 2}));
+
+    Operation in_vain = Operation::RecvFromAny(Buffer::Of(values), &sender);
+    in_vain.timeout = absl::Milliseconds(10);
+    EXPECT_EQ(group.Run(in_vain).code(), kDeadline);
+  });
 }
 
 TEST_P(Messages, MatchByTagAndThenInOrder) {

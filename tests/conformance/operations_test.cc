@@ -145,7 +145,9 @@ TEST_P(Failures, NeverGiveWrongDataWhenAPeerIsLostInTheMiddle) {
         ++failures;
       }
     }));
-    EXPECT_GT(failures, case_.kind == kAllReduce || case_.kind == kAllToAll ? 2 : 0);
+    // A rank that needs nothing from the lost one may get through.
+    const bool even = case_.layout == Layout::kSingle;
+    EXPECT_GT(failures, even && (case_.kind == kAllReduce || case_.kind == kAllToAll) ? 2 : 0);
     ExpectRight(team, scenarios, false);
   }
 }

@@ -21,3 +21,17 @@ kubectl=(kubectl --kubeconfig /dev/null --cache-dir cache --server https://127.0
 until "${kubectl[@]}" get namespace default &>/dev/null; do sleep 0.5; done
 "${kubectl[@]}" version
 "${kubectl[@]}" apply --validate=strict --warnings-as-errors -k "$manifests"
+
+# The replicas' list has a Service for each pod of the StatefulSet, and nothing else.
+get() { "${kubectl[@]}" get "$1" --output "jsonpath={$2}"; }
+expected=()
+for ((i = 0; i < $(get statefulset/lighthouse .spec.replicas); ++i)); do
+  [[ $(get "service/lighthouse-$i" '.spec.selector.statefulset\.kubernetes\.io/pod-name') == "lighthouse-$i" ]]
+  expected+=("lighthouse-$i:$(get "service/lighthouse-$i" '.spec.ports[0].port')")
+done
+list=$(get job/training '.spec.template.spec.containers[0].env[?(@.name=="STAYLINE_LIGHTHOUSE")].value')
+[[ ${#expected[@]} -gt 1 && ${list//,/ } == "${expected[*]}" ]]
+
+# The replicas are told how many they are.
+told=$(get job/training '.spec.template.spec.containers[0].env[?(@.name=="NUM_REPLICA_GROUPS")].value')
+[[ $told == $(get job/training .spec.completions) ]]

@@ -1,54 +1,76 @@
 #!/usr/bin/env bash
-# Runs deploy/slurm/train.sbatch on a Slurm of one node, in the folder $1: a replica is killed, the job
-# is drained as at its time limit, and a second job resumes. It is for scripts/deploy-check.
-set -euo pipefail
-script=$PWD/deploy/slurm/train.sbatch
-cd "$1"
-export SLURM_CONF=$PWD/slurm.conf STAYLINE_EVENTS=$PWD/events.jsonl
-mkdir spool state
-cat >slurm.conf <<END
-ClusterName=check
-SlurmctldHost=localhost(127.0.0.1)
-AuthType=auth/none
-CredType=cred/none
-ProctrackType=proctrack/linuxproc
-SelectType=select/cons_tres
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-MailProg=/bin/true
-StateSaveLocation=$PWD/state
-SlurmdSpoolDir=$PWD/spool
-SlurmctldPidFile=$PWD/slurmctld.pid
-SlurmdPidFile=$PWD/slurmd.pid
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=3
-PartitionName=all Nodes=ALL Default=YES
-END
-# getaddrinfo gives Slurm no IPv4 address unless some interface has one beside 127.0.0.1.
-ip address add 10.77.0.1/32 dev lo
-slurmctld -D &>slurmctld.log &
-slurmd -D &>slurmd.log &
-# shellcheck disable=SC2046
-trap 'scancel --quiet --name stayline; tail -n 20 ./*.out; kill $(jobs -p)' EXIT
-trap 'tail -n 20 ./*.log; exit 1' TERM
+# Runs deploy/slurm/train.sbatch on a Slurm of one node, in the folder $1. One training run goes
+# through a kill, pre-emptions with and without a grace time, the time limit and scancel. It must
+# take each step once, and end with the weights of an undisturbed run. It is for scripts/deploy-check.
+# shellcheck source=tests/deploy/slurm_cluster.sh
+source tests/deploy/slurm_cluster.sh
+start_slurm "$1" node
 
-await() { until "$@" &>/dev/null; do sleep 0.2; done; }
-has_ended() { scontrol show job "$1" | grep -E "JobState=(COMPLETED|FAILED|CANCELLED)"; }
-await scontrol ping
+left_nothing() { ip netns exec node ss -Htlnp | not grep -v slurm && not compgen -G 'checkpoints-*/job-*'; }
+# preempt JOB: takes the node from it for an urgent job, gives it back, and sees it resume.
+preempt() {
+  local urgent
+  urgent=$(sbatch --parsable --partition high --ntasks 4 --output /dev/null --wrap 'sleep inf')
+  await has "$urgent" JobState=RUNNING
+  has "$1" JobState=PENDING
+  is_all_saved
+  await left_nothing
+  scancel "$urgent"
+  await_training 2
+}
 
-export STAYLINE_TOKEN=check
-first=$(sbatch --parsable --ntasks 3 "$script" recovery_worker)
-await grep '"commit".*"participants":3' events.jsonl
-stayline kill task-1-0 --lighthouse "127.0.0.1:$((20000 + first))"
-await grep -E '"heal","replica":"task-1-0","step":[1-9]' events.jsonl
-scancel --batch --signal TERM "$first"
-await has_ended "$first"
-scontrol show job "$first" | grep ExitCode=75:0
-steps=$(grep -oP '"commit".*"step":\K\d+' events.jsonl | sort -n | tail -n 1)
+echo "== A replica is killed"
+job=$(submit --ntasks 2 --time 60)
+await_training 2
+handle=$(echo checkpoints-stayline-*/job-"$job")
+[[ $(stat -c %a "$handle") == 700 ]]
+token=$(grep -oP 'STAYLINE_TOKEN=\K\w{64}' "$handle")
+"$handle" kill task-1-0
+await exceeds '"heal","replica":"task-1-0","step":[1-9]' 0
 
-unset STAYLINE_TOKEN
-: >events.jsonl
-second=$(sbatch --parsable --ntasks 3 "$script" recovery_worker 1000 $((steps + 100)))
-await has_ended "$second"
-scontrol show job "$second" | grep ExitCode=0:0
-grep -m 1 '"commit"' events.jsonl | grep "\"step\":$((steps + 1)),"
+echo "== The same command is submitted twice"
+twin=$(submit)
+ends_with "$twin" FAILED 1
+grep "job $job is using" "slurm-$twin.out"
+
+echo "== A pre-emption with no grace time"
+preempt "$job"
+has "$job" Restarts=1
+
+echo "== A pre-emption with a grace time, which the job does not use up"
+scontrol update PartitionName=low GraceTime=3600
+preempt "$job"
+has "$job" Restarts=2
+
+echo "== The time limit"
+scontrol update JobId="$job" EndTime=now+120
+ends_with "$job" FAILED 75
+is_all_saved
+[[ $(grep -c 'checkpoints and events are in' "slurm-$job.out") == 3 ]]
+
+echo "== scancel"
+job=$(submit --ntasks 2)
+await_training 2
+scancel "$job"
+ends_with "$job" CANCELLED 75
+is_all_saved
+
+echo "== The end, which one replica is drained before"
+job=$(submit --ntasks 3)
+await_training 3
+"${handle%-*}-$job" drain task-2-0
+touch hurry
+ends_with "$job" COMPLETED 0
+grep 'task 2: Exited with exit code 75' "slurm-$job.out"
+await left_nothing
+not grep -rlF "$token" ./*.out checkpoints-* home
+
+echo "== Each step was taken once, and the weights are those of an undisturbed run"
+has_taken_each_step_once
+has_undisturbed_weights weights.pt
+
+echo "== The jobs of an array are kept apart, and a program that fails gives status 1"
+job=$(sbatch --parsable --array 0-1 --job-name 'a sweep' train.sbatch false)
+ends_with "${job}_0" FAILED 1
+ends_with "${job}_1" FAILED 1
+ls -d 'checkpoints-a sweep-0' 'checkpoints-a sweep-1'

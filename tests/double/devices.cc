@@ -19,7 +19,7 @@ namespace stayline::test::gpu_double {
 namespace {
 
 std::atomic<bool> initialized = false;
-std::array<CUctx_st, kDevices> contexts = {{{0}, {1}, {2}, {3}}};
+std::array<CUctx_st, kDevices> contexts = {{{0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}}};
 
 // Has no destructor, so that it outlasts whatever frees GPU memory as a thread ends.
 struct ContextStack {

@@ -14,7 +14,8 @@
 
 namespace stayline::test::gpu_double {
 
-inline constexpr int kDevices = 4;
+// Four are visible, unless CUDA_VISIBLE_DEVICES says otherwise.
+inline constexpr int kDevices = 10;
 
 // Requires that cuInit has been called, and that this is not a host function.
 void RequireDriver(const char* call);

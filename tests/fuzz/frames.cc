@@ -7,8 +7,10 @@
 
 #include "backends/host/host_communicator.h"
 #include "backends/host/memory_channel.h"
+#include "backends/host/socket_channel.h"
 #include "base/shared_memory.h"
 #include "tests/fuzz/input.h"
+#include "tests/support/given_links.h"
 
 namespace stayline::fuzz {
 namespace {
@@ -37,26 +39,41 @@ Operation Pick(int choice, Values& in, Values& out, Rank peer) {
   }
 }
 
-// A communicator, and the far ends of its two lanes.
+// A communicator, and the far ends of its two lanes. The peer has joined it, and said nothing
+// since.
 struct Rig {
   Rig(Rank rank, bool shared) {
+    const Rank peer(1 - rank);
     host::Connections connections = {
-        .comm_state = std::make_shared<CommunicatorState>(
-            Roster("fuzz", rank, 2, {}), absl::Seconds(20), CommunicatorState::Logging::kNone)};
+        {.comm_state = std::make_shared<CommunicatorState>(
+             Roster("fuzz", rank, 2, {}), absl::Seconds(20), CommunicatorState::Logging::kNone),
+         .topology = {.neighbors = {peer}},
+         .deadline = absl::InfiniteFuture()}};
     for (int lane = 0; lane < 2; ++lane) {
       auto [near, far] = net::Socket::Pair().value();
-      host::PeerSocket& link = connections.lanes.emplace_back(2)[1 - rank];
-      link.socket = std::move(near);
-      sockets.push_back(std::move(far));
-      if (!shared) continue;
-      const size_t bytes = host::MemoryChannelBytes(host::ChunkBytes(2));
-      link.memory = SharedMemory::Allocate(bytes).value();
-      memories.push_back(SharedMemory::Map(link.memory, bytes).value());
+      const Fd memory = SharedMemory::Allocate(host::MemoryChannelBytes()).value();
+      const auto map = [&] {
+        return SharedMemory::Map(memory, host::MemoryChannelBytes()).value();
+      };
+      const auto make = [&](net::Socket socket, int side) {
+        return shared ? host::MakeMemoryChannel(std::move(socket), map(), side)
+                      : host::MakeSocketChannel(std::move(socket));
+      };
+      connections.lanes[lane] =
+          std::make_unique<test::GivenLinks>(peer, make(std::move(near), rank));
+      channels.push_back(make(std::move(far), peer));
+      memories.push_back(map());
     }
+    Descriptor joining = {.sequence = -1};
+    const Bytes bytes = BytesOf(joining);
+    channels[0]->Write({&bytes, 1});
     communicator = host::HostCommunicator::Open(std::move(connections)).value();
+    channels[0]->Read(MutableBytesOf(joining));
   }
 
-  std::vector<net::Socket> sockets;
+  const net::Socket& socket(int lane) const { return *channels[lane]->socket(); }
+
+  std::vector<std::unique_ptr<host::Channel>> channels;
   std::vector<SharedMemory> memories;
   std::unique_ptr<Communicator> communicator;
 };
@@ -75,7 +92,7 @@ std::string Record(int choice, bool shared, int lane) {
   if (shared)
     return {reinterpret_cast<const char*>(rig.memories[lane].bytes().data()), kSharedBytes};
   std::string sent(4096, '\0');
-  sent.resize(rig.sockets[lane].TryReceive(MutableBytesOf(sent)).value());
+  sent.resize(rig.socket(lane).TryReceive(MutableBytesOf(sent)).value());
   return sent;
 }
 
@@ -103,9 +120,9 @@ void Fuzz(FuzzedDataProvider& input) {
   } else {
     const std::string bytes = Spoil(input, valid + std::string(64, '\0'));
     const Bytes piece = BytesOf(bytes);
-    rig.sockets[lane].TrySend({&piece, 1}).IgnoreError();
+    rig.socket(lane).TrySend({&piece, 1}).IgnoreError();
   }
-  shutdown(rig.sockets[lane].fd(), SHUT_WR);
+  rig.socket(lane).ShutdownWrites();
 
   Values in(8, 2);
   Values out(8);

@@ -31,7 +31,8 @@ void FuzzPort(FuzzedDataProvider& input) {
   const std::string bytes = Spoil(input, {reinterpret_cast<const char*>(&forged), sizeof(forged)});
   stranger.Send(BytesOf(bytes), waiter).IgnoreError();
 
-  const auto call = net::Call::Place(listener.handle(), {.caller = 2}, Transport::kAuto, waiter);
+  net::Call call = net::Call::Begin(listener.handle(), {.caller = 2}, {}).value();
+  call.Advance().IgnoreError();
   const auto accepted = listener.Accept(0, waiter);
   Require(accepted.ok() && accepted->purpose.caller == 2, "only the genuine caller gets through");
 }

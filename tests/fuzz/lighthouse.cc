@@ -114,7 +114,10 @@ void Fuzz(FuzzedDataProvider& input) {
     if (!open.contains(session)) {
       open.insert(session = SessionId(++serial));
       rules.OnConnect(session, now);
-      send(session, dice.Hello());
+      protocol::Hello hello = dice.Hello();
+      hello.presence = action >= 10;
+      send(session, hello);
+      send(session, protocol::Presence{static_cast<uint64_t>(action % 2) + 1});
     } else if (action == 11) {
       apply(rules.OnDisconnect(session, now));
       open.erase(session);

@@ -137,7 +137,7 @@ TEST_P(GpuRecovery, ResumesFromACheckpoint) {
   Replica('a').Signal(kLeaveSignal);
   ASSERT_EQ(Replica('a').Wait().code, kExitDrained);
   Start("a");
-  Replica('a').AwaitOutput("resumed at step");
+  Replica('a').AwaitOutput("resumed from step");
   FinishAndCheck("a");
 }
 

@@ -71,11 +71,12 @@ TEST_F(NcclFaults, AbortEndsSetUp) {
   Stage(kInitNeverEnds);
   const std::jthread saboteur([this] {
     Eventually("set-up", [] { return Fired(kInitNeverEnds) == 3; });
-    for (const auto& group : groups_.ranks) group->Abort("enough");
+    groups_[0].Abort("enough");
   });
   const ConfigureOptions options = groups_.FreshOptions();
-  groups_.Run([&](ProcessGroup& group, int /*rank*/) {
-    EXPECT_THAT(group.Configure(options), Fails(kAborted, "enough"));
+  groups_.Run([&](ProcessGroup& group, int rank) {
+    EXPECT_THAT(group.Configure(options),
+                rank == 0 ? Fails(kAborted, "enough") : Fails(kPeerLost, "lost rank"));
   });
   AwaitCommunicators(0);
 }

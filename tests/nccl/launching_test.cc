@@ -35,6 +35,35 @@ TEST_F(Launching, FollowsTheOrderOfSubmissionAcrossGroups) {
   for (const Sum& sum : second) EXPECT_OK(sum.work.Wait());
 }
 
+void SumAlongATree() {
+  setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8,9", 1);  // NOLINT(concurrency-mt-unsafe)
+  Groups groups = NcclGroups(10);
+  groups.Configure();
+  for (int i = 0; i < 5; ++i) ExpectSums(groups);
+  const Sum stranded(groups[8]);
+  groups.ranks.pop_back();
+  EXPECT_THAT(stranded.work.Wait(), Fails(kPeerLost, "lost rank"));
+  groups.Configure();
+  ExpectSums(groups);
+
+  groups.ranks.push_back(
+      MakeGroup(Base::kWrapper, {.kind = BackendKind::kNccl, .device_ids = {4}}));
+  const ConfigureOptions options = groups.FreshOptions();
+  std::atomic<int> named = 0;
+  groups.Run([&](ProcessGroup& group, int /*rank*/) {
+    const absl::Status status = group.Configure(options);
+    EXPECT_FALSE(status.ok());
+    named += testing::Value(status, Fails(kBadArgument, "are on the same GPU")) ? 1 : 0;
+  });
+  EXPECT_GT(named, 0);
+}
+
+// In a process of its own, since the driver reads which GPUs there are only once.
+TEST_F(Launching, WorksInAGroupThatTalksAlongATree) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((SumAlongATree(), _exit(HasFailure() ? 1 : 0)), testing::ExitedWithCode(0), "");
+}
+
 TEST_F(Launching, IsNotHeldUpByAGroupThatHasFailed) {
   const Groups outer = NcclGroups(3);
   const Groups inner = NcclGroups(2);

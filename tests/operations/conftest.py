@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from selenium import webdriver
 
 from harness import Machine
 
@@ -21,3 +22,14 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def lighthouse(machine):
     return machine.lighthouse()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    options = webdriver.ChromeOptions()
+    for flag in "--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1200,1100":
+        options.add_argument(flag)
+    options.add_argument("--host-resolver-rules=MAP *.example 127.0.0.1")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as browser:
+        yield browser

@@ -1,16 +1,19 @@
 """A lighthouse, real replicas, and sessions that only talk."""
 
 import contextlib
+import hashlib
+import hmac
 import json
 import os
 import queue
 import re
 import subprocess
+import tempfile
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import grpc
@@ -22,8 +25,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "build/bin"
 PATIENCE = 90
-PROTOCOL_VERSION = 2
-TOKEN = "open-sesame-4711"
+PROTOCOL_VERSION = 3
+TOKEN = "open-sesame-4711-0815-42"
+CERTIFICATE_NAME = "lighthouse.stayline.invalid"
 
 
 def eventually(condition):
@@ -33,6 +37,26 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
+
+
+@cache
+def certificates(token):
+    """The authority's certificate, and a caller's key and certificate, as PEM. They are made here
+    a second time, with the openssl command."""
+    root = hashlib.scrypt(token.encode(), salt=b"stayline token", n=4096, r=8, p=1, dklen=32)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def openssl(command, given=None):
+            return subprocess.check_output(["openssl", *command.split()], input=given, cwd=folder)
+
+        for role, issuer in ("authority", ""), ("caller", "-CA authority -CAkey authority.key"):
+            name = f"{role}.stayline.invalid"
+            secret = bytearray(hmac.digest(root, name.encode(), "sha256"))
+            secret[0] &= 0x7F
+            der = bytes.fromhex(f"30310201010420{secret.hex()}a00a06082a8648ce3d030107")
+            openssl(f"pkey -inform DER -out {role}.key", der)
+            openssl(f"req -x509 -key {role}.key -subj /CN={name} -out {role} {issuer}")
+        return [Path(folder, name).read_bytes() for name in ("authority", "caller.key", "caller")]
 
 
 class Process(subprocess.Popen):
@@ -77,10 +101,19 @@ class Machine(contextlib.ExitStack):
 
 
 class Lighthouse:
-    def __init__(self, machine, *flags, token=TOKEN, bind="127.0.0.1:0", timeout_ms=3000, on=()):
+    def __init__(
+        self,
+        machine,
+        *flags,
+        token=TOKEN,
+        bind="127.0.0.1:0",
+        http="127.0.0.1:0",
+        timeout_ms=3000,
+        on=(),
+    ):
         self._machine, self.token = machine, token
         self.process = machine.start(
-            *(*on, PROGRAMS / "stayline-lighthouse", "--bind", bind, "--http_bind=127.0.0.1:0"),
+            *(*on, PROGRAMS / "stayline-lighthouse", "--bind", bind, "--http_bind", http),
             *(f"--heartbeat_timeout_ms={timeout_ms}", *flags),
             STAYLINE_TOKEN=token,
         )
@@ -128,22 +161,36 @@ class Lighthouse:
         return [c["phase"] for r in replicas if r["name"] == replica for c in r["changes"]]
 
     @cached_property
+    def key(self):
+        return self.cli("key")[1].strip()
+
+    def connect(self, credentials=None, name=CERTIFICATE_NAME):
+        """A connection of its own, which is plain unless it is given credentials."""
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        if credentials is None:
+            return self._machine.enter_context(grpc.insecure_channel(self.address, options))
+        options.append(("grpc.ssl_target_name_override", name))
+        return self._machine.enter_context(grpc.secure_channel(self.address, credentials, options))
+
+    @cached_property
     def channel(self):
-        options = [("grpc.enable_http_proxy", 0)]
-        return self._machine.enter_context(grpc.insecure_channel(self.address, options))
+        """That of a caller with the token."""
+        if not self.token:
+            return self.connect()
+        return self.connect(grpc.ssl_channel_credentials(*certificates(self.token)))
 
     @cached_property
     def _pool(self):
         return descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
 
-    def method(self, service, name, kind="unary_unary"):
+    def method(self, service, name, kind="unary_unary", channel=None):
         """Returns the method and its request's class, as the lighthouse's reflection has them."""
         method = self._pool.FindServiceByName(service).methods_by_name[name]
         request, reply = map(
             message_factory.GetMessageClass, (method.input_type, method.output_type)
         )
         path = f"/{service}/{name}"
-        return getattr(self.channel, kind)(
+        return getattr(channel or self.channel, kind)(
             path, request.SerializeToString, reply.FromString
         ), request
 
@@ -151,13 +198,12 @@ class Lighthouse:
 class Session:
     """A replica with no state and no heartbeats, which lasts for the heartbeat timeout."""
 
-    def __init__(self, lighthouse, job, name, least=1):
+    def __init__(self, lighthouse, job, name, least=1, channel=None):
         call, self.upward = lighthouse.method(
-            "stayline.wire.Lighthouse", "Session", "stream_stream"
+            "stayline.wire.Lighthouse", "Session", "stream_stream", channel
         )
         self._outbox = queue.SimpleQueue()
-        metadata = [("authorization", f"Bearer {lighthouse.token}")]
-        self.stream = call(iter(self._outbox.get, None), metadata=metadata, timeout=PATIENCE)
+        self.stream = call(iter(self._outbox.get, None), timeout=PATIENCE)
         lighthouse._machine.callback(self._outbox.put, None)
         self.send(
             hello={

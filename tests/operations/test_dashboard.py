@@ -2,8 +2,6 @@
 
 import signal
 
-import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from harness import ROOT, TOKEN, Session, eventually
@@ -12,10 +10,10 @@ MARKUP = '<img src=x onerror="document.title=1">&amp;'
 
 
 class Page:
-    def __init__(self, browser, lighthouse):
+    def __init__(self, browser, lighthouse, host="127.0.0.1"):
         self.browser = browser
         browser.get_log("browser")
-        browser.get(lighthouse.url)
+        browser.get(lighthouse.url.replace("127.0.0.1", host))
 
     def all(self, selector):
         return self.browser.find_elements(By.CSS_SELECTOR, selector)
@@ -48,16 +46,6 @@ class Page:
         self.browser.save_screenshot(ROOT / f"build/screenshots/{name}.png")
 
 
-@pytest.fixture(scope="module")
-def browser():
-    options = webdriver.ChromeOptions()
-    for flag in "--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1200,1100":
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as browser:
-        yield browser
-
-
 def test_an_operator_signs_in_kills_and_drains(browser, lighthouse):
     a, b = (lighthouse.replica(name, STAYLINE_AUTO_SAVE=0) for name in "ab")
     page = Page(browser, lighthouse).sign_in("a guess")
@@ -86,6 +74,24 @@ def test_an_operator_signs_in_kills_and_drains(browser, lighthouse):
     }
     lighthouse.process.terminate()
     page.shows("#problem", "does not answer")
+
+
+def test_over_plain_http_the_page_sends_only_the_key(browser, lighthouse):
+    """The lighthouse sees a caller on loopback, and would accept the token if it were sent."""
+    lighthouse.replica("a")
+    lighthouse.await_training(1)
+    page = Page(browser, lighthouse, "head.example").sign_in()
+    page.shows("#problem", "Not sent")
+    assert browser.execute_script("return sessionStorage.length") == 0
+    page.sign_in(lighthouse.key).shows("#jobs", "1 of 1")
+    page.press("kill", "a")
+    page.shows("#answer", "the key is read-only")
+
+
+def test_a_site_that_points_its_name_at_the_lighthouse_reads_nothing(browser, machine):
+    lighthouse = machine.lighthouse("--http_host=head.example", token="")
+    Page(browser, lighthouse, "rebound.example").shows("#problem", "allow it with --http_host")
+    Page(browser, lighthouse, "head.example").shows("#empty", "No job")
 
 
 def test_names_and_reasons_stay_text(browser, machine):

@@ -8,6 +8,9 @@ import urllib.request
 
 import grpc
 import pytest
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
 from harness import PROGRAMS, ROOT, Session, eventually
 
@@ -15,7 +18,7 @@ ODD = 'a "job" \\ <b>é</b> {x="1"} & 100%'
 
 
 def samples(lighthouse):
-    text = lighthouse.http("metrics")[1]
+    text = lighthouse.http("metrics", headers={"Authorization": f"Bearer {lighthouse.key}"})[1]
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
     lines = [line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#")]
     return {name: float(value) for name, value in lines}
@@ -91,7 +94,11 @@ def test_health_needs_no_token_and_waits_for_no_slow_client(machine, lighthouse)
         machine.enter_context(socket.create_connection(("127.0.0.1", port))).send(b"GET /sta")
     for route in "healthz", "readyz":
         assert lighthouse.http(route, headers={})[:2] == (200, "ok\n")
-    check, request = lighthouse.method("grpc.health.v1.Health", "Check")
+    plain = lighthouse.connect()
+    check, request = lighthouse.method("grpc.health.v1.Health", "Check", channel=plain)
+    assert ProtoReflectionDescriptorDatabase(plain).FindFileContainingSymbol(
+        "stayline.wire.Lighthouse"
+    )
     for service in "", "stayline.wire.Lighthouse":
         assert check(request(service=service)).status == 1
     with pytest.raises(grpc.RpcError, match="NOT_FOUND"):

@@ -63,9 +63,10 @@ def test_ipv6(machine, network):
 def test_an_unreachable_address_is_named(machine, network):
     network.link("direct", {"a": "10.78.0.1/24", "b": "10.79.0.2/24"})
     lighthouse = on_router(machine, network)
-    _, b = (start(lighthouse, network, host, STAYLINE_INTERFACE="direct") for host in "ab")
-    b.says(r"10\.78\.0\.1:\d+.*unreachable")
-    lighthouse.process.says(r"10\.78\.0\.1:\d+.*unreachable")
+    a, b = (start(lighthouse, network, host, STAYLINE_INTERFACE="direct") for host in "ab")
+    # Their random ids decide which of the two calls the other.
+    for process in (a, b, lighthouse.process):
+        process.says(r"(\(a\): 10\.78\.0\.1|\(b\): 10\.79\.0\.2):\d+.*unreachable")
     status = machine.start(
         *network.on("a"), PROGRAMS / "stayline", "status", "--lighthouse=10.99.0.1:7"
     )

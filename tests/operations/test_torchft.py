@@ -45,14 +45,15 @@ def test_an_unmodified_job_survives_a_kill_and_a_rejoin(machine):
 class Clients:
     def __init__(self, machine, *flags, **options):
         self.lighthouse = machine.lighthouse("--torchft", *flags, timeout_ms=60_000, **options)
-        self._call, self._request = self.lighthouse.method(SERVICE, "Quorum")
+        self.plain = self.lighthouse.connect()
+        self._call, self._request = self.lighthouse.method(SERVICE, "Quorum", channel=self.plain)
 
     def ask(self, name, **member):
         request = self._request(requester={"replica_id": name, **member})
         return self._call.future(request, timeout=PATIENCE)
 
     def beat(self, name):
-        call, request = self.lighthouse.method(SERVICE, "Heartbeat")
+        call, request = self.lighthouse.method(SERVICE, "Heartbeat", channel=self.plain)
         call(request(replica_id=name))
 
     def meet(self, names, **member):
@@ -106,5 +107,7 @@ def test_bad_callers_are_refused(machine):
     for name, member in [("", {}), ("a\nb", {}), ("a" * 2000, {}), ("a", {"data": "x" * 70_000})]:
         assert clients.ask(name, **member).code() == grpc.StatusCode.INVALID_ARGUMENT
     assert "is reserved" in next(Session(clients.lighthouse, "torchft", "a").stream).refused.reason
+    with pytest.raises(grpc.RpcError, match="it wants a token"):
+        Session(clients.lighthouse, "default", "a", channel=clients.plain).offer()
     with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
         machine.lighthouse().channel.unary_unary(f"/{SERVICE}/Heartbeat")(b"")

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from support import DEVICE, PATIENCE
+from support import DEVICE, PATIENCE, preload
 
 
 class Ranks:
@@ -43,7 +43,7 @@ class Ranks:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["pytest", "stayline", "torch._dynamo"])
+        preload()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, theirs = zip(*(context.Pipe() for _ in range(self._size)), strict=True)
         self._processes = [

@@ -1,7 +1,9 @@
 """Replicas on threads, and a small problem to train on."""
 
 import json
+import multiprocessing.forkserver
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -21,6 +23,9 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(stayline._core.__file__).with_name("_bin")
 DEVICE = torch.device(os.environ.get("STAYLINE_TEST_DEVICE", "cpu"))
 PATIENCE = 120
+# For a lighthouse: on a busy machine a healthy replica may pass for a frozen or a late one, and the
+# others would then finish a short job without it. The first quorum waits a heartbeat timeout too.
+UNHURRIED = ["--heartbeat_timeout_ms=8000", "--least_patience_ms=3600000"]
 
 
 class Died(BaseException):
@@ -143,7 +148,10 @@ def loss_of(model, batch):
 
 
 def weights(model):
-    return torch.cat([t.detach().flatten().double().cpu() for t in model.state_dict().values()])
+    whole = (
+        t.full_tensor() if hasattr(t, "full_tensor") else t for t in model.state_dict().values()
+    )
+    return torch.cat([t.detach().flatten().double().cpu() for t in whole])
 
 
 def flip_a_bit(tensor):
@@ -178,6 +186,21 @@ def await_waiting(options, name):
         return any((r["name"], r["state"]) == (name, "waiting") for r in job["replicas"])
 
     eventually(is_waiting)
+
+
+def preload(*modules):
+    """Processes of the context "forkserver" have imported these too from now on."""
+    wanted = ["pytest", "stayline", "torch._dynamo", *modules]
+    server = multiprocessing.forkserver._forkserver
+    if not set(wanted) <= set(server._preload_modules):
+        # It would wait for any orphan of an earlier test.
+        if server._forkserver_pid is not None:
+            os.kill(server._forkserver_pid, signal.SIGKILL)
+        server._stop()
+        server.set_forkserver_preload(wanted)
+        # The server ignores this process's path.
+        paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).parent)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
 
 
 def python(source, *arguments, **options):

@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 
 import stayline
 from ranks import on_ranks
-from support import DEVICE
+from support import DEVICE, PATIENCE, eventually
 
 SIZE = 3
 
@@ -170,8 +170,51 @@ def test_point_to_point(rank):
         for tag in (5, 6):
             assert dist.recv(received, 0, tag=tag) == 0
             same(received, part(tag))
-    with pytest.raises(stayline.UnsupportedError, match="name the rank"):
-        dist.recv(received)
+
+
+@on_ranks
+def test_a_receive_from_any_sender(rank):
+    with torch.device("cpu"):
+        if rank > 0:
+            return dist.send(part(rank), 0, tag=7)
+        first, second = torch.empty(2, 3), torch.empty(2, 3)
+        work = dist.irecv(first, tag=7)
+        senders = [dist.recv(second, tag=7), work._source_rank()]
+        assert sorted(senders) == [1, 2]
+        same([second, first], [part(sender) for sender in senders])
+
+
+@on_ranks
+def test_a_monitored_barrier_names_who_is_missing(rank):
+    group = dist.new_group()
+    group.set_timeout(1e-6)  # The barrier's own counts.
+    group.monitored_barrier(timedelta(seconds=PATIENCE))
+    if rank == 0:
+        with pytest.raises(TimeoutError, match="Ranks 1, 2 failed to pass"):
+            group.monitored_barrier(timedelta(milliseconds=50), wait_all_ranks=True)
+    dist.barrier()
+
+
+def test_a_store_may_have_the_entries_of_an_earlier_group(ranks):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    for late in (None, 0, 2):
+        assert ranks.run(meet_again, store.port, late) == [SIZE] * SIZE
+
+
+def meet_again(rank, port, late):
+    """The late one comes once the others have put their entries beside its old one."""
+    store = dist.PrefixStore("again", dist.TCPStore("127.0.0.1", port))
+    others = [f"stayline/{peer}" for peer in range(SIZE) if peer != rank]
+    before = store.multi_get(others) if rank == late else []
+    dist.barrier()
+    if rank == late:
+        eventually(lambda: all(map(operator.ne, store.multi_get(others), before)))
+    group = stayline.ProcessGroupWrapper(PATIENCE)
+    group.configure(f"127.0.0.1:{port}/again", "", rank, SIZE)
+    total = stayline.all_reduce_item(1, group=group)
+    dist.barrier()
+    group.shutdown()
+    return total
 
 
 @on_ranks

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import stayline
-from support import PATIENCE, PROGRAMS, eventually, make_model
+from support import PATIENCE, PROGRAMS, UNHURRIED, eventually, make_model
 
 # Its weights are the number of steps, and BatchNorm counts them too. The comments are places for a
 # test's own lines.
@@ -53,7 +53,7 @@ def start(job):
         environment = job.environment | {"STAYLINE_RUN_ID": "run", "STEPS": str(steps)}
         if launcher:
             del environment["STAYLINE_LIGHTHOUSE"]
-            launcher = [PROGRAMS / "stayline", "run", *launcher, "--"]
+            launcher = [PROGRAMS / "stayline", "run", *launcher, *UNHURRIED, "--"]
         processes.append(
             subprocess.Popen(
                 [*launcher, sys.executable, "-c", source(**places)],
@@ -114,7 +114,7 @@ def test_the_last_state_outlasts_a_typo_and_goes_once_the_program_ends_well(
     assert saved_steps(state_home) == [10]
     output, status = end(start(variables={"STAYLINE_LIGHTHOUSE": ""}, launcher=["--replicas=1"]))
     assert (status, "] step " in output) == (0, False), output
-    assert list(state_home.iterdir()) == []
+    assert not (state_home / "stayline/runs").exists()
 
 
 def test_a_finish_at_exit_does_not_put_other_weights_in_a_checkpoints_place(start, tmp_path):
@@ -227,7 +227,7 @@ def test_a_run_goes_on_by_itself_from_what_all_saved_as_they_failed(start, tmp_p
     output, status = end(start(launcher=["--replicas=2", "--min_replicas=2"], inside=fail_once))
     assert (status, output.count("] step 1\n")) == (0, 2), output
     assert "rollbacks" not in output
-    assert list(state_home.iterdir()) == []
+    assert not (state_home / "stayline/runs").exists()
 
 
 def test_once_is_done_again_by_a_successor_and_by_nobody_else(job):

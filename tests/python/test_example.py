@@ -1,5 +1,4 @@
 import contextlib
-import json
 import os
 import re
 import runpy
@@ -11,9 +10,9 @@ import pytest
 import torch
 
 import stayline
-from support import PATIENCE, PROGRAMS, ROOT, assert_near
+from launching import EXAMPLES, assert_same_weights, heals, launch
+from support import PATIENCE, assert_near
 
-EXAMPLES = ROOT / "examples/pytorch"
 STEPS = 200
 
 
@@ -25,34 +24,6 @@ def batches(manager, size, batch, steps=STEPS):
         with step:
             [indices] = loader
         yield indices
-
-
-def launch(folder, flags, example, *arguments):
-    """Returns the output, and the events."""
-    run = subprocess.run(
-        [
-            *(PROGRAMS / "stayline", "run", *flags, "--heartbeat_timeout_ms=8000"),
-            *("--", sys.executable, "-B", EXAMPLES / example, *arguments),
-        ],
-        cwd=folder,
-        env=os.environ | {"STAYLINE_EVENTS": str(folder / "events.jsonl")},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE * 2,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
-    lines = "".join(path.read_text() for path in folder.glob("events.jsonl")).splitlines()
-    return run.stdout, [json.loads(line) for line in lines]
-
-
-def assert_same_weights(output):
-    hashes = re.findall(r"weights (\w{16})", output)
-    assert len(hashes) >= 2
-    assert len(set(hashes)) == 1
-
-
-def heals(events, steps):
-    return [event for event in events if event["event"] == "heal" and 0 < event["step"] < steps]
 
 
 # With two, the survivors go on and may finish before a victim is back. With three, they wait, and

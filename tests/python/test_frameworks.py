@@ -55,6 +55,18 @@ def test_ddp_matches_one_process(rank):
 
 
 @on_ranks
+def test_ddp_s_built_in_hooks(rank):
+    hooks = dist.BuiltinCommHookType
+    for hook, within in (hooks.ALLREDUCE, 1e-12), (hooks.FP16_COMPRESS, 2e-3):
+        model, data = problem()
+        expected = reference(model, data, [range(3)] * 4)
+        ddp = DistributedDataParallel(model)
+        ddp._register_builtin_comm_hook(hook)
+        descend(ddp, (loss_of(ddp, batch(data, step, rank)) for step in range(4)))
+        assert_near(weights(model), weights(expected), within)
+
+
+@on_ranks
 def test_ddp_joins_uneven_inputs(rank):
     model, data = problem()
     expected = reference(model, data, [[0, 1, 2], [0, 1, 2], [1, 2], [2]])

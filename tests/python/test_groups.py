@@ -91,3 +91,17 @@ def test_pytorch_s_reconfigure_api(rank):
     if rank > 0:
         dist._reconfigure(2, set(handles[1:]), group=group).wait()
         assert sum_of_ranks(group) == 1
+    with pytest.raises(stayline.BadArgumentError, match="already used"):
+        dist._reconfigure(1, handles, group=group)
+
+
+@pytest.mark.skipif(not hasattr(dist, "get_backend_impl"), reason="it came with PyTorch 2.14")
+@on_ranks
+def test_the_backend_of_a_group_can_be_reconfigured(rank):
+    backend = dist.get_backend_impl(dist.new_group(), DEVICE)
+    assert backend.supports_reconfigure
+    dist.all_gather_object(handles := [None] * 3, backend.get_reconfigure_handle())
+    options = dist.distributed_c10d.ReconfigureOptions()
+    options.uuid, options.handles = 1, handles[::-1]
+    backend.reconfigure(options).wait()
+    assert (backend.rank(), sum_of_ranks(backend)) == (2 - rank, 3)

@@ -66,7 +66,7 @@ def test_a_model_and_an_optimizer_s_new_state_come_only_once(job, caplog, tmp_pa
         states = job.run(script, count=2)
     assert_identical(states)
     assert torch.equal(faulty.tensor, numbers)
-    eventually(lambda: "healed to step 5" in caplog.text)
+    eventually(lambda: "joined at step 5" in caplog.text)
     assert caplog.text.count("fails its checksum") > 0
     [kept] = re.findall(r"the heal has kept ([\d.]+) MB", caplog.text)
     assert abs(float(kept) - states[0].nbytes / 1e6) < 0.001

@@ -221,7 +221,11 @@ def test_a_backward_pass_that_fails_midway_does_not_commit(manager, model):
 
 def test_settings_that_are_wrong(job):
     for options, error, complaint in [
-        ({"lighthouse_addr": None}, stayline.BadArgumentError, "STAYLINE_LIGHTHOUSE"),
+        (
+            {"lighthouse_addr": None, "min_replica_size": 2},
+            stayline.BadArgumentError,
+            "STAYLINE_LIGHTHOUSE",
+        ),
         ({"timeout": "60"}, stayline.BadArgumentError, "neither a timedelta"),
         ({"state_dict": dict}, stayline.BadArgumentError, "give both"),
         ({"min_replica_size": -1}, stayline.BadArgumentError, "-1"),
@@ -260,3 +264,15 @@ def test_another_thread_may_have_optimizers_and_managers_of_its_own(job, manager
             optimizer.step()
         racing = False
     assert len(others) > 4
+
+
+def test_evaluating_on_the_leader_alone_is_explained(job, caplog):
+    def script(replica):
+        for step in replica.steps(3):
+            with step:
+                step.all_reduce_item(1)
+            if step.committed and step.number == 0 and step.is_leader:
+                assert replica.manager.evaluate(lambda batch: {"n": 1}, DATA)["n"] == len(DATA)
+
+    job.run(script, count=2)
+    assert "not under `if step.is_leader:`" in caplog.text

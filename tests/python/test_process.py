@@ -4,12 +4,14 @@ import logging
 import os
 import re
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, eventually, python
+from support import PATIENCE, PROGRAMS, eventually, python
 
 PAIR = """
     from concurrent.futures import ThreadPoolExecutor
@@ -141,3 +143,30 @@ def test_logs_go_through_logging(job, caplog, capfd):
         step.veto("100%s wrong")
     eventually(lambda: any("100%s wrong" in message for message in caplog.messages))
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_modules_own_grpc_proves_the_token_beside_grpcio():
+    source = textwrap.dedent("""
+        import grpc, stayline
+        for step in stayline.Manager().steps(1):
+            with step:
+                print("in a quorum")
+    """)
+    run = subprocess.run(
+        [
+            PROGRAMS / "stayline",
+            "run",
+            "--replicas=1",
+            "--cold_restarts",
+            "--",
+            sys.executable,
+            "-c",
+            source,
+        ],
+        env=os.environ | {"STAYLINE_TOKEN": "a token" * 4},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "] in a quorum" in run.stdout

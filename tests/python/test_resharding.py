@@ -202,5 +202,5 @@ def test_what_the_program_has_sharded_by_itself_is_refused(run):
 def test_a_tensor_of_another_shape_or_dtype_is_refused(run):
     run(hold, of_each_shard)
     for shards in 1, 2:
-        assert "int64[4] here, and int64[3]" in run(refusal_of, hold, longer, shards=shards)
-        assert "float32[3] here" in run(refusal_of, hold, of_floats, shards=shards)
+        assert "'int64[4]' here, and 'int64[3]'" in run(refusal_of, hold, longer, shards=shards)
+        assert "'float32[3]' here" in run(refusal_of, hold, of_floats, shards=shards)

@@ -149,8 +149,21 @@ def test_another_model_is_refused(job):
         replica.manager.register(model=torch.nn.Linear(2, 2 + replica.index))
         next(replica.manager.steps())
 
-    with pytest.raises(stayline.RanksDisagreeError, match=r"model Linear.out_features has"):
+    with pytest.raises(stayline.RanksDisagreeError) as refusal:
         job.run(script, count=2)
+    for part in ("weight: float32[2, 2]", "weight: float32[3, 2]", "run the same program"):
+        assert part in str(refusal.value)
+
+
+def test_a_tensor_of_another_shape_is_named(job):
+    def script(replica):
+        replica.manager.register(table=torch.zeros(4, 2 + replica.index))
+        next(replica.manager.steps())
+
+    with pytest.raises(stayline.RanksDisagreeError) as refusal:
+        job.run(script, count=2)
+    for part in ("the tensor table", "float32[4, 2]", "float32[4, 3]"):
+        assert part in str(refusal.value)
 
 
 def test_the_audit_names_the_tensor_that_differs(job):

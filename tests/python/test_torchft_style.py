@@ -94,10 +94,9 @@ def test_a_careless_loop_ends_as_if_nothing_had_failed(job, order):
 def test_torchft_s_arguments_and_environment(job, monkeypatch):
     monkeypatch.setenv("TORCHFT_LIGHTHOUSE", f"http://{job.options['lighthouse_addr']}")
     monkeypatch.setenv("STAYLINE_JOB", job.options["job"])
-    with pytest.warns(UserWarning, match="lossy"):
-        sampler = DistributedSampler(
-            range(12), 1, num_replica_groups=3, group_rank=1, num_replicas=2, shuffle=False
-        )
+    sampler = DistributedSampler(
+        range(12), 1, num_replica_groups=3, group_rank=1, num_replicas=2, shuffle=False
+    )
     assert list(sampler) == [3, 9]
 
     pg = stayline.ProcessGroupBabyGloo(timeout=timedelta(seconds=30))

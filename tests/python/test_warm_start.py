@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, PROGRAMS, eventually
+from support import PATIENCE, PROGRAMS, UNHURRIED, eventually
 
 WARM = "restarts are warm"
 
@@ -258,8 +258,8 @@ def test_an_edited_script_ends_as_it_would_cold(start, script, tmp_path):
             stderr=subprocess.PIPE,
         )
         assert run.restart(life)["warm"]
-        status = f"exited with status {cold.returncode}"
-        run.expect(f"{name} {'was killed by SIGINT' if cold.returncode < 0 else status}")
+        cause = "SIGINT" if cold.returncode < 0 else f"status {cold.returncode}"
+        run.expect(rf"{name} died \({cause}\b")
         shown = [line.partition(" ")[2] for line in run.lines if line.startswith(f"[{name}] ")]
         assert "".join(line for line in shown if line[:5] != "facts").startswith(cold.stderr)
 
@@ -291,14 +291,14 @@ def test_shards_rejoin_with_their_own_variables_and_workers(start):
                         tell(variables=variables, workers=workers, healed=healed)
                         told = True
     """
-    flags = ["--replicas=2", "--shards=2", "--heartbeat_timeout_ms=8000"]
+    flags = ["--replicas=2", "--shards=2", *UNHURRIED]
     run = start(source, flags=flags, CUDA_VISIBLE_DEVICES="4,5,6,7", STAYLINE_BACKEND="host")
     shards = [run.facts(f"replica-1/{shard}") for shard in range(2)]
     run.expect(WARM)
     for restarts in ("1", "2"):
         os.kill(shards[1]["pid"], signal.SIGKILL)
         # It has trained, so there is no delay.
-        run.expect(r"replica-1/1 was killed by SIGKILL; restarting it$")
+        run.expect(r"replica-1/1 died \(SIGKILL\).*; restarting it(;|$)")
         shards = [run.facts(f"replica-1/{shard}") for shard in range(2)]
         assert [(shard["warm"], shard["healed"]) for shard in shards] == [(True, True)] * 2
         assert [shard["variables"] for shard in shards] == [[r, "6,7", restarts] for r in "01"]
@@ -406,7 +406,7 @@ def test_a_fork_that_fails_before_it_has_a_manager_is_followed_by_a_cold_start(s
     life = run.facts()
     run.expect(WARM)
     assert not run.restart(life)["warm"]
-    run.expect("replica-0 exited with status 3")
+    run.expect(r"replica-0 died \(status 3")
 
 
 def test_the_server_runs_none_of_the_users_code(start, tmp_path):

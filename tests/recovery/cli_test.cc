@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "absl/strings/str_split.h"
 
@@ -43,6 +44,71 @@ TEST_F(Cli, RunSurvivesItsOwnKillsAndSumsUp) {
   EXPECT_GE(events_.All(Event::Kind::kCommit).size(), 1000);
 }
 
+TEST_F(Cli, RunTellsEachEventOnceInPlainWordsAndKeepsTheRestForLater) {
+  Process run({"stayline", "run", "--replicas", "3", "--min_replicas", "3",
+               "--heartbeat_timeout_ms", "30000", "--kill_every", "30ms", "--max_kills", "1", "--",
+               Program("recovery_worker"), "10"});
+  const std::string step = run.AwaitOutput(" rejoined at step ");
+  run.Signal(SIGTERM);
+  ASSERT_EQ(run.Wait().code, kExitDrained);
+  EXPECT_THAT(step, testing::MatchesRegex("[0-9]+, with the state of replica-.*"));
+  const std::string output = run.output();
+  EXPECT_THAT(output,
+              testing::ContainsRegex(R"(stayline: replica-. died \(SIGKILL from --kill_every\))"));
+  EXPECT_THAT(output, Not(testing::ContainsRegex("quorum|stayline info|\r|\033")));
+  for (const char* once : {"training from step 0", " died ", " rejoined "}) {
+    EXPECT_NE(output.find(once), std::string::npos) << once;
+    EXPECT_EQ(output.find(once), output.rfind(once)) << once;
+  }
+
+  const std::string folder = run.AwaitOutput("stayline report ");
+  const std::string log(
+      std::istreambuf_iterator<char>(std::ifstream(folder + "/output.log").rdbuf()), {});
+  EXPECT_THAT(log, testing::AllOf(HasSubstr("job default: quorum "),
+                                  HasSubstr("replica-2 of job default has reached")));
+  std::multiset<Event::Kind> kinds;
+  std::ifstream events(folder + "/events.jsonl");
+  Event last;
+  for (std::string line; std::getline(events, line);) {
+    last = Event::FromLine(line).value();
+    kinds.insert(last.kind);
+  }
+  using enum Event::Kind;
+  for (const auto& [kind, count] :
+       {std::pair(kRun, 1), {kStart, 4}, {kDeath, 1}, {kExit, 3}, {kInfo, 0}}) {
+    EXPECT_EQ(kinds.count(kind), count) << static_cast<int>(kind);
+  }
+  EXPECT_EQ(std::tuple(last.kind, last.participants, last.reason),
+            std::tuple(kEnd, kExitDrained, "SIGTERM"));
+}
+
+TEST_F(Cli, RunIsAsQuietOrAsVerboseAsItIsAsked) {
+  const auto output = [](const std::string& flag, const Variables& variables) {
+    Process run({"stayline", "run", flag, "--heartbeat_timeout_ms=30000", "--",
+                 Program("recovery_worker"), "10", "20"},
+                variables);
+    run.Wait();
+    return run.output();
+  };
+  EXPECT_EQ(output("--quiet", {}), "[replica-0] result " + ReferenceResult(10, 20) + "\n");
+  EXPECT_THAT(output("--quiet", {{"WORKER_EXIT", "in 5 0"}}),
+              testing::AllOf(HasSubstr("cause          replica-0 exited at step 5"),
+                             HasSubstr("to resume:"), Not(HasSubstr("step time"))));
+  EXPECT_THAT(output("--verbose", {}), HasSubstr("job default: quorum "));
+  EXPECT_THAT(output("--replicas=1", {{"STAYLINE_LOG", "info"}}),
+              HasSubstr("has reached the lighthouse"));
+}
+
+TEST_F(Cli, RunShowsAWarningOfAllReplicasOnce) {
+  Process run({"stayline", "run", "--replicas", "3", "--min_replicas", "3", "--",
+               Program("recovery_worker"), "10", "100"},
+              {{"WORKER_NAN_AT", "5"}});
+  EXPECT_EQ(run.Wait().code, 1);
+  const std::vector<std::string> parts = absl::StrSplit(run.output(), "warning: at step 5: ");
+  EXPECT_THAT(parts.size() - 1, testing::AllOf(testing::Ge(1), testing::Le(5)))
+      << "it has five tries";
+}
+
 TEST_F(Cli, RunEndsWithAJobThatStopsAndGivesTheCause) {
   const TempFolder folder;
   Process run({"stayline", "run", "--replicas", "3", "--max_replicas", "2", "--checkpoint_dir",
@@ -51,7 +117,7 @@ TEST_F(Cli, RunEndsWithAJobThatStopsAndGivesTheCause) {
   EXPECT_EQ(run.Wait().code, 1);
   EXPECT_THAT(run.output(), HasSubstr("cause          the job stops at step 50: the gradient of"));
   EXPECT_THAT(run.output(), HasSubstr("non-finite     5 "));
-  EXPECT_THAT(run.output(), HasSubstr("saved step 50 to"));
+  EXPECT_THAT(run.output(), HasSubstr("saved step 50: " + (folder / "saved")));
   EXPECT_THAT(run.output(), Not(HasSubstr("restarting")));
 }
 
@@ -62,6 +128,19 @@ TEST_F(Cli, RunStopsIfReplicaZeroNeverStarts) {
   EXPECT_EQ(run.Wait().code, 1);
   EXPECT_THAT(run.output(), HasSubstr("it was to start from the state of replica-0"));
   EXPECT_THAT(run.output(), HasSubstr("steps          0\n"));
+}
+
+TEST_F(Cli, RunRaisesItsLimitOnOpenFilesOrSaysWhatItNeeds) {
+  const auto under = [](const std::string& limits) {
+    return Command{"/bin/sh", "-c",
+                   limits + R"(; exec "$0" run --replicas 40 -- sh -c 'ulimit -Sn')",
+                   Program("stayline")};
+  };
+  ExpectFailure(under("ulimit -n 343"),
+                "needs up to 344 open files in one process, and the hard limit is 343");
+  Process run(under("ulimit -Sn 64; ulimit -Hn 344"));
+  run.Wait();
+  EXPECT_THAT(run.output(), HasSubstr("[replica-39] 344\n"));
 }
 
 TEST_F(Cli, RunPrefixesOutputAndPassesArgumentsAsTheyAre) {
@@ -117,11 +196,11 @@ TEST_F(Cli, RunRestartsAReplicaThatDies) {
   Process run(RunShell("1", R"(mkdir "$MARK" 2>/dev/null && kill -SEGV $$; exec "$WORKER" 10 20)"),
               {{"MARK", folder / "mark"}, {"WORKER", Program("recovery_worker")}});
   EXPECT_TRUE(run.Wait().ok());
-  EXPECT_THAT(run.output(), HasSubstr("replica-0 was killed by SIGSEGV; restarting it"));
+  EXPECT_THAT(run.output(), HasSubstr("replica-0 died (SIGSEGV); restarting it"));
 }
 
 TEST_F(Cli, RunGivesUpOnAReplicaThatCanNeverStart) {
-  ExpectFailure(RunShell("1", "exit 3"), "replica-0 exited with status 3; giving up on it");
+  ExpectFailure(RunShell("1", "exit 3"), "replica-0 died (status 3); giving up on it");
   ExpectFailure({"stayline", "run", "--replicas", "2", "--", "no-such-program"},
                 "cannot run 'no-such-program': No such file");
 }
@@ -130,7 +209,7 @@ TEST_F(Cli, RunEndsWithTheJobThoughARestartIsStillDue) {
   Process run(RunShell("2", R"([ "$STAYLINE_REPLICA" = replica-0 ] && exec "$WORKER" 10 20)"),
               {{"WORKER", Program("recovery_worker")}});
   run.Wait();
-  EXPECT_THAT(run.output(), HasSubstr("replica-1 exited with status 1; restarting it in 200ms"));
+  EXPECT_THAT(run.output(), HasSubstr("replica-1 died (status 1); restarting it in 200ms"));
   EXPECT_THAT(run.output(), HasSubstr("the job finished"));
   EXPECT_THAT(run.output(), Not(HasSubstr("after the job had finished")));
 }
@@ -143,7 +222,7 @@ TEST_F(Cli, AFailedRestartDoesNotEndTheOtherReplicas) {
     until [ -e "$0.up" ]; do sleep 0.01; done; rm "$0"; exit 1)";
   std::filesystem::permissions(folder / "program", std::filesystem::perms::owner_all);
   Process run({"stayline", "run", "--replicas", "2", "--", folder / "program"});
-  run.AwaitOutput("No such file or directory; giving up on it");
+  run.AwaitOutput("or its path; giving up on it");
   run.Signal(SIGTERM);
   EXPECT_EQ(run.Wait().code, 1);
 }
@@ -182,14 +261,18 @@ TEST_F(Cli, ANamedLighthouseServesRunAfterRunAndShowsThem) {
   Process status({"stayline", "status"}, {{"STAYLINE_LIGHTHOUSE", address_}});
   ASSERT_TRUE(status.Wait().ok());
   EXPECT_THAT(status.output(), HasSubstr("job two: finished, step 20\n"));
-  EXPECT_THAT(status.output(), testing::ContainsRegex("job default: training.*\n  a +training"));
+  EXPECT_THAT(
+      status.output(),
+      testing::ContainsRegex("job default: training, step [0-9]+, leader a\n.*  a +training"));
   ExpectFailure({"stayline", "status", "--lighthouse", address_, "--job", "three"},
                 "no job 'three'");
 }
 
 TEST_F(Cli, WrongFlagsAreNamed) {
   ExpectFailure({"stayline", "walk"}, "walk");
-  ExpectFailure({"stayline", "status", "--jsno"}, "--jsno");
+  ExpectFailure({"stayline", "status", "--jsno"}, "--jsno\nSee `stayline status --help`");
+  ExpectFailure({"stayline", "run", "train.py"}, "put `python` before");
+  ExpectFailure({"stayline", "completion", "tcsh"}, "{bash,zsh,fish}");
   ExpectFailure({"stayline", "run", "--replicas", "2"}, "command is required");
   ExpectFailure({"stayline", "run", "--replicas", "2", "--kil_every", "1s", "--", "true"},
                 "--kil_every");
@@ -211,7 +294,14 @@ TEST_F(Cli, WrongFlagsAreNamed) {
 }
 
 TEST_F(Cli, WrongSettingsAreNamed) {
-  ExpectFailure({"recovery_worker"}, "no lighthouse is named");
+  for (const char* variable :
+       {"WORLD_SIZE", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE",
+        "NUM_REPLICA_GROUPS", "JOB_COMPLETION_INDEX"}) {
+    ExpectFailure({"recovery_worker"}, absl::StrCat("by itself, as ", variable, "=2"),
+                  {{variable, "2"}});
+  }
+  ExpectFailure({"recovery_worker"}, "as min_replicas is 2", {{"STAYLINE_MIN_REPLICAS", "2"}});
+  ExpectFailure({"recovery_worker"}, "is set but empty", {{"STAYLINE_LIGHTHOUSE", ""}});
   ExpectFailure({"recovery_worker"}, "it has no port", {{"STAYLINE_LIGHTHOUSE", "localhost"}});
   ExpectFailure({"recovery_worker"}, "the name of the checkpoint folder is empty",
                 {{"STAYLINE_LIGHTHOUSE", address_}, {"STAYLINE_CHECKPOINT_DIR", " "}});

@@ -28,7 +28,7 @@ std::string ReferenceResult(size_t words, int64_t steps) {
 void Cluster::StartLighthouse(const std::vector<std::string>& flags) {
   std::vector<std::string> command = {"stayline-lighthouse", "--bind", address_};
   command.insert(command.end(), flags.begin(), flags.end());
-  address_ = lighthouse_.emplace(command).AwaitOutput("listening on ");
+  address_ = lighthouse_.emplace(command, variables_).AwaitOutput("listening on ");
 }
 
 void Cluster::Start(const std::string& replicas) {

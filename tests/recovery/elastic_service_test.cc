@@ -31,7 +31,7 @@ TEST_F(ElasticService, MembersComeAndGo) {
   EXPECT_TRUE(b->Wait().ok());
   for (const Process* member : {a.get(), c.get()}) {
     member->AwaitOutput(absl::StrCat("among pids ", a->pid(), " ", c->pid(), "\n"));
-    EXPECT_FALSE(absl::StrContains(member->output(), "did not commit"));
+    EXPECT_FALSE(absl::StrContains(member->output(), "will retry"));
   }
   a->Signal(SIGKILL);
   c->AwaitOutput(absl::StrCat("partitions 0 to 63 among pids ", c->pid(), "\n"));

@@ -1,4 +1,4 @@
-// Each way in which a run can end, in the order of the table in docs/endings.md.
+// Each way in which a run can end, in the order of the table in docs/concepts/endings.md.
 
 #include <csignal>
 #include <filesystem>
@@ -101,7 +101,7 @@ class Endings : public Cluster {
     for (const char* fault : {"WORKER_EXIT", "WORKER_BAD_SAMPLE", "WORKER_NAN_AT"})
       variables_.erase(fault);
     Process again({"/bin/sh", "-c", "exec " + line}, variables_);
-    again.AwaitOutput(absl::StrCat("resumed at step ", step, " from"));
+    again.AwaitOutput(absl::StrCat("resumed from step ", step, ": "));
     if (absl::StrContains(line, " -1")) {
       again.Signal(SIGTERM);
       again.Wait();
@@ -111,16 +111,41 @@ class Endings : public Cluster {
     EXPECT_EQ(again.AwaitOutput("] result "), ReferenceResult(10, kJobSteps));
   }
 
+  void ExpectOnlyLogsLeft() const {
+    EXPECT_FALSE(fs::exists(state_ + "/stayline/runs"));
+    std::set<std::string> names;
+    for (const fs::directory_entry& entry : fs::recursive_directory_iterator(state_)) {
+      if (!entry.is_directory()) names.insert(entry.path().filename());
+    }
+    EXPECT_THAT(names, testing::ElementsAre("events.jsonl", "output.log"));
+  }
+
   const TempFolder folder_;
   const std::string state_ = folder_ / "state";
   const std::string saved_ = folder_ / "saved";
   std::optional<Process> run_;
 };
 
-TEST_F(Endings, AJobThatFinishesLeavesNothingBehind) {
+TEST_F(Endings, AJobThatFinishesLeavesOnlyItsLogs) {
   ASSERT_TRUE(Launch().Wait().ok());
   EXPECT_EQ(events_.All(Kind::kCheckpoint).size(), 1);
-  EXPECT_TRUE(fs::is_empty(state_));
+  ExpectOnlyLogsLeft();
+}
+
+TEST_F(Endings, OnlyTheLogsOfTheNewestRunsStay) {
+  const fs::path ended = state_ + "/stayline/ended";
+  for (int age = 1; age <= 25; ++age) {
+    const fs::path events = ended / absl::StrCat("old-", age) / "events.jsonl";
+    fs::create_directories(events.parent_path());
+    std::ofstream(events).close();
+    fs::last_write_time(events, fs::file_time_type::clock::now() - std::chrono::hours(age));
+  }
+  std::ofstream(ended / "old-25/notes.txt").close();
+  ASSERT_TRUE(Launch().Wait().ok());
+  EXPECT_TRUE(fs::exists(run_->AwaitOutput("stayline report ") + "/events.jsonl"));
+  EXPECT_TRUE(fs::exists(ended / "old-19/events.jsonl"));
+  EXPECT_FALSE(fs::exists(ended / "old-20"));
+  EXPECT_TRUE(fs::exists(ended / "old-25/notes.txt"));
 }
 
 TEST_F(Endings, AJobThatFinishesWithNoLauncherLeavesNothingUnlessItsProgramThenFails) {
@@ -139,7 +164,7 @@ TEST_F(Endings, AFailureAfterTheFinishKeepsTheLastState) {
   EXPECT_THAT(run_->output(),
               testing::ContainsRegex("cause +after the job had finished, .*told to exit"));
   ExpectResumeAt(kJobSteps);
-  EXPECT_TRUE(fs::is_empty(state_));
+  ExpectOnlyLogsLeft();
 }
 
 TEST_F(Endings, ALastSaveThatFailsIsAFailure) {
@@ -186,7 +211,7 @@ TEST_F(Endings, ALauncherThatIsKilledStillHasItsTrainersSaveBeforeTheNextRunBegi
   run_->Wait();
   const int64_t reached = Committed();
   Launch(flags, -1);
-  EXPECT_GE(std::stol(run_->AwaitOutput("resumed at step ")), reached);
+  EXPECT_GE(std::stol(run_->AwaitOutput("resumed from step ")), reached);
   EXPECT_TRUE(HasEnded(trainer));
   run_->Signal(SIGTERM);
   run_->Wait();
@@ -242,14 +267,14 @@ TEST_F(Endings, WhenAllReplicasAreKilledAtOnceTheJobGoesOnFromMemory) {
                  {"--no_auto_save", "--shards", absl::StrCat(shards)});
     const int64_t kept = AwaitSnapshot();
     KillTrainers(shards, {});
-    EXPECT_GE(std::stol(run_->AwaitOutput("resumed at step ")), kept);
+    EXPECT_GE(std::stol(run_->AwaitOutput("resumed from step ")), kept);
     ASSERT_TRUE(run_->Wait().ok());
-    EXPECT_THAT(run_->output(), HasSubstr(" from the launcher's memory"));
+    EXPECT_THAT(run_->output(), HasSubstr(": the launcher's memory"));
     if (shards == 1) {
       EXPECT_EQ(run_->AwaitOutput("] result "), ReferenceResult(10, 1000));
     }
     EXPECT_THAT(events_.All(Kind::kCheckpoint), IsEmpty());
-    EXPECT_TRUE(fs::is_empty(state_));
+    ExpectOnlyLogsLeft();
   }
 }
 
@@ -364,7 +389,7 @@ TEST_F(Endings, AProgramThatExitsWithoutFinishingHasNotSucceeded) {
 TEST_F(Endings, NeitherHasOneThatMadeNoManager) {
   EXPECT_EQ(LaunchScript("true").Wait().code, 1);
   EXPECT_THAT(run_->output(), HasSubstr("no replica made a Manager"));
-  EXPECT_TRUE(fs::is_empty(state_));
+  ExpectOnlyLogsLeft();
 }
 
 // What does not end a run, or keep it from ending.

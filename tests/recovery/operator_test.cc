@@ -92,7 +92,7 @@ TEST_F(Operator, AllReplicasGetSigtermTogetherAndTheNextLaunchLosesNoStep) {
   to_the_end.push_back(absl::StrCat(steps + 20));
   Process second(to_the_end, variables);
   ASSERT_TRUE(second.Wait().ok());
-  EXPECT_THAT(second.output(), HasSubstr(absl::StrCat("resumed at step ", steps, " from")));
+  EXPECT_THAT(second.output(), HasSubstr(absl::StrCat("resumed from step ", steps, ": ")));
   EXPECT_EQ(second.AwaitOutput("] result "), ReferenceResult(1000, steps + 20));
   ExpectNoStepLost();
 }
@@ -133,7 +133,7 @@ TEST_F(Operator, ASpareWaitsPastItsTimeoutAndStepsIn) {
   EXPECT_THAT(Command({"status"}), testing::ContainsRegex("c +standby"));
   const absl::Time later = absl::Now() + absl::Seconds(1);
   events_.AwaitNext("its timeout to pass", [&](const Event& event) { return event.time > later; });
-  EXPECT_THAT(spare->output(), Not(HasSubstr("no quorum formed")));
+  EXPECT_THAT(spare->output(), Not(HasSubstr("did not gather")));
   ExpectNoStepLost();
   Kill('a');
   AwaitTraining("bc");

@@ -106,7 +106,7 @@ TEST_P(Recovery, AKeptStepLetsAJoinerHealFromTheSourceThatIsLeft) {
   Kill(victim);
   AwaitTraining({survivor, 'c'});
   EXPECT_EQ(events_.All(Kind::kHeal).back().step, step);
-  EXPECT_THAT(Replica('c').output(), Not(HasSubstr("asks for another quorum")));
+  EXPECT_THAT(Replica('c').output(), Not(HasSubstr("could not join the others")));
   EXPECT_EQ(StepsRetried(), 0);
   Replica('c').Signal(kStopSignal);
   EXPECT_EQ(Replica('c').AwaitOutput("result "), Replica(survivor).AwaitOutput("result "));
@@ -284,7 +284,7 @@ TEST_P(Recovery, AFailureWhileTheLighthouseIsDownWaitsForIt) {
   lighthouse_->Signal(SIGKILL);
   lighthouse_->Wait();
   Kill('b');
-  Replica('a').AwaitOutput("has no quorum yet: cannot reach the lighthouse");
+  Replica('a').AwaitOutput("is waiting to train: cannot reach the lighthouse");
   StartLighthouse();
   FinishAndCheck("a");
 }
@@ -301,7 +301,7 @@ TEST_P(Recovery, AReplacementWaitsOutAVanishedPredecessor) {
   Begin("ab");
   Replica('b').Signal(SIGSTOP);
   const std::unique_ptr<Process> replacement = Worker("b", words_);
-  replacement->AwaitOutput("healed to step");
+  replacement->AwaitOutput("joined at step");
   lighthouse_->AwaitOutput("b sent no heartbeat");
   Replica('b').Signal(SIGCONT);
   EXPECT_EQ(Replica('b').Wait().code, 1);

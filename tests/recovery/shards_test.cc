@@ -57,6 +57,20 @@ class Torchrun : public Cluster {
   Replica b_;
 };
 
+TEST_F(Torchrun, WithATokenShardsHealingAndVotesWorkOverTls) {
+  variables_["STAYLINE_TOKEN"] = "0123456789abcdef0123456789abcdef";
+  words_ = 400'000;
+  StartLighthouse();
+  Begin();
+  b_[1]->Signal(SIGKILL);
+  Recover();
+
+  variables_["STAYLINE_ENCRYPT"] = "0";
+  const Replica plain = Launch("c");
+  EXPECT_THAT(plain[0]->AwaitOutput("STAYLINE_ENCRYPT has "), HasSubstr("'0' here, and '1' on"));
+  CheckState();
+}
+
 TEST_F(Torchrun, TheDeathOfEitherShardEndsItsReplicaAndTheOtherGoesOn) {
   Begin();
   for (const int victim : {1, 0}) {
@@ -126,7 +140,7 @@ TEST(RunWithShards, SetsTorchrunsVariablesAndRestartsAReplicaWhole) {
       case $TORCHELASTIC_RESTART_COUNT$RANK in 00) exec sleep 600;; 01) exit 3;; esac
       echo $RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR ${MASTER_PORT:+port} ${OMP_NUM_THREADS:+threads})"});
   ASSERT_TRUE(run.Wait().ok());
-  EXPECT_THAT(run.output(), HasSubstr("replica-0/1 exited with status 3; restarting it"));
+  EXPECT_THAT(run.output(), HasSubstr("replica-0/1 died (status 3); restarting it"));
   EXPECT_THAT(run.output(), HasSubstr("[replica-0/0] 0 0 2 127.0.0.1 port threads\n"));
   EXPECT_THAT(run.output(), HasSubstr("[replica-0/1] 1 1 2 127.0.0.1 port threads\n"));
 }

@@ -129,7 +129,7 @@ absl::Duration Span(const char* variable, absl::Duration fallback) {
 absl::StatusOr<StepInfo> StartStep(Manager& manager) {
   for (;;) {
     absl::StatusOr<StepInfo> step = manager.StartStep();
-    if (!absl::StartsWith(step.status().message(), "no quorum")) return step;
+    if (!absl::StartsWith(step.status().message(), "the replicas did not")) return step;
     std::cerr << step.status().message() << "\n";
   }
 }

@@ -1,5 +1,6 @@
 add_library(simulation OBJECT
-  checker.cc lighthouse.cc main.cc nemesis.cc peers.cc program.cc replica.cc shard.cc world.cc)
+  checker.cc failover_link.cc lighthouse.cc main.cc nemesis.cc peers.cc program.cc replica.cc
+  shard.cc standby.cc world.cc)
 target_compile_options(simulation PRIVATE -O2)
 target_link_libraries(simulation PUBLIC stayline_quorum stayline_sampler absl::flags_parse)
 
@@ -61,3 +62,10 @@ mutant(lost_version
 mutant(sequence
   lighthouse/quorum/job.cc "ready.sequence <= replica.sequence" "false"
   src/protocol/member_rules.cc "offer.sequence != sequence_" "false")
+mutant(waiting_for_the_present
+  lighthouse/quorum/presence_table.cc "process.use == Use::kAnother || is_coming" "false")
+mutant(moving_to_a_better_lighthouse
+  src/protocol/failover.cc "times_outranked_ >= kTimesOutrankedToMove" "false")
+set_tests_properties(Simulation.CatchesTheLossOf/waiting_for_the_present
+  Simulation.CatchesTheLossOf/moving_to_a_better_lighthouse
+  PROPERTIES PASS_REGULAR_EXPRESSION "violation of G6:")

@@ -15,9 +15,12 @@ namespace stayline::simulation {
 namespace {
 
 // The lighthouse's rare branches show in its log.
-constexpr std::array<std::pair<const char*, const char*>, 20> kLoggedBranches = {{
+constexpr std::array<std::pair<const char*, const char*>, 23> kLoggedBranches = {{
     {"took over quorum", "a lighthouse takes over a quorum"},
     {"did not reconnect", "a member never reaches the new lighthouse"},
+    {"to use the same lighthouse", "a quorum waits for a replica at another lighthouse"},
+    {"uses another lighthouse", "a lighthouse lets go of a replica that has moved"},
+    {" is gone", "a standby does not wait for a member that is not present"},
     {"is in a newer quorum", "two quorums meet"},
     {"going back from", "the job goes back"},
     {"waiting for the newer state", "a quorum waits for a longer history"},
@@ -33,7 +36,7 @@ constexpr std::array<std::pair<const char*, const char*>, 20> kLoggedBranches = 
     {"is connected twice", "a restart meets its predecessor"},
     {"has died, as", "a neighbour reports a death"},
     {"its step: the step is over on", "a step is over on one member, and so on all"},
-    {"its step: this replica is no longer", "an evicted replica asks to keep its step"},
+    {"its step: the others have regrouped", "an evicted replica asks to keep its step"},
     {"its step: fewer than", "too few are left to keep a step"},
     {"cannot finish its heal", "a half healed replica has to look for a checkpoint"},
 }};
@@ -72,7 +75,7 @@ Stream& Lighthouse::Accept(Replica& replica) {
 
 void Lighthouse::Send(Stream& stream, protocol::Upward message, bool stale) {
   stream.up_free_at =
-      std::max(stream.up_free_at, world_.scheduler.now() + world_.Hop(stream.replica.index()));
+      std::max(stream.up_free_at, OpenAt(stream, Way::kUp) + world_.Hop(stream.replica.index()));
   Handle(stream.up_free_at, [this, &stream, stale, message = std::move(message)] {
     if (stream.broken) return lighthouse::Effects();
     if (!stale && !stream.closed) NoteStep(stream, message);
@@ -82,8 +85,9 @@ void Lighthouse::Send(Stream& stream, protocol::Upward message, bool stale) {
 
 void Lighthouse::Break(Stream& stream, Millis lighthouse_delay, Millis replica_delay) {
   stream.broken = true;
-  world_.scheduler.After(replica_delay, [&stream] { stream.replica.OnDisconnected(stream); });
-  Handle(world_.scheduler.now() + lighthouse_delay, [this, &stream] {
+  world_.scheduler.At(OpenAt(stream, Way::kDown) + replica_delay,
+                      [&stream] { stream.replica.OnDisconnected(stream); });
+  Handle(OpenAt(stream, Way::kUp) + lighthouse_delay, [this, &stream] {
     stream.closed = true;
     return rules_.OnDisconnect(stream.session, world_.scheduler.time());
   });
@@ -100,6 +104,16 @@ void Lighthouse::Crash() {
   for (const std::unique_ptr<Stream>& stream : streams_) {
     if (!stream->broken) Break(*stream, 0, world_.Hop(stream->replica.index()));
   }
+}
+
+void Lighthouse::Cut(int replica, Way way, Millis span) {
+  Millis& until = cut_until_[{replica, way}];
+  until = std::max(until, world_.scheduler.now() + span);
+}
+
+Millis Lighthouse::OpenAt(const Stream& stream, Way way) {
+  const auto cut = cut_until_.find({stream.replica.index(), way});
+  return std::max(world_.scheduler.now(), cut == cut_until_.end() ? 0 : cut->second);
 }
 
 void Lighthouse::Handle(Millis when, std::function<lighthouse::Effects()> event) {
@@ -151,7 +165,8 @@ void Lighthouse::CheckOffers(lighthouse::Effects& effects) {
       // A restarted replica that waits for its name is not in the job yet.
       std::set<int> named;
       for (const std::unique_ptr<Stream>& stream : streams_) {
-        if (stream->closed || !named.insert(stream->replica.index()).second) continue;
+        if (stream->closed || stream->for_presence) continue;
+        if (!named.insert(stream->replica.index()).second) continue;
         Checker::OnQuorum(*offer->quorum, stream->step_heard);
       }
       sent = std::make_shared<protocol::Quorum>(*offer->quorum);
@@ -164,8 +179,8 @@ void Lighthouse::CheckOffers(lighthouse::Effects& effects) {
 }
 
 void Lighthouse::Deliver(Stream& stream, std::function<void()> event) {
-  stream.down_free_at =
-      std::max(stream.down_free_at, world_.scheduler.now() + world_.Hop(stream.replica.index()));
+  stream.down_free_at = std::max(stream.down_free_at,
+                                 OpenAt(stream, Way::kDown) + world_.Hop(stream.replica.index()));
   world_.scheduler.At(stream.down_free_at, std::move(event));
 }
 

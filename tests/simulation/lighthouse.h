@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "lighthouse/quorum/rules.h"
@@ -21,6 +23,7 @@ struct Stream {
   lighthouse::SessionId session;
   Millis up_free_at = 0;
   Millis down_free_at = 0;
+  bool for_presence = false;
   bool broken = false;      // It carries nothing more.
   bool closed = false;      // The lighthouse has forgotten it.
   int64_t step_heard = -1;  // As the lighthouse was last told.
@@ -42,10 +45,15 @@ class Lighthouse {
   void Drain(const ReplicaName& replica);
   void Pause(Millis span) { paused_until_ = world_.scheduler.now() + span; }
   void Crash();
+  // Holds back, for `span`, what the replica of that index sends to it, or what it sends back.
+  enum class Way : uint8_t { kUp, kDown };
+  void Cut(int replica, Way way, Millis span);
 
  private:
   // Runs `event` on the rules at `when`, or as soon after as the process runs.
   void Handle(Millis when, std::function<lighthouse::Effects()> event);
+  // When something that is sent now gets under way.
+  Millis OpenAt(const Stream& stream, Way way);
   void Tick();
   void Apply(lighthouse::Effects effects);
   void CheckOffers(lighthouse::Effects& effects);
@@ -56,6 +64,7 @@ class Lighthouse {
   std::vector<std::unique_ptr<Stream>> streams_;  // By session.
   bool alive_ = true;
   Millis paused_until_ = 0;
+  std::map<std::pair<int, Way>, Millis> cut_until_;
   std::list<std::function<lighthouse::Effects()>> backlog_;
 };
 

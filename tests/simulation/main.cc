@@ -1,5 +1,5 @@
 // simulate: runs the real state machines of replicas and lighthouse through seeded faults.
-// docs/testing.md says how.
+// docs/internals/testing.md says how.
 
 #include <algorithm>
 #include <array>
@@ -14,6 +14,7 @@
 #include "tests/simulation/lighthouse.h"
 #include "tests/simulation/nemesis.h"
 #include "tests/simulation/replica.h"
+#include "tests/simulation/standby.h"
 
 ABSL_FLAG(uint64_t, first, 0, "The first seed");
 ABSL_FLAG(uint64_t, seeds, 5000, "How many to run");
@@ -54,6 +55,13 @@ constexpr std::array kBranches = {"a ballot reaches only some",
                                   "a snapshot is read from memory",
                                   "a snapshot is dropped",
                                   "a follower keeps a snapshot",
+                                  "a replica moves to a better lighthouse",
+                                  "a replica leaves a lighthouse that has ended its stream",
+                                  "a replica leaves a lighthouse that is silent",
+                                  "one replica draws the job to a standby",
+                                  "a partition ends with two quorums",
+                                  "a member dies with the lighthouse",
+                                  "a quorum outlasts a failover",
                                   "the job finishes"};
 
 // Whether all replicas that have a place train together, and none of them is about to stop.
@@ -95,6 +103,23 @@ void HangOne(World& world) {
   }
 }
 
+// One fault at a time, each with its bound.
+void TryTheStandbys(World& world) {
+  Scheduler& scheduler = world.scheduler;
+  const auto is_steady = [&] { return world.finished || IsSteady(world); };
+  for (const auto fault : {CutOneOff, SplitTheJob, LoseTheLighthouse}) {
+    CheckThatAllMeet(world);
+    if (!scheduler.Run(kPatience, is_steady))
+      throw Violation("G8: some replica never gets back in");
+    if (world.finished || world.scenario.last_step > 0) return;
+    fault(world);
+    const int64_t commits = world.commits;
+    if (!scheduler.Run(5 * kHeartbeatTimeout, [&] { return world.commits > commits; })) {
+      throw Violation("G6: all are at one lighthouse again, and no step commits");
+    }
+  }
+}
+
 void Simulate(uint64_t seed, bool trace, Tally& tally) {
   World world(seed, trace, tally);
   Scheduler& scheduler = world.scheduler;
@@ -107,6 +132,7 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
 
   nemesis.Relent();
   scheduler.Run(world.faults_end_at - scheduler.now(), [&] { return world.finished; });
+  if (!world.listed.empty()) CheckThatAllMeet(world);
   const bool poisoned = world.scenario.poison != Scenario::Poison::kNone;
   if (poisoned && !scheduler.Run(kPatience, [&] { return world.finished || world.skipped; })) {
     throw Violation("G8: the job never gets past a bad sample");
@@ -119,6 +145,7 @@ void Simulate(uint64_t seed, bool trace, Tally& tally) {
   const auto sound = [&] { return world.finished || (IsSteady(world) && AreAlike(world)); };
   if (!scheduler.Run(kPatience, sound)) throw Violation("G10: damage is never found");
   if (!world.finished && scheduler.Chance(20)) HangOne(world);
+  if (!world.listed.empty()) return TryTheStandbys(world);
 
   // A quorum that has been asked to end before the job does needs the lighthouse for the next.
   const auto awaits_joiner = [](Replica* replica) {

@@ -4,6 +4,7 @@
 
 #include "tests/simulation/lighthouse.h"
 #include "tests/simulation/replica.h"
+#include "tests/simulation/standby.h"
 
 namespace stayline::simulation {
 
@@ -13,7 +14,8 @@ Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
        {&Nemesis::Crash, &Nemesis::Freeze, &Nemesis::Hang, &Nemesis::FlipBit, &Nemesis::Drain,
         &Nemesis::HoldJoinersOff, &Nemesis::ResetPeers, &Nemesis::CutPeer, &Nemesis::DelayStream,
         &Nemesis::BreakStream, &Nemesis::PauseLighthouse, &Nemesis::RestartLighthouse,
-        &Nemesis::SecondLighthouse, &Nemesis::CrashAll}) {
+        world.scenario.listed > 0 ? &Nemesis::CutLighthouses : &Nemesis::SecondLighthouse,
+        &Nemesis::CrashAll}) {
     if (scheduler_.Chance(40)) faults_.push_back(fault);
   }
   const auto odds = [this](int most) {
@@ -24,6 +26,9 @@ Nemesis::Nemesis(World& world) : world_(world), scheduler_(world.scheduler) {
   longest_gap_ = scheduler_.Between(100, 1500);
 
   world.homes.assign(world.scenario.replicas, &world.past_lighthouses.emplace_back(world));
+  for (int i = 0; i < world.scenario.listed; ++i) {
+    world.listed.push_back(i == 0 ? world.homes[0] : &world.past_lighthouses.emplace_back(world));
+  }
   for (int i = 0; i < world.scenario.replicas; ++i) {
     world.replicas.push_back(&world.past_replicas.emplace_back(world, i));
   }
@@ -36,12 +41,17 @@ void Nemesis::Relent() {
   relented_ = true;
   world_.Lasting(0);
   world_.odds = {};
+  for (Lighthouse*& lighthouse : world_.listed) {
+    if (!lighthouse->alive()) lighthouse = &world_.past_lighthouses.emplace_back(world_);
+  }
+  const bool has_lists = !world_.listed.empty();
   Lighthouse* home = world_.homes[0];
-  if (!home->alive()) home = &world_.past_lighthouses.emplace_back(world_);
+  if (!has_lists && !home->alive()) home = &world_.past_lighthouses.emplace_back(world_);
   for (Replica* replica : world_.replicas) {
     replica->Request(protocol::Request::Kind::kAllowJoiners);
-    MoveTo(*home, *replica);
+    if (!has_lists) MoveTo(*home, *replica);
   }
+  if (has_lists) return;
   for (Lighthouse& other : world_.past_lighthouses) {
     if (&other != home) other.Crash();
   }
@@ -72,6 +82,12 @@ Millis Nemesis::Span() {
 
 Shard& Nemesis::AnyShardOf(Replica& replica) {
   return replica.shard(scheduler_.Between(0, world_.scenario.shards - 1));
+}
+
+// Mostly the one in use.
+Lighthouse& Nemesis::AnyLighthouseOf(const Replica& replica) {
+  if (world_.listed.empty() || scheduler_.Chance(60)) return *world_.homes[replica.index()];
+  return *world_.listed[scheduler_.Nonce() % world_.listed.size()];
 }
 
 void Nemesis::MoveTo(Lighthouse& home, Replica& replica) {
@@ -145,17 +161,24 @@ void Nemesis::BreakStream(Replica& victim) {
 
 void Nemesis::PauseLighthouse(Replica& victim) {
   scheduler_.Trace("fault: a lighthouse is paused");
-  world_.homes[victim.index()]->Pause(Span());
+  Lighthouse& lighthouse = AnyLighthouseOf(victim);
+  lighthouse.Pause(Span());
 }
 
 void Nemesis::RestartLighthouse(Replica& victim) {
   scheduler_.Trace("fault: a lighthouse crashes");
-  Lighthouse* old = world_.homes[victim.index()];
+  Lighthouse* old = &AnyLighthouseOf(victim);
   old->Crash();
   scheduler_.After(Span(), [this, old] {
-    if (relented_ || std::ranges::count(world_.homes, old) == 0) return;
-    std::ranges::replace(world_.homes, old, &world_.past_lighthouses.emplace_back(world_));
+    std::vector<Lighthouse*>& places = world_.listed.empty() ? world_.homes : world_.listed;
+    if (relented_ || std::ranges::count(places, old) == 0) return;
+    std::ranges::replace(places, old, &world_.past_lighthouses.emplace_back(world_));
   });
+}
+
+void Nemesis::CutLighthouses(Replica& /*victim*/) {
+  scheduler_.Trace("fault: a partition");
+  Partition(world_, Span());
 }
 
 void Nemesis::SecondLighthouse(Replica& victim) {

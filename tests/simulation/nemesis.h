@@ -12,7 +12,7 @@ class Nemesis {
  public:
   explicit Nemesis(World& world);
 
-  // Injects no more, and leaves one lighthouse.
+  // Injects no more, and leaves one lighthouse; with lists, a live one at each address.
   void Relent();
 
  private:
@@ -22,6 +22,7 @@ class Nemesis {
   void Supervise();
   Millis Span();
   Shard& AnyShardOf(Replica& replica);
+  Lighthouse& AnyLighthouseOf(const Replica& replica);
   void MoveTo(Lighthouse& home, Replica& replica);
 
   void Crash(Replica& victim);
@@ -38,6 +39,7 @@ class Nemesis {
   void PauseLighthouse(Replica& victim);
   void RestartLighthouse(Replica& victim);
   void SecondLighthouse(Replica& victim);
+  void CutLighthouses(Replica& victim);
 
   World& world_;
   Scheduler& scheduler_;

@@ -18,7 +18,7 @@ using protocol::StepKind;
 
 // Some of the machine's rare branches show in what it says.
 constexpr std::array<std::pair<const char*, const char*>, 13> kToldBranches = {{
-    {"resumed at step", "a checkpoint is loaded"},
+    {"resumed from step", "a checkpoint is loaded"},
     {"a checkpoint is passed over", "a checkpoint lacks a shard's file"},
     {"saved step", "a checkpoint is saved"},
     {"the disk has stalled, and", "a disk stalls"},
@@ -61,10 +61,13 @@ protocol::ReplicaMachine::Options OptionsOf(World& world, int index,
 }  // namespace
 
 Replica::Replica(World& world, int index, std::optional<protocol::LastStep> predecessor)
+    : Replica(world, index, OptionsOf(world, index, predecessor)) {}
+
+Replica::Replica(World& world, int index, const protocol::ReplicaMachine::Options& options)
     : world_(world),
       scheduler_(world.scheduler),
       index_(index),
-      machine_(OptionsOf(world, index, predecessor), [&world] { return world.scheduler.Nonce(); }),
+      machine_(options, [&world] { return world.scheduler.Nonce(); }),
       reports_(world.scenario.shards) {
   scheduler_.Trace(name().text, " starts");
   for (const auto& [phrase, branch] : kToldBranches) world.tally.try_emplace(branch);
@@ -72,6 +75,7 @@ Replica::Replica(World& world, int index, std::optional<protocol::LastStep> pred
   for (int i = 0; i < world.scenario.shards; ++i) shards_.emplace_back(world, *this, i, weights);
   if (index == 0) world.first_weights.insert(weights);
   CheckRestoredState();
+  if (!world.listed.empty()) failover_.emplace(world, *this, options.identity);
   Beat();
 }
 
@@ -81,6 +85,7 @@ void Replica::Do(std::function<void()> event) {
   for (const auto& next : std::exchange(backlog_, {})) {
     if (!alive_) return;
     next();
+    FollowFailover();
     ApplyEffects();
   }
   Run();
@@ -234,7 +239,7 @@ void Replica::End() {
     CheckDeparture();
   }
   ResetConnections();
-  if (stream_ != nullptr) stream_->lighthouse.Break(*stream_, world_.Hop(index_), 0);
+  if (stream_ != nullptr || failover_.has_value()) CloseStreams(world_.Hop(index_));
   alive_ = false;
 }
 
@@ -250,14 +255,38 @@ void Replica::Beat() {
   scheduler_.After(kBeat, [this] { Beat(); });
   if (frozen()) return;
   Do([this] {
-    if (stream_ != nullptr) {
-      const bool waits = std::ranges::all_of(shards_, &Shard::program_waits);
-      return machine_.OnHeartbeatDue(waits, scheduler_.time());
-    }
-    if (!world_.homes[index_]->alive() || !rules().dismissal().ok()) return;
-    stream_ = &world_.homes[index_]->Accept(*this);
-    machine_.OnConnected();
+    if (failover_.has_value()) failover_->Connect();
+    if (stream_ == nullptr) return Connect();
+    const bool waits = std::ranges::all_of(shards_, &Shard::program_waits);
+    machine_.OnHeartbeatDue(waits, scheduler_.time());
   });
+}
+
+void Replica::Connect() {
+  if (failover_.has_value()) {
+    if (!failover_->address().has_value()) return;
+    world_.homes[index_] = world_.listed[*failover_->address()];
+  }
+  if (!world_.homes[index_]->alive() || !rules().dismissal().ok()) return;
+  stream_ = &world_.homes[index_]->Accept(*this);
+  machine_.OnConnected();
+}
+
+void Replica::FollowFailover() {
+  if (!alive_ || !failover_.has_value()) return;
+  if (!rules().dismissal().ok()) return failover_->Close(world_.Hop(index_));
+  if (!failover_->Advance()) return;
+  if (Stream* old = std::exchange(stream_, nullptr)) {
+    old->lighthouse.Break(*old, world_.Hop(index_), 0);
+    machine_.OnDisconnected({kPeerLost, "is between two lighthouses"});
+    ApplyEffects();
+  }
+  Connect();
+}
+
+void Replica::CloseStreams(Millis delay) {
+  if (stream_ != nullptr) stream_->lighthouse.Break(*stream_, delay, 0);
+  if (failover_.has_value()) failover_->Close(delay);
 }
 
 void Replica::Tell(const protocol::Upward& message) {
@@ -265,7 +294,7 @@ void Replica::Tell(const protocol::Upward& message) {
   stream_->lighthouse.Send(*stream_, message);
   const auto* ready = std::get_if<protocol::Ready>(&message);
   if (ready == nullptr) return;
-  if (absl::StrContains(ready->exit.reason, "does not fit"))
+  if (absl::StrContains(ready->exit.reason, "not at the step that it expected"))
     world_.Reach("an offer is turned down");
   if (!scheduler_.Chance(world_.odds.late_ready)) return;
   scheduler_.After(world_.Lasting(scheduler_.Between(50, 1500)), [this, message] {
@@ -277,6 +306,7 @@ void Replica::Tell(const protocol::Upward& message) {
 
 void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
   Do([this, &stream, message] {
+    if (stream.for_presence) return failover_->OnMessage(stream, message);
     if (stream_ != &stream) return;
     if (const auto* released = std::get_if<protocol::Released>(&message)) {
       world_.Reach(released->saver.text.empty() ? "a quorum carries a leaver's state on"
@@ -292,6 +322,7 @@ void Replica::OnMessage(Stream& stream, const protocol::Downward& message) {
 
 void Replica::OnDisconnected(Stream& stream) {
   Do([this, &stream] {
+    if (stream.for_presence) return failover_->OnDisconnected(stream);
     if (stream_ != &stream) return;
     stream_ = nullptr;
     machine_.OnDisconnected({kPeerLost, "has lost the lighthouse"});
@@ -311,9 +342,9 @@ void Replica::Crash(bool vanish) {
     }
   }
   if (!vanish) ResetConnections();
-  if (stream_ != nullptr) {
+  if (stream_ != nullptr || failover_.has_value()) {
     const Millis closing = world_.Hop(index_) + (large ? kHeartbeatTimeout / 2 : 0);
-    stream_->lighthouse.Break(*stream_, vanish ? 10 * kHeartbeatTimeout : closing, 0);
+    CloseStreams(vanish ? 10 * kHeartbeatTimeout : closing);
   }
   alive_ = false;
   for (Shard& shard : shards_) shard.StopServing();

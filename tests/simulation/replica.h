@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "protocol/replica_machine.h"
+#include "tests/simulation/failover_link.h"
 #include "tests/simulation/lighthouse.h"
 #include "tests/simulation/shard.h"
 #include "tests/simulation/world.h"
@@ -60,8 +61,13 @@ class Replica {
   void Request(protocol::Request::Kind kind);
 
  private:
+  Replica(World& world, int index, const protocol::ReplicaMachine::Options& options);
+
   void CheckDeparture();
   void Beat();
+  void Connect();
+  void FollowFailover();
+  void CloseStreams(Millis delay);
   void Run();
   bool Advance();
   void Dispatch(const std::vector<protocol::Action>& actions);
@@ -82,6 +88,7 @@ class Replica {
 
   bool alive_ = true;
   Stream* stream_ = nullptr;
+  std::optional<FailoverLink> failover_;  // If it has a list of lighthouses.
   Millis frozen_until_ = 0;
   Millis timer_at_ = 0;
   std::vector<std::function<void()>> backlog_;

@@ -5,8 +5,9 @@
 
 namespace stayline::simulation {
 
-Scenario Scenario::Draw(Scheduler& scheduler) {
+Scenario Scenario::Draw(uint64_t seed, Scheduler& scheduler) {
   Scenario scenario = {.replicas = scheduler.Between(2, 5)};
+  if (seed % 4 == 1) scenario.listed = seed % 8 == 1 ? 2 : 3;
   scenario.min_replicas = scheduler.Chance(50) ? 1 : scheduler.Between(1, scenario.replicas);
   if (scheduler.Chance(25)) {
     scenario.max_replicas = scheduler.Between(scenario.min_replicas, scenario.replicas);
@@ -41,7 +42,7 @@ Scenario Scenario::Draw(Scheduler& scheduler) {
 
 World::World(uint64_t seed, bool trace, Tally& branches)
     : scheduler(seed, trace),
-      scenario(Scenario::Draw(scheduler)),
+      scenario(Scenario::Draw(seed, scheduler)),
       tally(branches),
       checkers(scenario.shards),
       disk(scenario.shards),

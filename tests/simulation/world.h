@@ -33,12 +33,13 @@ inline constexpr Millis kBeat = 100;  // Between heartbeats, ticks and reconnect
 
 // The cluster, the program that it runs, and the scheduler's bias.
 struct Scenario {
-  static Scenario Draw(Scheduler& scheduler);
+  static Scenario Draw(uint64_t seed, Scheduler& scheduler);
 
   bool IsOverAt(Step step) const { return last_step > 0 && step >= last_step; }
 
   int replicas = 0;
   int shards = 1;
+  int listed = 0;  // The lighthouses on the replicas' lists; 0 if each has a single address.
   int min_replicas = 0;
   int max_replicas = 0;
   bool init_sync = false;
@@ -116,8 +117,9 @@ struct World {
   // All that have ever run, so that an event may refer to one that has ended.
   std::list<Lighthouse> past_lighthouses;
   std::list<Replica> past_replicas;
-  std::vector<Replica*> replicas;  // The latest life of each.
-  std::vector<Lighthouse*> homes;  // The one that each replica calls.
+  std::vector<Replica*> replicas;   // The latest life of each.
+  std::vector<Lighthouse*> homes;   // The one that each replica calls.
+  std::vector<Lighthouse*> listed;  // With lists: the latest at each address.
 
   // Until when a replica's messages to another are lost.
   std::map<std::pair<int, int>, Millis> cut_until;

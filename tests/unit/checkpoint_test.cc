@@ -207,7 +207,7 @@ TEST_F(Checkpoints, AJoinerOfALiveJobHealsAndReadsNoFile) {
     } while (manager.step().members.size() == 1);
   });
   ASSERT_EQ(events_.All(Event::Kind::kHeal).size(), 1);
-  EXPECT_THAT(events_.All(Event::Kind::kHeal)[0].reason, testing::StartsWith("healed"));
+  EXPECT_THAT(events_.All(Event::Kind::kHeal)[0].reason, testing::StartsWith("joined"));
 }
 
 TEST_F(Checkpoints, TheLastReplicaSavesBeforeASpareTakesOver) {

@@ -192,7 +192,7 @@ TEST_F(LastHolder, KeepsTheStateUntilADiskHasRoom) {
   BreakTheFolder();
   job[0].Leave();
   Advance(job, 0, 1);
-  const int before = job.lighthouse().messages();
+  const int64_t before = job.lighthouse().messages();
   InParallel(2, [&](int i) {
     if (i == 0) {
       EXPECT_EQ(job[0].StartStep().status().code(), kLeft);

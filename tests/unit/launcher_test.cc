@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "cli/console.h"
+#include "cli/line_queue.h"
 #include "cli/pipe.h"
 #include "cli/restart_policy.h"
 #include "cli/run_record.h"
@@ -115,6 +115,24 @@ TEST(RunRecord, TimesRecoveryToTheFirstCommitOfALaterQuorum) {
   EXPECT_THAT(summary, HasSubstr("rejoin         median 100.0 ms"));
 }
 
+TEST(RunRecord, TimesARecoveryThatIsOverBeforeTheDeathIsSeen) {
+  RunRecord record;
+  Tell(record, Kind::kQuorum, "abc", 0, 0, 1);
+  Tell(record, Kind::kCommit, "abc", 10, 0, 1);
+  Tell(record, Kind::kQuorum, "ab", 15, 1, 2);
+  Tell(record, Kind::kCommit, "ab", 22, 1, 2);
+  Tell(record, Kind::kCommit, "ab", 32, 2, 2);
+  record.OnDeath({"c"}, At(90), false);
+  EXPECT_THAT(record.Figures(), HasSubstr("recovery       median 12.0 ms"));
+}
+
+TEST(Durations, KeepTheirMedianAndTheLongestOverALongRun) {
+  Durations times;
+  for (int i = 0; i < 1'000'000; ++i)
+    times.Add(Milliseconds(i == 777'777 ? 900 : i < 400'000 ? 1 : 5));
+  EXPECT_EQ(times.Spread(), "median 5.0 ms, longest 900.0 ms");
+}
+
 TEST(RestartPolicy, BacksOffAndGivesUpUnlessTheJobGetsFurther) {
   RestartPolicy policy;
   EXPECT_EQ(policy.OnDeath({}).delay, Milliseconds(200));
@@ -157,6 +175,20 @@ std::string Filtered(TracebackFilter& filter, const std::string& text) {
     shown += absl::StrJoin(filter.OnLine(absl::StrCat(line, "\n")), "");
   }
   return shown;
+}
+
+TEST(Tracebacks, ACheckpointThatDoesNotFitIsNotWorthARestart) {
+  EXPECT_TRUE(IsTypo("stayline.errors.RanksDisagreeError: cannot resume from saved/step-1.ckpt"));
+  EXPECT_FALSE(IsTypo("stayline.errors.RanksDisagreeError: step 3 keeps failing"));
+}
+
+TEST(TracebackFilter, FindsAnErrorInColour) {
+  ShownTracebacks shown;
+  TracebackFilter filter(shown);
+  Filtered(filter,
+           "Traceback (most recent call last):\n  File \033[35m\"a.py\"\033[0m\n"
+           "\033[1;35mNameError\033[0m: \033[35mno x\033[0m\n");
+  EXPECT_EQ(filter.error(), "NameError: no x");
 }
 
 TEST(TracebackFilter, ShowsEachOnceAndKeepsItsError) {

@@ -123,7 +123,7 @@ TEST_F(Machine, BacksOffOnceForAFailureAndNotAgainAfterATimeout) {
   Pass(absl::Milliseconds(2));
   ASSERT_TRUE(asks());
   Pass(absl::Seconds(10));
-  EXPECT_THAT(Next<action::Return>()->status, Fails(kDeadline, "no quorum formed in time"));
+  EXPECT_THAT(Next<action::Return>()->status, Fails(kDeadline, "did not gather in time"));
   Tell(call::Start{});
   EXPECT_TRUE(asks());
 }

@@ -61,7 +61,7 @@ TEST(Manager, AveragesOverSamplesOrContributorsAndIgnoresAnEmptyShare) {
 TEST(Manager, StepsSendNothingToTheLighthouse) {
   Job job(2);
   job.Run(Pass);
-  const int before = job.lighthouse().messages();
+  const int64_t before = job.lighthouse().messages();
   for (int i = 0; i < 20; ++i) job.Run(Pass);
   EXPECT_EQ(job.lighthouse().messages(), before);
 }

@@ -1,17 +1,16 @@
 // What becomes of an operation when its mesh is shut down.
 
-#include "backends/host/mesh.h"
-
 #include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "backends/host/lane.h"
+#include "backends/host/context.h"
 #include "backends/host/memory_channel.h"
 #include "base/clock.h"
 #include "base/shared_memory.h"
 #include "base/status.h"
+#include "tests/support/given_links.h"
 #include "tests/support/matchers.h"
 
 namespace stayline::host {
@@ -35,32 +34,30 @@ class MeshShutdown : public testing::Test {
     const std::array<Bytes, 2> sent = {BytesOf(descriptor), theirs};
     EXPECT_EQ(peer_->Write(sent), sizeof(descriptor) + arrived);
 
-    mesh_.Begin(descriptor, SteadyNow(), absl::Hours(1));
+    context_.Begin(descriptor, SteadyNow(), absl::Hours(1));
     mesh_.Send(Rank(1), own_);
-    mesh_.Receive(Rank(1), std::span(all_).subspan(bytes));
   }
 
   absl::Status ShutDownAfterSending() {
-    EXPECT_OK(mesh_.Agree());
+    EXPECT_OK(context_.Agree());
+    mesh_.Receive(Rank(1), std::span(all_).subspan(own_.size()));
     mesh_.Shutdown();
     return mesh_.Flush();
   }
 
-  Channels Connect() {
-    const size_t bytes = MemoryChannelBytes(chunk_);
-    const Fd memory = Must(SharedMemory::Allocate(bytes));
+  std::unique_ptr<Links> Connect() {
+    const Fd memory = Must(SharedMemory::Allocate(MemoryChannelBytes()));
+    const auto map = [&] { return Must(SharedMemory::Map(memory, MemoryChannelBytes())); };
     auto [near, far] = Must(net::Socket::Pair());
-    peer_ = MakeMemoryChannel(std::move(far), Must(SharedMemory::Map(memory, bytes)), chunk_, 1);
-    Channels channels(2);
-    channels[1] =
-        MakeMemoryChannel(std::move(near), Must(SharedMemory::Map(memory, bytes)), chunk_, 0);
-    return channels;
+    peer_ = MakeMemoryChannel(std::move(far), map(), 1);
+    return std::make_unique<test::GivenLinks>(Rank(1),
+                                              MakeMemoryChannel(std::move(near), map(), 0));
   }
 
-  const size_t chunk_ = ChunkBytes(2);
   const Roster roster_{"test", Rank(0), 2, {}};
   std::unique_ptr<Channel> peer_;
-  Mesh mesh_{roster_, Connect(), chunk_};
+  Context context_{roster_, {}, Connect()};
+  Mesh& mesh_ = context_.mesh();
   std::vector<std::byte> own_;
   std::vector<std::byte> all_;
 };
@@ -84,7 +81,7 @@ TEST_F(MeshShutdown, OneThatHasNotSentSendsNothing) {
 }
 
 TEST_F(MeshShutdown, ALargeOneStopsThoughItCouldGoOn) {
-  Begin(chunk_, chunk_);
+  Begin(kChunkBytes, kChunkBytes);
   EXPECT_THAT(ShutDownAfterSending(), Fails(kAborted, "aborted"));
 }
 

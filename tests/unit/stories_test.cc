@@ -410,8 +410,8 @@ TEST_F(Story, AReplicaOfAnotherReleaseIsRefusedAndSoIsSuchALighthouse) {
   Start("a", {.job = "job", .protocol_version = 0});
   EXPECT_THAT(Rules('a').dismissal(), Fails(kUnsupported, "the replica speaks version 1"));
   Start("b");
-  Rules('b').OnMessage(protocol::Welcome{.protocol_version = 3});
-  EXPECT_THAT(Rules('b').dismissal(), Fails(kUnsupported, "the lighthouse speaks version 3"));
+  Rules('b').OnMessage(protocol::Welcome{.protocol_version = 999});
+  EXPECT_THAT(Rules('b').dismissal(), Fails(kUnsupported, "the lighthouse speaks version 999"));
 }
 
 TEST_F(Story, ARestartLongAfterTheEndDoesNotTrainAgain) {

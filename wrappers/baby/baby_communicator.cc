@@ -4,10 +4,10 @@
 #include <tuple>
 #include <utility>
 
-#include "backends/host/socket_channel.h"
 #include "base/pacer.h"
 #include "base/spinner.h"
 #include "base/status.h"
+#include "base/suspects.h"
 
 namespace stayline::baby {
 namespace {
@@ -26,15 +26,31 @@ absl::Status Unanswered(absl::Duration timeout) {
                ": the group's child does not answer, and is killed");
 }
 
+absl::Status ErrorOf(const wire::baby::Failure& failure) {
+  absl::Status error = Error(static_cast<absl::StatusCode>(failure.code()), failure.message());
+  const auto suspect = [&error](Suspicion suspicion, const auto& ranks) {
+    if (!ranks.empty())
+      error = WithSuspects(error, suspicion, std::vector<Rank>(ranks.begin(), ranks.end()));
+  };
+  suspect(Suspicion::kUnreachable, failure.unreachable());
+  suspect(Suspicion::kLate, failure.late());
+  return error;
+}
+
 }  // namespace
 
-BabyCommunicator::BabyCommunicator(host::Connections& connections,
-                                   std::unique_ptr<ChildProcess> child, Arena& arena,
-                                   const BackendOptions& options)
-    : Communicator(connections.comm_state),
+BabyCommunicator::BabyCommunicator(std::shared_ptr<CommunicatorState> shared,
+                                   std::unique_ptr<ChildProcess> child,
+                                   const net::Listener& listener,
+                                   const host::SocketObserver& on_lent, Arena& arena,
+                                   const BackendOptions& options,
+                                   std::function<void()> on_child_gone)
+    : Communicator(std::move(shared)),
       patience_(options.abort_timeout),
-      lanes_(std::move(connections.lanes)),
+      on_child_gone_(std::move(on_child_gone)),
+      listener_(listener),
       child_(std::move(child)),
+      sockets_(child_->channel().socket(), on_lent),
       replies_(child_->channel().InboxOf(kReplies)),
       queues_{Queue{child_->channel().OutboxOf(kCollectives)},
               Queue{child_->channel().OutboxOf(kOthers)}},
@@ -44,8 +60,7 @@ BabyCommunicator::BabyCommunicator(host::Connections& connections,
       on_failure_(comm_state().failed(),
                   [this] {
                     child_->Kill();
-                    child_->channel().socket().Shutdown();
-                    ShutdownLanes();
+                    sockets_.Shutdown();
                     replies_.Wake();
                   }),
       thread_([this] {
@@ -59,17 +74,20 @@ BabyCommunicator::~BabyCommunicator() {
 }
 
 absl::Status BabyCommunicator::Configure(const wire::baby::Prepare& prepare,
-                                         const host::Connections& connections) {
-  const std::stop_callback on_cancel(connections.cancel,
+                                         const host::Configuration& configuration) {
+  const std::stop_callback on_cancel(configuration.cancel,
                                      [this] { comm_state().Abort("cancelled"); });
-  const absl::Duration left = connections.deadline - SteadyNow();
+  const absl::Duration left = std::max(configuration.deadline - SteadyNow(), absl::Milliseconds(1));
   wire::baby::Command command;
   command.set_id(kConfigureId);
   wire::baby::Configure& configure = *command.mutable_configure();
   *configure.mutable_prepare() = prepare;
   configure.set_id(roster().id());
   configure.set_rank(roster().rank());
-  configure.set_size(roster().size());
+  for (const std::string& handle : configuration.members->handles) configure.add_handles(handle);
+  configure.set_sockets(static_cast<int>(listener_.sockets().size()));
+  configure.set_transport(static_cast<uint32_t>(listener_.options().transport));
+  if (const auto& key = listener_.options().key) configure.set_key(key->data(), key->size());
   for (const std::string& name : roster().names()) configure.add_names(name);
   configure.set_timeout_ns(absl::ToInt64Nanoseconds(left));
   {
@@ -80,21 +98,19 @@ absl::Status BabyCommunicator::Configure(const wire::baby::Prepare& prepare,
 
   // If the child does not take them it is dead or late, and that is found out below.
   ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(left, comm_state().failed()));
-  absl::Status sent;
-  for (const host::PeerSockets& links : lanes_) {
-    for (const Rank peer : roster().peers()) {
-      const auto& [socket, memory] = links[peer];
-      if (sent.ok()) sent = child_->channel().socket().SendFd(socket.descriptor(), waiter);
-      if (sent.ok()) sent = child_->channel().socket().SendFd(memory, waiter);
-    }
+  for (const net::Socket& socket : listener_.sockets()) {
+    if (!child_->channel().socket().SendFd(socket.descriptor(), waiter).ok()) break;
   }
   const Work done = configured_.work();
-  done.WaitFor(connections.deadline + kGrace - SteadyNow()).IgnoreError();
+  done.WaitFor(configuration.deadline + kGrace - SteadyNow()).IgnoreError();
   if (!done.done()) comm_state().Fail(Unanswered(comm_state().timeout()));
   return done.done() ? done.Wait() : comm_state().status();
 }
 
 Work BabyCommunicator::Start(Task&& task) {
+  if (task.operation.sender != nullptr) {
+    return Work(Error(kUnsupported, "recv: in a Baby group it has to name the sender"));
+  }
   const bool brief = task.operation.blocking && task.operands.any().bytes() <= kBriefBytes;
   const auto order = std::make_shared<Order>(Order{.pending = {std::move(task)}});
   const Work work = order->pending.promise.work();
@@ -129,19 +145,6 @@ absl::Status BabyCommunicator::Place(const std::shared_ptr<Order>& order) {
   queue.held.push_back(order);
   Release(queue).IgnoreError();  // The thread will meet the same error.
   return absl::OkStatus();
-}
-
-void BabyCommunicator::ShutdownLanes() const {
-  for (size_t lane = 0; lane < lanes_.size(); ++lane) {
-    for (const Rank peer : roster().peers()) {
-      const net::Socket& socket = lanes_[lane][peer].socket;
-      if (lane == host::kMessageLane) {
-        host::ShutdownWrites(socket);
-      } else {
-        socket.Shutdown();
-      }
-    }
-  }
 }
 
 void BabyCommunicator::Begin(Order& order) {
@@ -205,8 +208,10 @@ absl::Status BabyCommunicator::Tend() {
 }
 
 absl::Status BabyCommunicator::Hear(const wire::baby::Reply& reply) {
-  if (reply.has_failed()) {
-    return Error(static_cast<absl::StatusCode>(reply.failed().code()), reply.failed().message());
+  if (reply.has_failed()) return ErrorOf(reply.failed());
+  if (reply.has_lent()) {
+    sockets_.Take(static_cast<host::Lane>(reply.lent()));
+    return absl::OkStatus();
   }
   const uint64_t id = reply.id();
   if (id == kConfigureId && !configured_.work().done()) {
@@ -293,6 +298,7 @@ void BabyCommunicator::Close() {
     order->pending.Finish(comm_state(), comm_state().status());
   }
   deleter_.Drop(std::move(in_use));
+  on_child_gone_();
 }
 
 }  // namespace stayline::baby

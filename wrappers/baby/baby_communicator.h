@@ -19,6 +19,7 @@
 #include "base/mutex.h"
 #include "group/communicator.h"
 #include "wrappers/baby/child_process.h"
+#include "wrappers/baby/child_sockets.h"
 #include "wrappers/baby/packer.h"
 #include "wrappers/baby/region_leases.h"
 
@@ -29,13 +30,15 @@ namespace stayline::baby {
 // after a failure completes all Works once the child is gone.
 class BabyCommunicator final : public Communicator {
  public:
-  // `arena` outlives it.
-  BabyCommunicator(host::Connections& connections, std::unique_ptr<ChildProcess> child,
-                   Arena& arena, const BackendOptions& options);
+  // `listener` and `arena` outlive it. `on_child_gone` is called once, on its thread.
+  BabyCommunicator(std::shared_ptr<CommunicatorState> shared, std::unique_ptr<ChildProcess> child,
+                   const net::Listener& listener, const host::SocketObserver& on_lent, Arena& arena,
+                   const BackendOptions& options, std::function<void()> on_child_gone);
   ~BabyCommunicator() override;
 
-  // Hands the connections over, and waits until the child has built on them.
-  absl::Status Configure(const wire::baby::Prepare& prepare, const host::Connections& connections);
+  // Lends the child the listener, and waits until all ranks have joined.
+  absl::Status Configure(const wire::baby::Prepare& prepare,
+                         const host::Configuration& configuration);
 
   Work Start(Task&& task) override;
 
@@ -58,8 +61,6 @@ class BabyCommunicator final : public Communicator {
   };
 
   absl::Status Place(const std::shared_ptr<Order>& order);
-  // As the child's backend would.
-  void ShutdownLanes() const;
   void Begin(Order& order);
   // Posts what can be posted, and returns whether anything is left.
   absl::StatusOr<bool> Release(Queue& queue) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -74,9 +75,10 @@ class BabyCommunicator final : public Communicator {
   void Close();
 
   const absl::Duration patience_;
-  const std::vector<host::PeerSockets>
-      lanes_;  // Kept, to close them sooner than a dying child does.
+  const std::function<void()> on_child_gone_;
+  const net::Listener& listener_;
   const std::shared_ptr<ChildProcess> child_;
+  ChildSockets sockets_;
   Inbox replies_;
   const Promise configured_;
 

@@ -26,8 +26,6 @@ absl::StatusOr<pid_t> Launch(std::string program, int socket) {
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, socket, kSocketFd);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  // NCCL's sockets, for one, are not closed on exec.
-  posix_spawn_file_actions_addclosefrom_np(&files, kSocketFd + 1);
 
   // A signal to the whole process group is the parent's to act on.
   sigset_t all;

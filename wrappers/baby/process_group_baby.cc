@@ -34,10 +34,11 @@ std::string DefaultProgram() {
 // What a group's children have in common.
 class SharedResources {
  public:
-  SharedResources(BackendOptions backend, const BabyOptions& options,
+  SharedResources(BackendOptions backend, const BabyOptions& options, net::Listener listener,
                   std::shared_ptr<DeviceClaim> claim, std::shared_ptr<baby::Arena> arena)
       : backend_(std::move(backend)),
         spare_(options.spare),
+        listener_(std::move(listener)),
         claim_(std::move(claim)),
         arena_(std::move(arena)),
         spawner_([this, program = Setting(options.program, kBabyVariable,
@@ -46,15 +47,21 @@ class SharedResources {
 
   absl::Status AwaitFirstChild() { return spawner_.AwaitSpare(SteadyNow() + kDefaultTimeout, {}); }
 
-  absl::StatusOr<std::unique_ptr<Communicator>> Open(host::Connections connections) {
-    ASSIGN_OR_RETURN(std::unique_ptr<baby::ChildProcess> child,
-                     spawner_.Take(connections.deadline, connections.cancel));
-    const pid_t pid = child->pid();
-    auto communicator =
-        std::make_unique<baby::BabyCommunicator>(connections, std::move(child), *arena_, backend_);
-    const absl::Status configured = communicator->Configure(Preparation(), connections);
+  absl::StatusOr<std::unique_ptr<Communicator>> Open(const host::Configuration& configuration,
+                                                     const host::SocketObserver& on_lent) {
+    const auto refuse = [this, members = configuration.members] { Refuse(members); };
+    baby::ChildSpawner::Spawned child = spawner_.Take(configuration.deadline, configuration.cancel);
+    refusing_.reset();
+    joined_ = false;
+    if (!child.ok()) refuse();
+    RETURN_IF_ERROR(child.status());
+    const pid_t pid = (*child)->pid();
+    auto communicator = std::make_unique<baby::BabyCommunicator>(
+        configuration.comm_state, *std::move(child), listener_, on_lent, *arena_, backend_, refuse);
+    const absl::Status configured = communicator->Configure(Preparation(), configuration);
     if (spare_) spawner_.PrepareSpare();
     RETURN_IF_ERROR(configured);
+    joined_ = true;
     child_pid_ = pid;
     return communicator;
   }
@@ -72,6 +79,16 @@ class SharedResources {
   int child_pid() const { return child_pid_; }
 
  private:
+  // While no child takes calls, peers that still want a connection are told that this rank has
+  // left.
+  void Refuse(const std::shared_ptr<const host::Members>& members) {
+    absl::StatusOr<net::Listener> listener = listener_.Duplicate();
+    if (listener.ok()) refusing_ = host::LinkPool::Open(*std::move(listener)).value_or(nullptr);
+    // Ranks that have yet to join are refused only a session that the pool has seen end.
+    if (refusing_ != nullptr && !joined_)
+      refusing_->Join(host::kCollectiveLane, members, {}).IgnoreError();
+  }
+
   wire::baby::Prepare Preparation() const {
     const bool nccl = backend_.kind == BackendKind::kNccl;
     const Gpu* gpu = claim_->gpu();
@@ -94,8 +111,12 @@ class SharedResources {
 
   const BackendOptions backend_;
   const bool spare_;
+  const net::Listener listener_;  // Each child takes its calls in turn.
+  // For Open, and for the thread of the one communicator that exists between two calls of that.
+  std::unique_ptr<host::LinkPool> refusing_;
   const std::shared_ptr<DeviceClaim> claim_;
   const std::shared_ptr<baby::Arena> arena_;
+  std::atomic<bool> joined_ = false;  // All ranks have come to the latest Configure.
   std::atomic<int> child_pid_ = 0;
   baby::ChildSpawner spawner_;
 };
@@ -119,17 +140,18 @@ class Baby final : public Forwarding<ProcessGroupBaby> {
 absl::StatusOr<std::shared_ptr<ProcessGroupBaby>> ProcessGroupBaby::Create(
     const BackendOptions& backend, const BabyOptions& options) {
   const auto claim = std::make_shared<DeviceClaim>();
-  ASSIGN_OR_RETURN(host::Connector connector, OpenConnector(backend, *claim));
+  ASSIGN_OR_RETURN(net::Listener listener, OpenListener(backend, *claim));
+  const std::string handle = listener.handle();
   ASSIGN_OR_RETURN(std::shared_ptr<baby::Arena> arena, baby::Arena::Create());
-  const auto resources =
-      std::make_shared<SharedResources>(backend, options, claim, std::move(arena));
+  const auto resources = std::make_shared<SharedResources>(backend, options, std::move(listener),
+                                                           claim, std::move(arena));
   RETURN_IF_ERROR(resources->AwaitFirstChild());
-  const auto open = [resources](host::Connections made) {
-    return resources->Open(std::move(made));
+  const auto open = [resources](const host::Configuration& configuration,
+                                const host::SocketObserver& on_lent) {
+    return resources->Open(configuration, on_lent);
   };
-  return std::make_shared<Baby>(
-      std::make_shared<Rebuilder>(std::move(connector), claim, open, backend.abort_timeout),
-      *resources);
+  return std::make_shared<Baby>(std::make_shared<Rebuilder>(handle, backend, claim, open),
+                                *resources);
 }
 
 }  // namespace stayline

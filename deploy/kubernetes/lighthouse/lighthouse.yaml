@@ -1,11 +1,14 @@
+# Two lighthouses. A job uses one, and the other stands by.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: lighthouse
 spec:
-  # Jobs train on while it is down, but two at once could split a job.
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: 2
+  serviceName: lighthouse
+  podManagementPolicy: Parallel
+  # In an update, the replicas find the first one again before the second goes.
+  minReadySeconds: 10
   selector:
     matchLabels: {app.kubernetes.io/name: stayline-lighthouse}
   template:
@@ -13,6 +16,13 @@ spec:
       labels: {app.kubernetes.io/name: stayline-lighthouse}
     spec:
       automountServiceAccountToken: false
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: stayline-lighthouse}
       containers:
         - name: lighthouse
           image: stayline-lighthouse
@@ -40,14 +50,44 @@ spec:
             runAsNonRoot: true
             seccompProfile: {type: RuntimeDefault}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: lighthouse
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: stayline-lighthouse}
+---
+# Both pods, for Prometheus to discover. Replicas must name each one instead.
 apiVersion: v1
 kind: Service
 metadata:
   name: lighthouse
 spec:
-  # Running replicas must find a new lighthouse in its first heartbeat timeout, before any probe.
-  publishNotReadyAddresses: true
+  clusterIP: None
   selector: {app.kubernetes.io/name: stayline-lighthouse}
   ports:
-    - {name: grpc, port: 29510, targetPort: grpc, appProtocol: grpc}
     - {name: http, port: 29511, targetPort: http}
+---
+# A Service for each, as its address outlasts the pod: a pod's own name would stay stale in DNS.
+apiVersion: v1
+kind: Service
+metadata:
+  name: lighthouse-0
+spec:
+  # Running replicas must find a new lighthouse in its first heartbeat timeout, before any probe.
+  publishNotReadyAddresses: true
+  selector: {statefulset.kubernetes.io/pod-name: lighthouse-0}
+  ports:
+    - {name: grpc, port: 29510, targetPort: grpc, appProtocol: tcp}  # A mesh must pass its TLS through.
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: lighthouse-1
+spec:
+  publishNotReadyAddresses: true
+  selector: {statefulset.kubernetes.io/pod-name: lighthouse-1}
+  ports:
+    - {name: grpc, port: 29510, targetPort: grpc, appProtocol: tcp}  # A mesh must pass its TLS through.

@@ -33,7 +33,7 @@ spec:
             - run
             - --replicas=1
             - --shards=1
-            - --name=replica-$(INDEX)
+            - --name=replica-$(REPLICA_GROUP_ID)
             - --min_replicas=2
             - --checkpoint_dir=/checkpoints
             - --drain_on_sigterm
@@ -41,7 +41,7 @@ spec:
             - python
             - /examples/hsdp.py
           env:
-            - {name: STAYLINE_LIGHTHOUSE, value: "lighthouse:29510"}
+            - {name: STAYLINE_LIGHTHOUSE, value: "lighthouse-0:29510,lighthouse-1:29510"}
             - name: STAYLINE_TOKEN
               valueFrom:
                 secretKeyRef: {name: stayline, key: token}
@@ -52,10 +52,12 @@ spec:
             - name: STAYLINE_RUN_ID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
-            - name: INDEX
+            - name: REPLICA_GROUP_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            # The same as `completions`. A trainer with no global_batch computes that from it.
+            - {name: NUM_REPLICA_GROUPS, value: "4"}
           resources:
             requests: {cpu: "2", memory: 4Gi}
             # For GPUs, with as many --shards:

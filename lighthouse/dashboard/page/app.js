@@ -5,11 +5,12 @@ const ROWS_AT_FIRST = 25;
 const GONE = ["failed", "left"];
 // The order of the rows: what may need a look comes first.
 const URGENCY = ["duplicate", "failed", "late", "idle", "straggler", "healing", "starting", "waiting", "standby", "training", "left"];
+const READ_ONLY_PREFIX = "stayline-read-";
 const ALWAYS_IN_LEGEND = ["failed", "healing", "waiting", "standby", "training"];
 
 const $ = (id) => document.getElementById(id);
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
-const view = { jobs: [], job: null, timeline: null, allRows: false, refreshes: 0 };
+const view = { jobs: [], job: null, timeline: null, allRows: false, refreshes: 0, loginProblem: null };
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -178,7 +179,8 @@ function showProblem(error) {
   const locked = error?.status === 401;
   $("login").hidden = !locked;
   if (locked || !error) document.querySelector("main").hidden = locked;
-  if (locked) setText($("problem"), sessionStorage.getItem("token") ? "That is not its token." : "");
+  if (locked) setText($("problem"), view.loginProblem ?? (sessionStorage.getItem("token") ? "That is not its token or key." : ""));
+  else if (error?.status === 403) setText($("problem"), error.message);
   else setText($("problem"), error ? `Out of date: the lighthouse does not answer (${error.message})` : "");
 }
 
@@ -231,10 +233,15 @@ $("more").onclick = () => {
 };
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", $("token").value.trim());
+  const secret = $("token").value.trim();
+  // A context is secure over HTTPS and on loopback. Elsewhere the token must not leave the browser.
+  const safe = window.isSecureContext || secret.startsWith(READ_ONLY_PREFIX);
+  view.loginProblem = safe ? null : "Not sent, as this connection is not encrypted. Give the key that `stayline key` prints.";
+  if (safe) sessionStorage.setItem("token", secret);
   $("token").value = "";
   refresh();
 };
+if (!window.isSecureContext) setText($("wanted"), "This lighthouse needs the key that `stayline key` prints");
 $("cancel").onclick = () => $("confirm").close();
 $("filter").oninput = show;
 $("span").onchange = window.onhashchange = refresh;

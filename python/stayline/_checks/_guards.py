@@ -17,15 +17,19 @@ from stayline._gradients._gradients import Gradients
 from stayline._state._inventory import Inventory, nested_schedulers
 from stayline._state._registry import OWN, SYNCS, Piece, Registry
 from stayline._state._rollback import Memento
+from stayline._state._tentative import TentativeUpdate
 from stayline._step._loop import Loop, Participant
 from stayline._tensors import _cuda
 from stayline._tensors._dtensors import local_of
-from stayline._tensors._optimizers import parameters_of
+from stayline._tensors._optimizers import needs_closure, parameters_of
 from stayline._tensors._tree import Flat
 from stayline.errors import BadArgumentError
 
 _CHECKED_STEPS = 3
-_REGISTER = "give it to Manager.register, or put it in the Manager's state_dict"
+_REGISTER = (
+    "it is not registered, so a restart would lose it; give it to Manager.register, or put it in "
+    "the Manager's state_dict"
+)
 
 
 _open_guards: set["Guards"] = set()
@@ -36,13 +40,21 @@ def _tell_guards(optimizer: Optimizer, *_: Any) -> None:
         guards._before_optimizer_step(optimizer)
 
 
+def _is_container(optimizer: Optimizer) -> bool:
+    """Such a one may vote before it steps those inside, as torchtitan's does."""
+    lists = (value for value in vars(optimizer).values() if isinstance(value, list))
+    return any(isinstance(inner, Optimizer) for some in lists for inner in some)
+
+
 # Once and for good, since PyTorch's list of hooks must not change while another thread steps.
 register_optimizer_step_pre_hook(_tell_guards)
 
 
 class Guards(Participant):
-    def __init__(self, loop: Loop, registry: Registry, gradients: Gradients) -> None:
-        self._loop = loop
+    def __init__(
+        self, loop: Loop, registry: Registry, gradients: Gradients, update: TentativeUpdate
+    ) -> None:
+        self._loop, self._update = loop, update
         self._registry = registry
         self._gradients = gradients
         # Those that the program has named, which are the same on all replicas.
@@ -166,7 +178,10 @@ class Guards(Participant):
             _cuda.refuse_capture("an optimizer's step", "which would bypass the vote and healing")
         # PyTorch's distributed state_dict takes an empty step, and the audit calls it at the vote.
         loop = self._loop
-        if loop.is_open and self._seen[optimizer] and not (loop.local or loop.healing):
+        early = loop.is_open and self._seen[optimizer] and not (loop.local or loop.healing)
+        if early and not (
+            self._update.is_running or needs_closure(optimizer) or _is_container(optimizer)
+        ):
             raise BadArgumentError(
                 "the optimizer took a step that has not committed; call it after `with step:`, "
                 "`if step.committed:`, or wrap it in a stayline.Optimizer"

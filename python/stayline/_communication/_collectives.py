@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
 from stayline._core import Kind, Operation
-from stayline._tensors._operands import Operands, reducing
-from stayline.errors import BadArgumentError, UnsupportedError
+from stayline._tensors._operands import Operands, buffer_of, reducing
+from stayline.errors import BadArgumentError
 from stayline.work import Work
 
 Tensors = Sequence[Tensor]
@@ -45,7 +45,8 @@ def _counts(tensor: Tensor, rows: Sequence[int]) -> list[int]:
 
 
 class Collectives:
-    """`opts` is PyTorch's options object, or just the operator or the root, or None."""
+    """`opts` is PyTorch's options object, or just the operator or the root, or None. The arguments
+    have the names that torchft gives them."""
 
     def _run(self, operation: Operation, operands: Operands, opts: Any) -> Work:
         raise NotImplementedError
@@ -71,16 +72,18 @@ class Collectives:
         operation = Operation(Kind.reduce, buffer, buffer, root=_root(opts))
         return self._run(reducing(operation, getattr(opts, "reduceOp", operator_in(op))), use, opts)
 
-    def broadcast(self, tensors: Tensor | Tensors, opts: Any = None, *, root: int = 0) -> Work:
+    def broadcast(self, tensor_list: Tensor | Tensors, opts: Any = None, *, root: int = 0) -> Work:
         use = Operands()
-        buffer = use.write(_only(tensors))
+        buffer = use.write(_only(tensor_list))
         operation = Operation(Kind.broadcast, buffer, buffer, root=_root(opts) or root)
         return self._run(operation, use, opts)
 
-    def allgather(self, outputs: Sequence[Any], inputs: Tensor | Tensors, opts: Any = None) -> Work:
+    def allgather(
+        self, output_tensors: Sequence[Any], input_tensor: Tensor | Tensors, opts: Any = None
+    ) -> Work:
         use = Operands()
-        parts = use.write_all(_per_rank(outputs))
-        operation = Operation(Kind.all_gather, use.read(_only(inputs)), outputs=parts)
+        parts = use.write_all(_per_rank(output_tensors))
+        operation = Operation(Kind.all_gather, use.read(_only(input_tensor)), outputs=parts)
         return self._run(operation, use, opts)
 
     def allgather_coalesced(
@@ -97,12 +100,12 @@ class Collectives:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None
     ) -> Work:
         use = Operands()
         operations = [
             Operation(Kind.all_gather, use.read(input), outputs=[use.write(output)])
-            for output, input in zip(outputs, inputs, strict=True)
+            for output, input in zip(output_tensors, input_tensors, strict=True)
         ]
         return self._run_all(operations, use, opts)
 
@@ -122,10 +125,10 @@ class Collectives:
         return self._run(operation, use, opts)
 
     def reduce_scatter(
-        self, outputs: Tensor | Tensors, inputs: Sequence[Any], opts: Any = None
+        self, output_tensors: Tensor | Tensors, input_tensors: Sequence[Any], opts: Any = None
     ) -> Work:
         use = Operands()
-        parts, output = use.read_all(_per_rank(inputs)), use.write(_only(outputs))
+        parts, output = use.read_all(_per_rank(input_tensors)), use.write(_only(output_tensors))
         operation = Operation(Kind.reduce_scatter, inputs=parts, output=output)
         return self._run(reducing(operation, operator_in(opts)), use, opts)
 
@@ -133,12 +136,12 @@ class Collectives:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None
     ) -> Work:
         use, op = Operands(), operator_in(opts)
         operations = [
             reducing(Operation(Kind.reduce_scatter, inputs=[use.read(i)], output=use.write(o)), op)
-            for o, i in zip(outputs, inputs, strict=True)
+            for o, i in zip(output_tensors, input_tensors, strict=True)
         ]
         return self._run_all(operations, use, opts)
 
@@ -151,8 +154,8 @@ class Collectives:
 
     def all_to_all_single(
         self,
-        output: Tensor,
-        input: Tensor,
+        output_buffer: Tensor,
+        input_buffer: Tensor,
         output_split_sizes: Sequence[int],
         input_split_sizes: Sequence[int],
         opts: Any = None,
@@ -160,21 +163,15 @@ class Collectives:
         use = Operands()
         operation = Operation(
             Kind.all_to_all,
-            inputs=[use.read(input)],
-            outputs=[use.write(output)],
-            input_counts=_counts(input, input_split_sizes),
-            output_counts=_counts(output, output_split_sizes),
+            inputs=[use.read(input_buffer)],
+            outputs=[use.write(output_buffer)],
+            input_counts=_counts(input_buffer, input_split_sizes),
+            output_counts=_counts(output_buffer, output_split_sizes),
         )
         return self._run(operation, use, opts)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._run(Operation(Kind.barrier), Operands(), opts)
-
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
-        """Every operation that times out names the ranks that it was waiting for."""
-        operation = Operation(Kind.barrier)
-        operation.set_timeout(timeout.total_seconds())
-        self._run(operation, Operands(), None).wait()
 
     def send(self, tensors: Tensor | Tensors, dst_rank: int, tag: int = 0) -> Work:
         use = Operands()
@@ -184,10 +181,16 @@ class Collectives:
     def recv(self, tensors: Tensor | Tensors, src_rank: int, tag: int = 0) -> Work:
         use = Operands()
         operation = Operation(Kind.recv, output=use.write(_only(tensors)), root=src_rank, tag=tag)
-        return self._run(operation, use, None)
+        work = self._run(operation, use, None)
+        work.sender = src_rank
+        return work
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        raise UnsupportedError("as with NCCL, a receive has to name the rank that sends")
+    def recv_anysource(self, tensors: Tensor | Tensors, tag: int = 0) -> Work:
+        use, sender = Operands(), torch.full((), -1, dtype=torch.int32, device="cpu")
+        operation = Operation.recv_from_any(use.write(_only(tensors)), buffer_of(sender), tag)
+        work = self._run(operation, use, None)
+        work.sender = sender
+        return work
 
     # The names up to PyTorch 2.12.
     _allgather_base = all_gather_single

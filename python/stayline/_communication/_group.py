@@ -1,7 +1,7 @@
 """What PyTorch needs of a group that is written in Python, apart from the collectives."""
 
 import itertools
-from types import SimpleNamespace
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,17 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stayline import _core
+from stayline._communication import _monitored_barrier
 from stayline._communication._collectives import Collectives
 from stayline._tensors._operands import Operands
-from stayline.errors import StaylineError
+from stayline.errors import DeadlineError, StaylineError, UnsupportedError
 from stayline.work import Work
 
 DEVICES = ["cpu", "cuda"]
 
-# PyTorch asks a group for its backend only to learn what that can do.
-_ABILITIES = SimpleNamespace(
-    supports_coalescing=False, supports_splitting=False, supports_tensor_alloc=lambda _: False
-)
 _registrations = itertools.count()
 
 
@@ -27,6 +24,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     """The base of Stayline's groups. Any function of torch.distributed takes one as `group`."""
 
     _IN_STEP = False
+    _timeout: float = _core.DEFAULT_TIMEOUT
+    supports_coalescing = supports_shrinking = supports_splitting = False
 
     def __init__(self) -> None:
         dist.ProcessGroup.__init__(self, 0, 1)
@@ -34,6 +33,12 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
         self._description = ""
         self._operation_timeout: float | None = None
         self._coalesced: list[Work] | None = None
+
+    def configure(
+        self, store_addr: str, replica_id: str, rank: int, world_size: int, *_: Any, **__: Any
+    ) -> None:
+        """Meets the other ranks in the TCPStore at "host:port/prefix"."""
+        raise UnsupportedError(f"a {type(self).__name__} does not choose its own members")
 
     def errored(self) -> StaylineError | None:
         """The first error since the group was configured, or the step began."""
@@ -57,6 +62,17 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def broadcast_one(self, tensor: Tensor, root: int) -> Work:
         return self.broadcast(tensor, root)
 
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        if self.rank() > 0:
+            return _monitored_barrier.follow(
+                self, self.rank(), timeout + timedelta(seconds=min(self._timeout, 2**31))
+            )
+        try:
+            _monitored_barrier.lead(self, self.size(), timeout, name_all=wait_all_ranks)
+        except DeadlineError:
+            self.abort()
+            raise
+
     def _submit(self, operation: _core.Operation) -> _core.Work:
         raise NotImplementedError
 
@@ -73,10 +89,20 @@ class ProcessGroup(Collectives, dist.ProcessGroup):  # type: ignore[misc]
             self._coalesced.append(work)
         return work
 
-    def _get_backend(self, device: torch.device) -> Any:
-        return _ABILITIES
+    # A group is its own backend, for every device.
+    def get_backend(self, device: torch.device) -> Any:
+        return self
 
-    get_backend = _get_backend
+    _get_backend = get_backend
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
+    def get_error(self) -> Any:
+        kinds, error = torch._C._distributed_c10d.ErrorType, self.errored()
+        if error is None:
+            return kinds.SUCCESS
+        return kinds.TIMEOUT if isinstance(error, DeadlineError) else kinds.COMM_ERROR
 
     @property
     def _device_types(self) -> list[torch.device]:

@@ -1,5 +1,13 @@
-"""Passing handles around through one of PyTorch's stores."""
+"""Passing handles around through one of PyTorch's stores.
 
+The store may have outlived an earlier group of the same name, as when torchrun restarts its
+workers. So beside its handle each rank publishes a digest of all the entries that it has read, and
+goes on once all have the same. An entry from before cannot have covered this rank's fresh nonce.
+"""
+
+import hashlib
+import json
+import secrets
 import time
 
 import torch.distributed as dist
@@ -14,23 +22,21 @@ def connect(
     group: _core.Group, store: dist.Store, name: str, rank: int, size: int, timeout: float
 ) -> None:
     keys = [f"stayline/{peer}" for peer in range(size)]
-    store.set(keys[rank], group.handle())
-    try:
-        _await_keys(store, keys, name, timeout)
-        group.configure(name, [handle.decode() for handle in store.multi_get(keys)], timeout)
-    finally:
-        # The store may outlive the group, and serve another of the same name.
-        store.delete_key(keys[rank])
-    if error := group.submit(_core.Operation(_core.Kind.barrier)).wait():
-        raise error
-
-
-def _await_keys(store: dist.Store, keys: list[str], name: str, timeout: float) -> None:
-    """The store's own wait would ignore Ctrl-C, and not say who is missing."""
-    begun = time.monotonic()
-    while not store.check(keys):
-        waited = time.monotonic() - begun
-        if waited > timeout:
-            missing = [rank for rank, key in enumerate(keys) if not store.check([key])]
+    own, published = [group.handle(), secrets.token_hex(8)], ""
+    store.set(keys[rank], json.dumps([*own, published]))
+    begun, agreeing = time.monotonic(), set[int]()
+    # The store's own wait would ignore Ctrl-C, and not say who is missing.
+    while True:
+        if store.check(keys):
+            entries = [json.loads(entry) for entry in store.multi_get(keys)]
+            digest = hashlib.sha256(json.dumps([e[:2] for e in entries]).encode()).hexdigest()
+            if digest != published:
+                store.set(keys[rank], json.dumps([*own, published := digest]))
+            agreeing = {rank} | {peer for peer, entry in enumerate(entries) if entry[2] == digest}
+            if len(agreeing) == size:
+                return group.configure(name, [entry[0] for entry in entries], timeout)
+        if (waited := time.monotonic() - begun) > timeout:
+            present = agreeing or {peer for peer, key in enumerate(keys) if store.check([key])}
+            missing = sorted(set(range(size)) - present)
             raise DeadlineError(f"ranks {missing} did not join {name} within {timeout:g} s")
         time.sleep(min(waited / 4, _LONGEST_PAUSE))

@@ -36,6 +36,12 @@ def _lengths(batch: Any, place: _Place = ()) -> Iterator[tuple[_Place, int]]:
             yield from _lengths(value, (*place, i))
 
 
+def rows_of(batch: Any) -> int:
+    """A guess at the samples of a batch that the data set has made itself."""
+    arrays = (length for place, length in _lengths(batch) if place[-2:] != ("items", 0))
+    return next(arrays, 1)
+
+
 class Collator:
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
         self._collate = collate_fn

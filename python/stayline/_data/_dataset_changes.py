@@ -62,6 +62,14 @@ class DatasetChanges(Participant):
     def end_read_only(self) -> None:
         self.watch()
 
+    def follow(self, dataset: object) -> None:
+        """The program has made another in the place of the first."""
+        if dataset is not self._dataset:
+            self._dataset, self._seen, self._holders = dataset, [], {}
+            if not self._healed:
+                self._assigned = {}
+            self._changed = True
+
     def load(self, assignments: Assignments) -> None:
         """It takes effect when the next training step begins."""
         self._assigned, self.for_training = dict(assignments), dict(assignments)

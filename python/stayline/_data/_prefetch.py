@@ -14,13 +14,14 @@ from stayline._data._requests import Request, RequestLoader
 
 
 class Prefetcher:
-    """`forecast` gives the batches of the step with that number, which is after the open one."""
+    """`forecast` gives the batches of the step with that number, which is after the open one, or
+    None if those cannot be known yet."""
 
     def __init__(
         self,
         dataset: data.Dataset[Any],
         options: dict[str, Any],
-        forecast: Callable[[int], list[Request]],
+        forecast: Callable[[int], list[Request] | None],
     ) -> None:
         self._loader = RequestLoader(dataset, self._orders, options)
         self._forecast = forecast
@@ -32,6 +33,8 @@ class Prefetcher:
         self._stale = 0
         self._unplanned_step = 0
         self._ahead = True
+        # PyTorch has been told that no batch follows.
+        self._ran_out = False
         self._failed_step = -1
 
     @property
@@ -46,6 +49,8 @@ class Prefetcher:
         self._ahead = ahead
         coming = list(itertools.islice(itertools.chain(self._ordered, self._planned), len(batches)))
         if coming != batches or self._unplanned_step <= number:
+            if self._ran_out:
+                self.close()
             self._stale += len(self._ordered)
             self._ordered.clear()
             self._planned = deque(batches)
@@ -74,7 +79,7 @@ class Prefetcher:
 
     def close(self) -> None:
         """Ends the workers, and drops what they have loaded. The next `load` starts others."""
-        self._results = None
+        self._results, self._ran_out = None, False
         self._planned.clear()
         self._ordered.clear()
         self._stale = self._unplanned_step = 0
@@ -82,9 +87,10 @@ class Prefetcher:
     def _orders(self) -> Iterator[Request]:
         while True:
             while not self._planned:
-                if not self._ahead:
+                if not self._ahead or (later := self._forecast(self._unplanned_step)) is None:
+                    self._ran_out = True
                     return
-                self._planned.extend(self._forecast(self._unplanned_step))
+                self._planned.extend(later)
                 self._unplanned_step += 1
             self._ordered.append(self._planned.popleft())
             yield self._ordered[-1]

@@ -26,10 +26,12 @@ _PLAIN = (data.TensorDataset, Tensor, np.ndarray, list, tuple, range)
 class Request(NamedTuple):
     """A batch to load."""
 
-    indices: Sequence[int]
-    # The stream of the sample with index 0. The others follow.
+    indices: Sequence[Any]
+    # The stream of the sample at place 0. The others follow.
     sample_streams: int
     collate_stream: int
+    # By default a sample's place is its index.
+    places: Sequence[int] | None = None
 
 
 class SeededDataset(data.Dataset[Any]):
@@ -62,12 +64,12 @@ class SeededDataset(data.Dataset[Any]):
             self._init_worker(worker)
 
     def _samples(self, request: Request, seed: Seed | None) -> Any:
-        dataset, (indices, first, _) = self._dataset, request
+        dataset, (indices, first, _, places) = self._dataset, request
         if seed is None:
             return dataset.__getitems__(indices) if self._batched else [dataset[i] for i in indices]
-        samples = []
-        for index in indices if self._separable else ():
-            seed(first + index)
+        samples, places = [], indices if places is None else places
+        for index, place in zip(indices, places, strict=True) if self._separable else ():
+            seed(first + place)
             one = dataset.__getitems__([index]) if self._batched else [dataset[index]]
             if not isinstance(one, list | tuple) or len(one) != 1:
                 self._separable = False
@@ -75,7 +77,7 @@ class SeededDataset(data.Dataset[Any]):
             samples.append(one[0])
         if self._separable:
             return samples
-        seed(first + indices[0])
+        seed(first + places[0])
         return dataset.__getitems__(indices)
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stayline._gradients._buckets import gradient_dtype
+from stayline._gradients._comm_hook import CommHook, Hook
 from stayline._gradients._gathered import GatheredParameters
 from stayline._gradients._hooks import AutogradHooks
 from stayline._gradients._reducer import Reducer
@@ -23,7 +24,7 @@ from stayline._gradients._shards import Shards
 from stayline._gradients._sums import Sums
 from stayline._gradients._weights import SampleWeights
 from stayline._step._loop import Loop, Participant
-from stayline._tensors import _cuda, _heap
+from stayline._tensors import _cuda, _heap, _malloc
 from stayline.errors import BadArgumentError, UnsupportedError
 
 
@@ -53,6 +54,8 @@ class Gradients(Participant):
         self._may_be_graphed = False
         # Each model's parameters by position.
         self._positions: dict[nn.Module, frozenset[int]] = {}
+        # What each of a loader's batches has counted for. None until its loop has begun.
+        self.batch_weights: list[int] | None = None
         self._reset(committed=False)
 
     def add(self, module: nn.Module, cap_bytes: int, shards: Shards | None = None) -> None:
@@ -103,6 +106,18 @@ class Gradients(Participant):
         communicators must be launched in one order on all of them. `stream` is an idle one."""
         self._reducer.launch_stream = stream
 
+    @property
+    def has_comm_hook(self) -> bool:
+        return self._reducer.comm_hook is not None
+
+    def set_comm_hook(self, state: object, hook: Hook) -> None:
+        if self.has_comm_hook:
+            raise BadArgumentError(
+                "a Manager's models share one communication hook, and have it; register it once"
+            )
+        self._reducer.comm_hook = CommHook(self._loop, state, hook)
+        self._loop.participants.append(self._reducer.comm_hook)
+
     def on_send(self, inspect: Callable[[Tensor], None] | None) -> None:
         """`inspect` is given this replica's part of each bucket, before that is averaged."""
         self._reducer.inspect = inspect
@@ -131,12 +146,15 @@ class Gradients(Participant):
         """The program is at work on a loader's batch of `count` samples, `own` on this shard."""
         self._enter_loader()
         weights = self._weights
+        before = self.weight
         batch = weights.begin_batch(count, own, last)
         try:
             yield
             if weights.batch is batch:
                 self._hooks.veto_if_interrupted()
                 weights.end_batch(batch, self._loop.activity.vetoed)
+                self.batch_weights = self.batch_weights or []
+                self.batch_weights.append(self.weight - before)
         finally:
             # A loader that was left by `break` may be closed in a later step.
             if weights.batch is batch:
@@ -146,6 +164,7 @@ class Gradients(Participant):
         """Ends a loader's loop with the average in `.grad`, also on a replica that had no batch.
         Returns false if a lost share has to be made up first: then `resume`, and go on."""
         self._enter_loader()
+        self.batch_weights = self.batch_weights or []
         if not self._reducer.incomplete:
             self._end_phase(needs_round=True)
         if self._reducer.incomplete:
@@ -157,10 +176,17 @@ class Gradients(Participant):
         """That many buckets need none of the gradients that are going to be made up."""
         self._rounds.resume(finished)
 
+    def restart(self) -> None:
+        """Forgets the open step's gradients, for a program that computes them again."""
+        self._reset(committed=False)
+        self._clear()
+
     def begin(self) -> None:
         layout = [(p.requires_grad, gradient_dtype(p), p.device) for p in self.parameters]
         if not self._layout:
             self._may_be_graphed = _may_have_been_captured(self.parameters)
+            if self.parameters and all(parameter.is_cpu for parameter in self.parameters):
+                _malloc.keep_freed_memory()
         if layout != self._layout:
             self._layout = layout
             self._reducer.plan(self._cap_bytes)
@@ -193,6 +219,7 @@ class Gradients(Participant):
         self._hooks.remove()
 
     def _reset(self, committed: bool) -> None:
+        self.batch_weights = None
         self._sums.reset()
         self._rounds.reset(committed)
         self._weights.reset()

@@ -2,6 +2,7 @@
 end a backward pass with a round unless that is held."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,20 @@ def _uncompiled(hook: Callable[..., None], *args: object) -> None:
     hook(*args)
 
 
+def _is_in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return getattr(module, "in_compiled_autograd_region", False)
+
+
+def _will_get_gradient(parameter: Tensor) -> bool:
+    try:
+        return parameter.requires_grad and torch._C._will_engine_execute_node(
+            torch.autograd.graph.get_gradient_edge(parameter).node
+        )
+    except RuntimeError:  # The pass is one of torch.autograd.grad.
+        return False
+
+
 @dataclass(slots=True)
 class _Pass:
     """One call of `backward`, or of torch.autograd.grad."""
@@ -47,6 +62,11 @@ class _Pass:
     through_batch: bool = False
     # Under FSDP, the parameters to which it has brought the step's first gradient.
     new: set[int] = field(default_factory=set)
+    # Under compiled autograd, the parameters that it will reach, and how many it has yet to. They
+    # arrive together after the last, so that its graph is not broken at each. That also ends the
+    # pass, as it runs no callback.
+    deferred: list[int] | None = None
+    missing: int = 0
 
 
 class AutogradHooks:
@@ -131,8 +151,20 @@ class AutogradHooks:
     def _begin_pass(self) -> _Pass:
         if self._pass is None:
             self._pass = _Pass(self._sums.hide() if self._sums.shown else None)
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
+            if _is_in_compiled_autograd():
+                reached = map(_will_get_gradient, self._parameters)
+                self._pass.deferred = [index for index, will in enumerate(reached) if will]
+                self._pass.missing = len(self._pass.deferred)
+            else:
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
         return self._pass
+
+    def _end_if_all_have_arrived(self, running: _Pass) -> None:
+        if (deferred := running.deferred) is not None and not running.missing:
+            running.deferred = None
+            for index in deferred:
+                self._arrive(index, self._parameters[index])
+            self._end_pass()
 
     def _pass_output(self, of_batch: bool, gradient: Tensor) -> None:
         if is_dynamo_compiling():
@@ -141,6 +173,7 @@ class AutogradHooks:
             running = self._begin_pass()
         running.through_outputs = True
         running.through_batch |= of_batch
+        self._end_if_all_have_arrived(running)
 
     def _approach(self, _: Tensor) -> None:
         if self._pass is None and self._sums.shown:
@@ -148,7 +181,8 @@ class AutogradHooks:
 
     def _begin_early(self) -> None:
         with self._lock:
-            self._begin_pass()
+            running = self._begin_pass()
+        self._end_if_all_have_arrived(running)
 
     def reach_whole(self) -> None:
         with self._lock:
@@ -176,6 +210,11 @@ class AutogradHooks:
         running.overlaps = not (self._holds or running.batch_is_held or self._rounds.averaged)
 
     def _arrive(self, index: int, parameter: Tensor) -> None:
+        if (running := self._pass) is not None and running.deferred is not None:
+            running.missing -= 1
+            if not running.missing:
+                _uncompiled(self._end_if_all_have_arrived, running)
+            return None
         if is_dynamo_compiling():
             return _uncompiled(self._arrive, index, parameter)
         loop = self._loop
@@ -213,6 +252,10 @@ class AutogradHooks:
                 self._reducer.send_ready(slot, self._sums.weight)
             elif not (running.ends_round or running.batch_is_held):
                 running.ends_round = not any(index in positions for positions in self._holds)
+        if running.deferred is not None:
+            running.deferred.remove(index)
+            running.missing -= 1
+            self._end_if_all_have_arrived(running)
 
     @torch._disable_dynamo
     def _end_pass(self) -> None:

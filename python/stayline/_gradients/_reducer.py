@@ -19,6 +19,7 @@ from torch import Tensor
 from stayline import _core
 from stayline._gradients import _buckets
 from stayline._gradients._buckets import DENSE, Bucket, Slot, Spare, State
+from stayline._gradients._comm_hook import CommHook
 from stayline._gradients._flags import Flags, room_for
 from stayline._step._loop import Loop
 from stayline._tensors._cuda import Writers
@@ -64,6 +65,7 @@ class Reducer:
         self.incomplete = False
         """The round has lost a member, and goes on after `resume`."""
         self.inspect: Callable[[Tensor], None] | None = None
+        self.comm_hook: CommHook | None = None
         self.launch_stream: torch.cuda.Stream | None = None
         """An idle one. If set, each bucket is launched before the backward pass goes on."""
         self.writers = Writers()
@@ -208,6 +210,11 @@ class Reducer:
             if weight and self.inspect is not None:
                 self.inspect(bucket.flat)
         flat, mean = operands or (bucket.flat, bucket.mean)
+        if self.comm_hook is not None and bucket.slots and bucket in self._buckets:
+            self.comm_hook.average(self._buckets, bucket, weight)
+            if operands is None:
+                return
+            flat, mean = flat[len(bucket.flat) :], mean[len(bucket.flat) :]
         operation = all_reduce_of(flat, _core.ReduceOp.AVG, mean)
         operation.weight = weight
         operation.blocking = blocking and flat.is_cpu

@@ -218,7 +218,10 @@ class Syncs(SelfRegistering):
         if not are_finite(fragment.flats):
             # The others lose only this replica's work, as if it had died.
             self._loop.abandon("its weights are not finite")
-            raise NonFiniteError("this replica's weights have a NaN or an infinity")
+            raise NonFiniteError(
+                "this replica's weights have a NaN or an infinity; lower the learning rate, clip "
+                "the gradients, or look at its samples"
+            )
         for flat in fragment.flats:
             operation = all_reduce_of(flat, _core.ReduceOp.AVG)
             operation.quantized = self._quantized

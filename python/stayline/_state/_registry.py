@@ -114,7 +114,7 @@ class Registry(Participant):
     ) -> Piece:
         self.check_open(f"state {name!r}")
         if name in self._pieces and not replace:
-            raise BadArgumentError(f"state {name!r} is already registered")
+            raise BadArgumentError(f"state {name!r} is already registered; use another name")
         self._pieces[name] = Piece(name, state_dict, load_state_dict, signature, self)
         return self._pieces[name]
 
@@ -123,7 +123,9 @@ class Registry(Participant):
 
     def check_open(self, what: str) -> None:
         if self._handed_over:
-            raise BadArgumentError(f"{what} must be registered before the first step")
+            raise BadArgumentError(
+                f"{what} must be registered before the first step; move that above the loop"
+            )
 
     def forget_arrival(self, name: str) -> None:
         self._arrived.pop(name, None)

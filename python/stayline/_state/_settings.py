@@ -23,6 +23,10 @@ _LENGTH = re.compile(
     r"T_max|total|milestone|epoch|steps|iters|warmup|duration|length|max_(step|iter)"
 )
 _NO_SETTING = frozenset({"self", "optimizer", "verbose", "inplace"})
+# A layer's arguments that the shape of its weight already gives, under the name of the tensor.
+_SIZE = re.compile(
+    r"(in|out|num)_(features|channels|embeddings)|kernel_size|embedding_dim|normalized_shape"
+)
 
 _Lines = Iterator[tuple[str, str]]
 
@@ -31,11 +35,12 @@ def settings_of(
     modules: Mapping[str, nn.Module],
     optimizers: Mapping[str, Optimizer],
     schedulers: Mapping[str, object],
+    tensors: Mapping[str, Tensor],
     moved_on: bool,
 ) -> dict[str, str]:
     """With `moved_on` the program has loaded a checkpoint of its own, and the values that a
     schedule may change are left out."""
-    lines: list[tuple[str, str]] = []
+    lines = [(f"the tensor {name}", _shape(tensor)) for name, tensor in tensors.items()]
     for name, module in modules.items():
         lines += _of_module(name, module, moved_on)
     for name, optimizer in optimizers.items():
@@ -67,7 +72,9 @@ def _of_module(name: str, root: nn.Module, moved_on: bool) -> _Lines:
         for key in getattr(type(module), "__constants__", ()):
             value = getattr(module, key, None)
             may_move = moved_on and isinstance(value, float)
-            if key not in _NO_SETTING and not may_move and (text := _text(value)) is not None:
+            is_size = module._parameters.get("weight") is not None and _SIZE.fullmatch(key)
+            wanted = key not in _NO_SETTING and not (may_move or is_size)
+            if wanted and (text := _text(value)) is not None:
                 yield f"{name} {kind}.{key}", f"{prefix}{key}: {text}"
 
 

@@ -33,7 +33,9 @@ _MOST_ITEMS = 50_000
 _OF_THE_DEVICE = frozenset({"foreach", "fused", "capturable", "differentiable"})
 
 
-class _Attributes:
+class Attributes:
+    """What has changed in some scopes since this was made, less what is `listed` elsewhere."""
+
     def __init__(self, scopes: list[Scope], listed: Callable[[Scope, str], bool]) -> None:
         self._listed = listed
         self.first = Snapshot(scopes, _MOST_ITEMS)
@@ -86,8 +88,8 @@ class Unlisted(Participant):
             for key, tensor in scope.read().items()
             if tensor is not None and (at := storage_of(tensor)) and at not in inventory.storages
         }
-        self._modules = _Attributes(modules.found, self._is_listed)
-        self._updaters = _Attributes(updaters.found, self._is_listed)
+        self._modules = Attributes(modules.found, self._is_listed)
+        self._updaters = Attributes(updaters.found, self._is_listed)
         self._models = {
             name: [module for _, module in submodules(root)]
             for name, root in inventory.modules.items()
@@ -145,7 +147,7 @@ class Unlisted(Participant):
         for name, groups in state.get("groups", {}).items():
             if name in self._optimizers:
                 for own, theirs in zip(self._optimizers[name].param_groups, groups, strict=False):
-                    _set_hyperparameters(own, theirs)
+                    set_hyperparameters(own, theirs)
         present = self._present_modes()
         for name, digits in state.get("modes", {}).items():
             if len(digits) == len(self._models.get(name, ())):
@@ -195,7 +197,7 @@ def hyperparameters_of(group: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _set_hyperparameters(group: dict[str, Any], values: dict[str, Any]) -> None:
+def set_hyperparameters(group: dict[str, Any], values: dict[str, Any]) -> None:
     """A tensor is written in place, where a captured graph looks for it."""
     for key, value in values.items():
         if not (isinstance(group.get(key), Tensor) and _copies.write(group[key], value)):

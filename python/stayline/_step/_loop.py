@@ -1,6 +1,7 @@
 """The life of a step, which both styles of training loop and all that takes part in one share."""
 
 import contextlib
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -189,7 +190,10 @@ class Loop:
     def start(self, read_only_label: str | None = None) -> _core.StepInfo:
         """Gets a quorum, and heals. Without `begin`, the step is dropped by the next call."""
         if self.finished:
-            raise BadArgumentError("there are no more steps: the Manager has finished or shut down")
+            raise BadArgumentError(
+                "there are no more steps: the Manager has finished or shut down; call finish after "
+                "the last loop, or make a new Manager"
+            )
         if read_only_label is None:
             self.info = self._between_steps(Phase.STARTING_TRAINING, self.core.start_step)
         else:
@@ -320,7 +324,13 @@ class Loop:
         if self._commit():
             self._disagreements = 0
             return True
-        self._disagreements += isinstance(self.reason, RanksDisagreeError)
+        disagree = isinstance(self.reason, RanksDisagreeError)
+        if disagree and self.info.read_only and not self._disagreements:
+            logging.getLogger("stayline").warning(
+                "this replica's peers are not in the same step. Call evaluate, once and "
+                "read_only_step on all replicas, and not under `if step.is_leader:`"
+            )
+        self._disagreements += disagree
         if self._disagreements >= _MOST_DISAGREEMENTS:
             raise RanksDisagreeError(
                 f"step {self.number} keeps failing: {self.reason}. All replicas must issue the "
@@ -329,7 +339,7 @@ class Loop:
         if self._max_retries is not None and self._failures_in_a_row > self._max_retries:
             raise AbortedError(
                 f"{self._failures_in_a_row} steps in a row failed, and max_retries is "
-                f"{self._max_retries}"
+                f"{self._max_retries}; the last failed for this: {self.reason}"
             ) from self.reason
         return False
 
@@ -359,10 +369,17 @@ class Loop:
             finally:
                 self._enter(Phase.BETWEEN_STEPS)
 
-    def stop_job(self, error: Exception) -> None:
-        """The next training step, or the finish, saves the state and raises `error`."""
-        self.failure.keep(error)
-        self.core.stop_job(f"the job stops at step {self.number}: {summary_of(error)}")
+    def run_on_leader(self, action: Callable[[], object]) -> None:
+        """In a read-only step. If the leader has no peer to hold the state, an exception waits for
+        the next training step or the finish, which saves that and then raises it."""
+        try:
+            if self.info.is_leader:
+                action()
+        except Exception as error:
+            if len(self.info.members) > 1:
+                raise
+            self.failure.keep(error)
+            self.core.stop_job(f"the job stops at step {self.number}: {summary_of(error)}")
 
     def finish(self, audit: bool) -> None:
         self._between_steps(Phase.STARTING_OTHER, lambda: self.core.finish(audit))

@@ -17,24 +17,32 @@ from torch import Tensor, nn
 _MOST_REACHED = 5000
 
 
+class _Sentinel:
+    """While it is young, so is all that was made after it. The collector's statistics cannot tell
+    that: they count a collection only after its finalizers, during which other threads run."""
+
+
 class Heap:
     def __init__(self) -> None:
         self._found: list[weakref.ref[Any]] = []
-        self._promotions: list[int] | None = None
+        self._sentinel: _Sentinel | None = None
 
     def search_ahead(self) -> None:
         # Later collectors move survivors straight to the oldest generation.
-        if self._promotions is None and sys.version_info < (3, 14):
+        if self._sentinel is None and sys.version_info < (3, 14):
             gc.collect(1)
-            self._promotions = _promotions()
+            self._sentinel = _Sentinel()
             self._found = references_to(_search([None]))
 
     def objects(self) -> list[Any]:
         """Modules, and all that has a `step`, since a scheduler may have any base."""
-        young = _search([0, 1]) if self._promotions == _promotions() else []
-        if self._promotions != _promotions():
+        young = _search([0, 1]) if self._new_objects_are_young() else []
+        if not self._new_objects_are_young():
             return _search([None])
         return list({id(thing): thing for thing in [*alive(self._found), *young]}.values())
+
+    def _new_objects_are_young(self) -> bool:
+        return self._sentinel in _instances({_Sentinel}, [0, 1])
 
 
 def has_instance(kind: type) -> bool:
@@ -60,11 +68,6 @@ def within_reach(roots: list[object]) -> set[int]:
             ids.update(map(id, new))
             found += filter(gc.is_tracked, new)
     return ids
-
-
-def _promotions() -> list[int]:
-    """Counts the collections that have moved objects to the oldest generation."""
-    return [generation["collections"] for generation in gc.get_stats()[1:]]
 
 
 def _subclasses(roots: list[type]) -> set[type]:

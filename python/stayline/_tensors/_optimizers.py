@@ -1,5 +1,6 @@
 """What the package needs of any optimizer."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,12 @@ from torch.optim import Optimizer
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """It computes the loss again and again within one update, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def keep_dtypes(optimizer: Optimizer, when: Callable[[], bool]) -> None:

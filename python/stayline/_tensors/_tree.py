@@ -1,7 +1,7 @@
 """A nested state_dict as JSON and a list of tensors, and back. Nothing is pickled.
 
 None, bools, numbers, strings and lists stand as they are. Any other value is an object with one
-member, whose name gives its type. Checkpoints hold this format; docs/checkpoints.md describes it.
+member, whose name gives its type. Checkpoints hold this: docs/reference/checkpoint-format.md.
 """
 
 import base64
@@ -131,7 +131,7 @@ class Flat:
             return {"numpy": [data, value.dtype.str, shape]}
         raise TypeError(
             f"{path} is a {kind.__qualname__}, and state may hold only tensors, arrays, plain "
-            "values and the built-in containers"
+            "values and the built-in containers; convert it in state_dict, or leave it out"
         )
 
     def _pairs(self, mapping: dict[object, object], path: str) -> list[object]:

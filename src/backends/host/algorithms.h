@@ -1,37 +1,55 @@
-// The collectives, written against a Mesh on which Begin has been called. Each returns when this
-// rank's buffers are no longer needed.
+// The collectives, written against a Context on which Begin has been called. Each returns when this
+// rank's buffers are no longer needed. algorithms.cc says which is used when.
 
 #ifndef STAYLINE_BACKENDS_HOST_ALGORITHMS_H_
 #define STAYLINE_BACKENDS_HOST_ALGORITHMS_H_
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
-#include "backends/host/mesh.h"
+#include "backends/host/context.h"
+#include "device/reduce.h"
 #include "group/shape.h"
 
 namespace stayline::host {
 
-// Calls the one for `operation`.
-absl::Status RunAlgorithm(Mesh& mesh, const Operation& operation, const Operands& operands);
+// Calls the one for `operation`. For an exchange, `total_bytes` is the result of CheckCounts.
+absl::Status RunAlgorithm(Context& context, const Operation& operation, const Operands& operands,
+                          uint64_t total_bytes = 0);
 
-// In reductions.cc.
-absl::Status AllReduce(Mesh& mesh, const Operands& operands);
-absl::Status QuantizedAllReduce(Mesh& mesh, const Operands& operands);
-absl::Status Reduce(Mesh& mesh, const Operands& operands, Rank root);
-absl::Status ReduceScatter(Mesh& mesh, const Operands& operands);
+// Between all pairs of ranks: in reductions.cc, copies.cc and exchanges.cc.
+absl::Status AllReduce(Context& context, const Operands& operands);
+absl::Status QuantizedAllReduce(Context& context, const Operands& operands);
+absl::Status Reduce(Context& context, const Operands& operands, Rank root);
+absl::Status ReduceScatter(Context& context, const Operands& operands);
+absl::Status Broadcast(Context& context, const Operands& operands, Rank root);
+absl::Status AllGather(Context& context, const Operands& operands);
+absl::Status Exchange(Context& context, const Operation& exchange, const Operands& operands);
+// Comes before an exchange of any kind. Returns how many bytes all ranks send.
+absl::StatusOr<uint64_t> CheckCounts(Context& context, const Operation& exchange,
+                                     const Operands& operands);
 
-// In copies.cc.
-absl::Status Broadcast(Mesh& mesh, const Operands& operands, Rank root);
-absl::Status AllGather(Mesh& mesh, const Operands& operands);
+// In through_root.cc, for any collective but a barrier or a quantised one.
+absl::Status RunThroughRoot(Context& context, const Operation& operation, const Operands& operands);
+// In butterfly.cc, for those that are no exchange either.
+absl::Status RunButterfly(Context& context, const Operation& operation, const Operands& operands);
 
-// In exchanges.cc. ShareNumber returns every rank's; Exchange needs CheckCounts to have passed.
-absl::StatusOr<absl::InlinedVector<uint64_t, 8>> ShareNumber(Mesh& mesh, uint64_t own);
-absl::Status CheckCounts(Mesh& mesh, const Operation& exchange, const Operands& operands);
-absl::Status Exchange(Mesh& mesh, const Operation& exchange, const Operands& operands);
+// A rank's part in a reduction, which is at `data`.
+inline Addend AddendOf(const Descriptor& descriptor, const std::byte* data) {
+  return {data, descriptor.weight, std::bit_cast<double>(descriptor.scale_bits)};
+}
+
+inline size_t TotalBytes(std::span<const Buffer> buffers) {
+  size_t total = 0;
+  for (const Buffer& buffer : buffers) total += buffer.bytes();
+  return total;
+}
 
 // Cuts a buffer into rounds, and each round into a chunk for each of some owners.
 class Rounds {

@@ -1,4 +1,4 @@
-// Collectives that give every rank the same b bytes.
+// Collectives that give every rank the same b bytes, between all pairs.
 //
 // In an all-gather each rank sends its part to all: one message delay, and no byte more than
 // needed. A small broadcast goes straight from the root too. A large one would load the root's link
@@ -11,18 +11,22 @@
 namespace stayline::host {
 namespace {
 
-absl::Status BroadcastDirectly(Mesh& mesh, const Buffer& buffer, Rank root) {
-  if (mesh.roster().rank() == root) {
+absl::Status BroadcastDirectly(Context& context, const Buffer& buffer, Rank root) {
+  Mesh& mesh = context.mesh();
+  const bool at_root = mesh.roster().rank() == root;
+  if (at_root) {
     for (const Rank peer : mesh.roster().peers()) mesh.Send(peer, MemoryOf(buffer));
-  } else {
-    mesh.Receive(root, MemoryOf(buffer));
   }
+  RETURN_IF_ERROR(context.Agree());
+  if (!at_root) mesh.Receive(root, MemoryOf(buffer));
   return mesh.Flush();
 }
 
-absl::Status BroadcastByRelay(Mesh& mesh, const Buffer& buffer, Rank root) {
+absl::Status BroadcastByRelay(Context& context, const Buffer& buffer, Rank root) {
+  RETURN_IF_ERROR(context.Agree());
+  Mesh& mesh = context.mesh();
   const Roster& roster = mesh.roster();
-  const Rounds rounds(buffer, mesh.chunk_bytes(), roster.size() - 1);
+  const Rounds rounds(buffer, kChunkBytes, roster.size() - 1);
   for (size_t round = 0; round < rounds.size(); ++round) {
     const auto chunk_of = [&](Rank relay) {
       return MemoryOf(rounds.Chunk(buffer, round, relay < root ? relay.value() : relay - 1));
@@ -45,19 +49,21 @@ absl::Status BroadcastByRelay(Mesh& mesh, const Buffer& buffer, Rank root) {
 
 }  // namespace
 
-absl::Status Broadcast(Mesh& mesh, const Operands& operands, Rank root) {
+absl::Status Broadcast(Context& context, const Operands& operands, Rank root) {
   const Buffer& output = operands.outputs[0];
-  if (mesh.roster().rank() == root) Copy(operands.inputs[0], output);
-  const bool direct = output.bytes() <= mesh.chunk_bytes() || mesh.roster().size() == 2;
-  return direct ? BroadcastDirectly(mesh, output, root) : BroadcastByRelay(mesh, output, root);
+  if (context.roster().rank() == root) Copy(operands.inputs[0], output);
+  const bool direct = output.bytes() <= kChunkBytes || context.roster().size() == 2;
+  return direct ? BroadcastDirectly(context, output, root)
+                : BroadcastByRelay(context, output, root);
 }
 
-absl::Status AllGather(Mesh& mesh, const Operands& operands) {
+absl::Status AllGather(Context& context, const Operands& operands) {
+  Mesh& mesh = context.mesh();
   const Buffer& input = operands.inputs[0];
-  for (const Rank peer : mesh.roster().peers()) {
-    mesh.Send(peer, MemoryOf(input));
+  for (const Rank peer : mesh.roster().peers()) mesh.Send(peer, MemoryOf(input));
+  RETURN_IF_ERROR(context.Agree());
+  for (const Rank peer : mesh.roster().peers())
     mesh.Receive(peer, MemoryOf(operands.outputs[peer]));
-  }
   RETURN_IF_ERROR(mesh.Flush());
   Copy(input, operands.outputs[mesh.roster().rank()]);
   return absl::OkStatus();

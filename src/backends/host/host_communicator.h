@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <stop_token>
@@ -15,7 +16,7 @@
 #include "absl/status/statusor.h"
 
 #include "backends/host/connector.h"
-#include "backends/host/mesh.h"
+#include "backends/host/context.h"
 #include "backends/host/p2p_engine.h"
 #include "backends/host/pinned_stagers.h"
 #include "base/mutex.h"
@@ -43,45 +44,58 @@ class GpuDelegate {
 // going to wait anyway and nothing is ahead of it. Sends and receives go to a P2pEngine.
 class HostCommunicator final : public Communicator {
  public:
-  // Uses the first two lanes. Without the second, sends and receives are kUnsupported. Without
-  // `gpu_delegate`, which outlives it, GPU buffers pass through pinned memory.
-  static absl::StatusOr<std::unique_ptr<Communicator>> Open(Connections connections,
-                                                            GpuDelegate* gpu_delegate = nullptr);
+  // Returns when all ranks have joined. Uses the first two lanes; without the second, sends and
+  // receives are kUnsupported. Without `gpu_delegate`, which outlives it, GPU buffers pass through
+  // pinned memory.
+  static absl::StatusOr<std::unique_ptr<HostCommunicator>> Open(
+      Connections connections, GpuDelegate* gpu_delegate = nullptr);
 
-  HostCommunicator(std::shared_ptr<CommunicatorState> comm_state, Channels collectives,
-                   std::unique_ptr<P2pEngine> p2p, GpuDelegate* gpu_delegate);
+  HostCommunicator(Connections& connections, GpuDelegate* gpu_delegate);
   ~HostCommunicator() override;
+
+  // The connections that every collective uses, by peer.
+  using Sockets = std::map<Rank, std::shared_ptr<const net::Socket>>;
+  const Sockets& neighbors() const { return neighbors_; }
 
   Work Start(Task&& task) override;
 
  private:
   bool ForNccl(const Task& task) const { return task.gpu != nullptr && gpu_delegate_ != nullptr; }
 
+  absl::Status AwaitAllRanks(const Configuration& configuration);
   Work StartTransfer(Task&& task);
 
   void RunQueue();
-  // Waits for the next collective and takes the mesh for it. Null when it is time to stop.
-  std::shared_ptr<AsyncTask> TakeNext();
+  // Waits, and takes the mesh: for the `next` collective, or with none to listen. Returns false
+  // when it is time to stop.
+  bool TakeMesh(std::shared_ptr<AsyncTask>& next);
   // For the thread that has taken the mesh.
   void RunAndYield(const std::shared_ptr<AsyncTask>& pending);
+  void ListenAndYield();
   absl::Status Run(const Task& task, CommunicatorState::Entry& entry);
   void Yield();
 
+  void OnFailure();
+
   GpuDelegate* const gpu_delegate_;
   PinnedStagers stagers_;
+  Sockets neighbors_;
 
-  // These two belong to the thread that set `busy_`.
-  Mesh mesh_;
+  // These two belong to the thread that set `busy_`, which at first is the one in Open.
+  Context context_;
   int64_t sequence_ = 0;
-  const std::stop_callback<std::function<void()>> on_failure_;
 
   Mutex mutex_;
   CondVar wake_;
   std::deque<std::shared_ptr<AsyncTask>> queue_ ABSL_GUARDED_BY(mutex_);
-  bool busy_ ABSL_GUARDED_BY(mutex_) = false;
+  bool busy_ ABSL_GUARDED_BY(mutex_) = true;
+  bool listening_ ABSL_GUARDED_BY(mutex_) = false;
+  int64_t yields_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;  // The mesh, as soon as nobody has it.
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
   const std::unique_ptr<P2pEngine> p2p_;
+  const std::stop_callback<std::function<void()>> on_failure_;
   std::thread thread_;
 };
 

@@ -13,6 +13,7 @@
 #include <atomic>
 #include <bit>
 #include <cstring>
+#include <deque>
 #include <utility>
 #include <vector>
 
@@ -24,6 +25,9 @@ namespace stayline::host {
 namespace {
 
 constexpr uint32_t kBlocks = 8;
+// In place of a block: the data is in the ring, or a Marker is.
+constexpr uint32_t kInRing = kBlocks;
+constexpr uint32_t kIsMarker = kBlocks + 1;
 // A side that has this many, in hand or on their way to the peer, gives back any more that it
 // reads. So the other always has two, and traffic in one direction keeps flowing.
 constexpr uint64_t kMostBlocksHeld = 6;
@@ -37,44 +41,45 @@ struct Signals {
 
 struct Record {
   uint32_t size = 0;
-  uint32_t block = 0;  // kBlocks if the data is in the ring.
+  uint32_t block = 0;
+
+  bool in_ring() const { return block >= kBlocks; }
 };
 
 // The signals, the two rings, and the blocks.
 struct Layout {
   static constexpr size_t kSignalBytes = 4096;
+  static constexpr size_t kRingBytes = 64 << 10;
+  static constexpr size_t kMostInRing = kRingBytes / 4;
 
-  explicit Layout(size_t chunk_bytes)
-      : block_bytes(chunk_bytes),
-        ring_bytes(std::clamp<size_t>(chunk_bytes / 2, 16 << 10, 64 << 10)) {}
-
-  size_t Ring(int side, uint64_t position) const {
-    return kSignalBytes + (ring_bytes * side) + (position & (ring_bytes - 1));
+  static size_t Ring(int side, uint64_t position) {
+    return kSignalBytes + (kRingBytes * side) + (position % kRingBytes);
   }
-  size_t Block(uint32_t index) const {
-    return kSignalBytes + (2 * ring_bytes) + (block_bytes * index);
+  static size_t Block(uint32_t index) {
+    return kSignalBytes + (2 * kRingBytes) + (kChunkBytes * index);
   }
-  size_t most_in_ring() const { return ring_bytes / 4; }
 
   // Where the data of the record at `position` begins, which is at the start of the ring if it
   // would wrap otherwise; and where the next record does.
-  std::pair<uint64_t, uint64_t> Place(const Record& record, uint64_t position) const {
+  static std::pair<uint64_t, uint64_t> Place(const Record& record, uint64_t position) {
     uint64_t begin = position + sizeof(Record);
-    const uint64_t size = record.block == kBlocks ? (record.size + 7) & ~7U : 0;
-    if ((begin & (ring_bytes - 1)) + size > ring_bytes) begin = (begin | (ring_bytes - 1)) + 1;
+    const uint64_t size = record.in_ring() ? (record.size + 7) & ~7U : 0;
+    if ((begin % kRingBytes) + size > kRingBytes) begin = (begin | (kRingBytes - 1)) + 1;
     return {begin, begin + size};
   }
-
-  size_t block_bytes;
-  size_t ring_bytes;
 };
+
+bool IsSound(const Record& record) {
+  if (record.block == kIsMarker) return record.size == sizeof(Marker);
+  return record.size > 0 && record.block <= kInRing &&
+         record.size <= (record.in_ring() ? Layout::kMostInRing : kChunkBytes);
+}
 
 class MemoryChannel final : public Channel {
  public:
-  MemoryChannel(net::Socket socket, SharedMemory memory, size_t chunk_bytes, int side)
-      : socket_(std::move(socket)),
+  MemoryChannel(net::Socket socket, SharedMemory memory, int side)
+      : Channel(std::move(socket)),
         memory_(std::move(memory)),
-        layout_(chunk_bytes),
         side_(side),
         mine_(reinterpret_cast<Signals*>(At(0))[side]),
         theirs_(reinterpret_cast<Signals*>(At(0))[1 - side]) {
@@ -84,7 +89,7 @@ class MemoryChannel final : public Channel {
   size_t Write(std::span<const Bytes> pieces) override {
     size_t total = 0;
     for (Bytes rest : pieces) {
-      for (size_t size = 0; !rest.empty() && (size = WriteRecord(rest)) > 0; total += size) {
+      for (size_t size = 0; !rest.empty() && (size = WriteData(rest)) > 0; total += size) {
         rest = rest.subspan(size);
       }
       if (!rest.empty()) break;
@@ -94,15 +99,18 @@ class MemoryChannel final : public Channel {
   }
 
   size_t Read(MutableBytes bytes) override {
-    if (!OpenRecord()) return 0;
+    if (!OpenRecord() || at_marker()) return 0;
     const size_t size = std::min(bytes.size(), unread_.size());
     CopyAcrossCores(bytes.data(), unread_.data(), size);
     Consume(size);
     return size;
   }
 
+  // A record is written whole or not at all.
+  void Abandon(std::span<const Bytes> /*unsent*/) override {}
+
   const std::byte* Peek(size_t size) override {
-    if (!OpenRecord()) return nullptr;
+    if (!OpenRecord() || at_marker()) return nullptr;
     if (unread_.size() >= size) return unread_.data();
     error_ = Error(kCorrupt, "it sent less than was due");
     return nullptr;
@@ -111,8 +119,29 @@ class MemoryChannel final : public Channel {
   void Consume(size_t size) override {
     unread_ = unread_.subspan(size);
     if (!unread_.empty()) return;
-    if (open_block_ != kBlocks) KeepOrGiveBack(open_block_);
+    if (open_block_ < kBlocks) KeepOrGiveBack(open_block_);
     if (mine_.ring.PublishRead(read_, theirs_.ring)) WakePeer();
+  }
+
+  void PostMarker(const Marker& marker) override { markers_.push_back(marker); }
+
+  bool FlushMarkers() override {
+    for (; !markers_.empty(); markers_.pop_front()) {
+      if (!WriteRecord({sizeof(Marker), kIsMarker}, BytesOf(markers_.front()).data())) return false;
+      PublishWritten();
+    }
+    return true;
+  }
+
+  bool at_marker() const override { return !unread_.empty() && open_block_ == kIsMarker; }
+
+  std::optional<Marker> TakeMarker() override {
+    std::optional<Marker> marker;
+    while (!marker.has_value() && OpenRecord()) {
+      if (at_marker()) std::ranges::copy(unread_, MutableBytesOf(marker.emplace()).begin());
+      Consume(unread_.size());
+    }
+    return marker;
   }
 
   const absl::Status& read_error() const override { return error_; }
@@ -120,47 +149,49 @@ class MemoryChannel final : public Channel {
 
   pollfd BeginSleep(bool /*to_read*/, bool /*to_write*/) override {
     mine_.ring.BeginSleep();
-    return {.fd = socket_.fd(), .events = POLLIN};
+    return {.fd = socket()->fd(), .events = POLLIN};
   }
 
   void EndSleep(short events) override {
     mine_.ring.EndSleep();
     if (events == 0) return;
     std::array<std::byte, 64> bells;
-    error_.Update(socket_.TryReceive(bells).status());
+    error_.Update(socket()->TryReceive(bells).status());
   }
-
-  void Shutdown() override { socket_.Shutdown(); }
-  void ShutdownWrites() override { socket_.Shutdown(); }
 
  private:
   std::byte* At(size_t offset) const { return &memory_.bytes()[offset]; }
 
   // Writes up to a block of `bytes`, and returns how many that was: 0 if there is no room.
-  size_t WriteRecord(Bytes bytes) {
-    Record record = {static_cast<uint32_t>(std::min(bytes.size(), layout_.block_bytes)), kBlocks};
-    const bool in_ring = record.size <= layout_.most_in_ring();
-    if (!in_ring) {
+  size_t WriteData(Bytes bytes) {
+    Record record = {static_cast<uint32_t>(std::min(bytes.size(), kChunkBytes)), kInRing};
+    if (record.size > Layout::kMostInRing) {
       if (free_blocks_.empty()) TakeGivenBack();
       if (free_blocks_.empty()) return 0;
       record.block = free_blocks_.back();
     }
-    const auto [begin, end] = layout_.Place(record, written_);
-    // The peer's counter lies in its cache, so it is looked at only when the last look does not
-    // suffice.
-    if (end > peer_read_ + layout_.ring_bytes) peer_read_ = theirs_.ring.read();
-    if (end > peer_read_ + layout_.ring_bytes) return 0;
-
-    std::memcpy(At(layout_.Ring(side_, written_)), &record, sizeof(record));
-    CopyAcrossCores(At(in_ring ? layout_.Ring(side_, begin) : layout_.Block(record.block)),
-                    bytes.data(), record.size);
-    written_ = end;
-    if (!in_ring) {
+    if (!WriteRecord(record, bytes.data())) return 0;
+    if (!record.in_ring()) {
       free_blocks_.pop_back();
       ++blocks_written_;
       PublishWritten();  // The peer can start on it while the next is written.
     }
     return record.size;
+  }
+
+  // Returns whether the ring had room.
+  bool WriteRecord(const Record& record, const std::byte* data) {
+    const auto [begin, end] = Layout::Place(record, written_);
+    // The peer's counter lies in its cache, so it is looked at only when the last look does not
+    // suffice.
+    if (end > peer_read_ + Layout::kRingBytes) peer_read_ = theirs_.ring.read();
+    if (end > peer_read_ + Layout::kRingBytes) return false;
+
+    std::memcpy(At(Layout::Ring(side_, written_)), &record, sizeof(record));
+    CopyAcrossCores(At(record.in_ring() ? Layout::Ring(side_, begin) : Layout::Block(record.block)),
+                    data, record.size);
+    written_ = end;
+    return true;
   }
 
   // Returns whether there are unread bytes.
@@ -169,15 +200,13 @@ class MemoryChannel final : public Channel {
     if (read_ == peer_written_) peer_written_ = theirs_.ring.written();
     if (read_ == peer_written_) return false;
     Record record;
-    std::memcpy(&record, At(layout_.Ring(1 - side_, read_)), sizeof(record));
-    const bool in_ring = record.block == kBlocks;
-    if (record.size == 0 || record.block > kBlocks ||
-        record.size > (in_ring ? layout_.most_in_ring() : layout_.block_bytes)) {
+    std::memcpy(&record, At(Layout::Ring(1 - side_, read_)), sizeof(record));
+    const auto [begin, end] = Layout::Place(record, read_);
+    if (!IsSound(record) || end > peer_written_ || peer_written_ - read_ > Layout::kRingBytes) {
       error_ = Error(kCorrupt, "the shared memory has been overwritten");
       return false;
     }
-    const auto [begin, end] = layout_.Place(record, read_);
-    unread_ = {At(in_ring ? layout_.Ring(1 - side_, begin) : layout_.Block(record.block)),
+    unread_ = {At(record.in_ring() ? Layout::Ring(1 - side_, begin) : Layout::Block(record.block)),
                record.size};
     open_block_ = record.block;
     read_ = end;
@@ -214,12 +243,10 @@ class MemoryChannel final : public Channel {
     // If the socket is full the peer has been woken, and if it is closed there is nobody to wake.
     const char bell = 0;
     const Bytes piece = BytesOf(bell);
-    socket_.TrySend({&piece, 1}).IgnoreError();
+    socket()->TrySend({&piece, 1}).IgnoreError();
   }
 
-  const net::Socket socket_;
   const SharedMemory memory_;
-  const Layout layout_;
   const int side_;
   Signals& mine_;
   Signals& theirs_;
@@ -230,21 +257,21 @@ class MemoryChannel final : public Channel {
   uint64_t peer_read_ = 0;
   uint64_t blocks_written_ = 0;
   std::vector<uint32_t> free_blocks_;  // The last is the warmest.
+  std::deque<Marker> markers_;
 
   // Reading.
   uint64_t read_ = 0;  // Up to the end of the open record.
   uint64_t peer_written_ = 0;
   Bytes unread_;  // Of the open record.
-  uint32_t open_block_ = kBlocks;
+  uint32_t open_block_ = kInRing;
 };
 
 }  // namespace
 
-size_t MemoryChannelBytes(size_t chunk_bytes) { return Layout(chunk_bytes).Block(kBlocks); }
+size_t MemoryChannelBytes() { return Layout::Block(kBlocks); }
 
-std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory,
-                                           size_t chunk_bytes, int side) {
-  return std::make_unique<MemoryChannel>(std::move(socket), std::move(memory), chunk_bytes, side);
+std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory, int side) {
+  return std::make_unique<MemoryChannel>(std::move(socket), std::move(memory), side);
 }
 
 }  // namespace stayline::host

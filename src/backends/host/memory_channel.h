@@ -12,14 +12,13 @@
 
 namespace stayline::host {
 
-// How much memory a channel with chunks of `chunk_bytes` needs.
-size_t MemoryChannelBytes(size_t chunk_bytes);
+// How much memory a channel maps. Only what its traffic touches takes up any.
+size_t MemoryChannelBytes();
 
 // A channel through shared memory, of which this rank is `side`, 0 or 1. Moving bytes takes no
 // system call, and Peek copies nothing. The socket carries no data: a byte on it wakes a sleeping
 // peer, and its end tells of the peer's death.
-std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory,
-                                           size_t chunk_bytes, int side);
+std::unique_ptr<Channel> MakeMemoryChannel(net::Socket socket, SharedMemory memory, int side);
 
 }  // namespace stayline::host
 

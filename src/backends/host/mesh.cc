@@ -1,7 +1,6 @@
 #include "backends/host/mesh.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "base/clock.h"
@@ -24,171 +23,251 @@ void DropFront(std::vector<Span>& queue, size_t size) {
 
 }  // namespace
 
-Mesh::Mesh(const Roster& roster, Channels channels, size_t chunk_bytes)
-    : roster_(roster),
-      chunk_bytes_(chunk_bytes),
-      descriptors_(roster.size()),
-      parts_(roster.size()) {
-  for (std::unique_ptr<Channel>& channel : channels) {
-    peers_.push_back({.channel = std::move(channel)});
-  }
+Mesh::Mesh(const Roster& roster, std::unique_ptr<Links> links)
+    : roster_(roster), links_(std::move(links)), inbox_(links_->inbox()), peers_(roster.size()) {}
+
+std::shared_ptr<const net::Socket> Mesh::socket(Rank peer) const {
+  return peers_[peer].channel != nullptr ? peers_[peer].channel->socket() : nullptr;
 }
 
-void Mesh::Begin(const Descriptor& descriptor, absl::Time now, absl::Duration timeout) {
-  const Descriptor& own = descriptors_[roster_.rank()] = descriptor;
-  agreed_ = false;
+void Mesh::Begin(absl::Time now, absl::Duration timeout, bool brief) {
+  brief_ = brief;
+  arrived_ = false;
   timeout_ = timeout;
   deadline_ = now + timeout;
-  for (const Rank peer : roster_.peers()) Send(peer, BytesOf(own));
 }
 
 void Mesh::Send(Rank to, Bytes bytes) {
-  if (!bytes.empty()) peers_[to].sends.push_back(bytes);
+  if (!bytes.empty()) Use(to).sends.push_back(bytes);
 }
 
 void Mesh::Receive(Rank from, MutableBytes bytes) {
-  if (!bytes.empty()) peers_[from].receives.push_back(bytes);
+  if (!bytes.empty()) Use(from).receives.push_back(bytes);
 }
 
-absl::Status Mesh::Collect(Bytes own) {
-  RETURN_IF_ERROR(Agree());
-  RETURN_IF_ERROR(AwaitParts(own.size()));
-  parts_[roster_.rank()] = own.data();
-  return absl::OkStatus();
+absl::Status Mesh::Collect(std::span<const Rank> from, size_t size) {
+  if (size == 0) return error_;
+  part_size_ = size;
+  for (const Rank rank : from) Use(rank).collecting = true;
+  return Await(Goal::kParts, deadline_);
 }
 
 void Mesh::Release() {
-  if (part_size_ == 0) return;
-  for (const Rank peer : roster_.peers()) peers_[peer].channel->Consume(part_size_);
-  part_size_ = 0;
+  for (const Rank rank : used_) {
+    Peer& peer = peers_[rank];
+    if (std::exchange(peer.collecting, false)) peer.channel->Consume(part_size_);
+    peer.part = nullptr;
+  }
 }
 
-absl::Status Mesh::Flush() {
-  RETURN_IF_ERROR(Agree());
-  return Await(Goal::kEmptyQueues);
+absl::Status Mesh::Flush() { return Await(Goal::kEmptyQueues, deadline_); }
+
+absl::Status Mesh::AwaitAnyReceive(absl::Time until) {
+  emptied_ = false;
+  return Await(Goal::kAnyReceive, until);
+}
+
+void Mesh::Wake() {
+  woken_ = true;
+  inbox_.Ring();
+}
+
+absl::Status Mesh::Fail(const absl::Status& error) {
+  for (const Rank rank : used_) {
+    Peer& peer = peers_[rank];
+    // After a disagreement this gets the descriptor out, so that all ranks find it.
+    if (error_.ok() && !shut_down_) AdvanceSends(peer);
+    if (peer.channel != nullptr) peer.channel->Abandon(peer.sends);
+    peer.sends.clear();
+    peer.receives.clear();
+  }
+  error_.Update(error);
+  return error_;
+}
+
+absl::Status Mesh::TimeOut(const std::vector<Rank>& late) {
+  const absl::Status error =
+      Error(kDeadline, "timed out after ", absl::FormatDuration(timeout_), ": ",
+            roster_.Describe(late), arrived_ ? " stopped midway" : " never arrived");
+  // One that stopped midway may itself be waiting for another.
+  if (arrived_) return Fail(error);
+  end_ = {.kind = Marker::kEndByTimeout, .rank = late[0], .witness = roster_.rank()};
+  return Fail(WithSuspects(error, Suspicion::kLate, late));
 }
 
 void Mesh::Shutdown() {
   shut_down_ = true;
-  for (const Rank peer : roster_.peers()) peers_[peer].channel->Shutdown();
+  inbox_.Ring();
 }
 
-absl::Status Mesh::Agree() {
-  if (agreed_) return absl::OkStatus();
-  RETURN_IF_ERROR(AwaitParts(sizeof(Descriptor)));
-  for (const Rank peer : roster_.peers()) {
-    std::memcpy(&descriptors_[peer], parts_[peer], sizeof(Descriptor));
-    const std::optional<Difference> difference =
-        Compare(descriptors_[roster_.rank()], descriptors_[peer]);
-    if (!difference.has_value()) continue;
-    // Every peer has emptied its channel by now, so our descriptor goes out and all get this error.
-    Advance();
-    return Error(kRanksDisagree, "ranks disagree on ", difference->subject, ": ",
-                 roster_.Describe(roster_.rank()), " has ", difference->ours, " and ",
-                 roster_.Describe(peer), " has ", difference->theirs);
+void Mesh::Close() {
+  Fail(Error(kAborted, "aborted")).IgnoreError();
+  std::vector<Arrival> channels;
+  for (const Rank rank : used_) {
+    if (peers_[rank].channel != nullptr)
+      channels.push_back({rank, std::move(peers_[rank].channel)});
   }
-  Release();
-  agreed_ = true;
-  return absl::OkStatus();
+  end_.joined = configured_ ? 1 : 0;
+  links_->Close(std::move(channels), end_);
 }
 
-absl::Status Mesh::AwaitParts(size_t size) {
-  part_size_ = size;
-  std::ranges::fill(parts_, nullptr);
-  return Await(Goal::kParts);
+Mesh::Peer& Mesh::Use(Rank rank) {
+  Peer& peer = peers_[rank];
+  if (!std::exchange(peer.asked_for, true)) {
+    used_.push_back(rank);
+    links_->Want(rank, configured_);
+  }
+  return peer;
 }
 
-absl::Status Mesh::Await(Goal goal) {
-  const auto holds_up = [&](Rank peer) { return HoldsUp(goal, peer); };
-  for (Spinner spinner;;) {
+absl::Status Mesh::TakeArrivals() {
+  absl::Status status;
+  for (auto& [rank, channel, end] : inbox_.Take()) {
+    if (rank == Arrival::kEverybody) {
+      status.Update(channel.status());
+    } else if (channel.ok()) {
+      const net::Socket& socket = *(*channel)->socket();
+      all_local_ &= socket.is_local();
+      round_trip_us_ = std::max(round_trip_us_, socket.RoundTripMicros());
+      Use(rank).channel = *std::move(channel);
+    } else {
+      peers_[rank].error = channel.status();
+      peers_[rank].end = end;
+    }
+  }
+  return status;
+}
+
+absl::Status Mesh::Await(Goal goal, absl::Time until) {
+  if (!error_.ok()) return Fail(error_);
+  for (Spinner spinner(all_local_);;) {
     const bool shut_down = shut_down_.load(std::memory_order_relaxed);
-    if (shut_down && descriptors_[roster_.rank()].shape().bytes() > chunk_bytes_) break;
-    const bool moved = shut_down ? AdvanceAllReceives() : Advance();
-    if (std::ranges::none_of(roster_.peers(), holds_up)) return absl::OkStatus();
+    if (shut_down && !brief_) break;
+    if (const absl::Status status = TakeArrivals(); !status.ok()) return Fail(status);
+    const bool moved = Advance();
+    if (Reached(goal)) return absl::OkStatus();
     if (shut_down && !moved) break;
-    if (!spinner.Spin(moved)) RETURN_IF_ERROR(Sleep(goal));
+    if (spinner.Spin(moved)) continue;
+    if (goal == Goal::kAnyReceive && SteadyNow() >= until) return CheckPeers(goal);
+    RETURN_IF_ERROR(Sleep(goal, until));
   }
-  return Error(kAborted, "aborted");
+  return Fail(Error(kAborted, "aborted"));
+}
+
+bool Mesh::Reached(Goal goal) {
+  if (goal == Goal::kAnyReceive) return emptied_ || (woken_ && woken_.exchange(false));
+  return std::ranges::none_of(used_, [&](Rank rank) { return HoldsUp(goal, peers_[rank]); });
 }
 
 bool Mesh::Advance() {
   bool moved = false;
-  for (const Rank peer : roster_.peers()) moved |= AdvanceSends(peers_[peer]);
-  return AdvanceAllReceives() || moved;
-}
-
-bool Mesh::AdvanceAllReceives() {
-  bool moved = false;
-  for (const Rank peer : roster_.peers()) moved |= AdvanceReceives(peer);
+  if (arrived_ || !shut_down_.load(std::memory_order_relaxed)) {
+    for (const Rank rank : used_) moved |= AdvanceSends(peers_[rank]);
+  }
+  for (const Rank rank : used_) moved |= AdvanceReceives(peers_[rank]);
   return moved;
 }
 
 bool Mesh::AdvanceSends(Peer& peer) {
-  if (peer.sends.empty()) return false;
+  if (peer.sends.empty() || peer.channel == nullptr) return false;
   const size_t sent = peer.channel->Write(peer.sends);
   DropFront(peer.sends, sent);
   return sent > 0;
 }
 
-bool Mesh::AdvanceReceives(Rank rank) {
-  Peer& peer = peers_[rank];
-  if (agreed_ && !peer.receives.empty()) {
-    const size_t received = peer.channel->Read(peer.receives.front());
-    DropFront(peer.receives, received);
-    return received > 0;
+bool Mesh::AdvanceReceives(Peer& peer) {
+  if (!WantsToRead(peer) || peer.channel == nullptr) return false;
+  if (peer.receives.empty()) {
+    peer.part = peer.channel->Peek(part_size_);
+    return peer.part != nullptr;
   }
-  if (part_size_ == 0 || parts_[rank] != nullptr) return false;
-  parts_[rank] = peer.channel->Peek(part_size_);
-  return parts_[rank] != nullptr;
+  const size_t received = peer.channel->Read(peer.receives.front());
+  DropFront(peer.receives, received);
+  emptied_ |= peer.receives.empty();
+  return received > 0;
 }
 
-absl::Status Mesh::Sleep(Goal goal) {
+absl::Status Mesh::Sleep(Goal goal, absl::Time until) {
   polled_.clear();
-  for (const Rank rank : roster_.peers()) {
+  for (const Rank rank : used_) {
     const Peer& peer = peers_[rank];
-    const bool to_write = !peer.sends.empty() && peer.channel->write_error().ok();
-    const bool to_read = WantsToRead(rank) && peer.channel->read_error().ok();
-    polled_.push_back(to_read || to_write ? peer.channel->BeginSleep(to_read, to_write)
+    Channel* const channel = peer.channel.get();
+    const bool to_write = channel != nullptr && !peer.sends.empty() && channel->write_error().ok();
+    const bool to_read = channel != nullptr && WantsToRead(peer) && channel->read_error().ok();
+    polled_.push_back(to_read || to_write ? channel->BeginSleep(to_read, to_write)
                                           : pollfd{.fd = -1});
   }
+  polled_.push_back(inbox_.BeginSleep());
   // A peer's last words must be read before its loss counts, hence the order of these three.
   absl::Status status;
   if (!Advance()) {
     status = CheckPeers(goal);
-    if (status.ok()) net::PollUntil(polled_, deadline_);
+    if (status.ok()) net::PollUntil(polled_, until);
   }
-  for (size_t i = 0; i < polled_.size(); ++i) {
-    if (polled_[i].fd >= 0) peers_[roster_.peers()[i]].channel->EndSleep(polled_[i].revents);
+  for (size_t i = 0; i < used_.size(); ++i) {
+    if (polled_[i].fd >= 0) peers_[used_[i]].channel->EndSleep(polled_[i].revents);
   }
+  inbox_.EndSleep(polled_.back().revents);
   return status;
 }
 
-bool Mesh::WantsToRead(Rank rank) const {
-  return (part_size_ > 0 && parts_[rank] == nullptr) || (agreed_ && !peers_[rank].receives.empty());
+bool Mesh::WantsToRead(const Peer& peer) {
+  return !peer.receives.empty() || (peer.collecting && peer.part == nullptr);
 }
 
-bool Mesh::HoldsUp(Goal goal, Rank rank) const {
-  return WantsToRead(rank) || (goal == Goal::kEmptyQueues && !peers_[rank].sends.empty());
+bool Mesh::HoldsUp(Goal goal, const Peer& peer) {
+  if (goal == Goal::kParts) return peer.collecting && peer.part == nullptr;
+  return !peer.receives.empty() || !peer.sends.empty();
 }
 
-absl::Status Mesh::CheckPeers(Goal goal) const {
+absl::Status Mesh::ErrorOf(Peer& peer) {
+  if (peer.channel == nullptr) return peer.error;
+  if (!WantsToRead(peer)) return peer.channel->write_error();
+  if (peer.channel->at_marker()) peer.end = peer.channel->TakeMarker();
+  return peer.channel->read_error();
+}
+
+absl::Status Mesh::CheckPeers(Goal goal) {
   std::vector<Rank> late;
   std::vector<Rank> lost;
+  std::optional<Rank> ended;
   absl::Status cause;
-  for (const Rank rank : roster_.peers()) {
-    if (!HoldsUp(goal, rank)) continue;
-    const Channel& channel = *peers_[rank].channel;
-    const absl::Status& error = WantsToRead(rank) ? channel.read_error() : channel.write_error();
-    (error.ok() ? late : lost).push_back(rank);
-    cause.Update(error);
+  for (const Rank rank : used_) {
+    Peer& peer = peers_[rank];
+    if (!HoldsUp(goal, peer) && !WantsToRead(peer)) continue;
+    const absl::Status error = ErrorOf(peer);
+    if (peer.end.has_value()) {
+      ended = ended.value_or(rank);
+    } else if (!error.ok()) {
+      lost.push_back(rank);
+      cause.Update(error);
+    } else if (HoldsUp(goal, peer)) {
+      late.push_back(rank);
+    }
   }
-  if (!lost.empty()) return Annotate(cause, "lost ", roster_.Describe(lost));
-  if (SteadyNow() < deadline_) return absl::OkStatus();
-  const absl::Status error =
-      Error(kDeadline, "timed out after ", absl::FormatDuration(timeout_), ": ",
-            roster_.Describe(late), agreed_ ? " stopped midway" : " never arrived");
-  // One that stopped midway may itself be waiting for another.
-  return agreed_ ? error : WithSuspects(error, Suspicion::kLate, late);
+  if (!lost.empty()) {
+    end_ = {.rank = lost[0], .witness = roster_.rank()};
+    return Fail(Annotate(cause, cause.code() == kExhausted ? "" : "lost ", roster_.Describe(lost)));
+  }
+  if (ended.has_value()) return OnEnded(*ended, peers_[*ended].end.value());
+  return goal == Goal::kAnyReceive || SteadyNow() < deadline_ ? absl::OkStatus() : TimeOut(late);
+}
+
+absl::Status Mesh::OnEnded(Rank rank, const Marker& end) {
+  const auto is_rank = [this](int one) { return one >= 0 && one < roster_.size(); };
+  const bool blames = is_rank(end.rank) && is_rank(end.witness);
+  end_ = blames ? end : Marker{.rank = rank, .witness = roster_.rank()};
+  if (!blames || end.rank == roster_.rank()) {
+    return Fail(Error(kPeerLost, "lost ", roster_.Describe(rank), ": connection closed"));
+  }
+  const std::string culprit = roster_.Describe(Rank(end.rank));
+  const std::string witness = roster_.Describe(Rank(end.witness));
+  if (end.kind != Marker::kEndByTimeout) {
+    return Fail(Error(kPeerLost, "lost ", culprit, ": its connection to ", witness, " has closed"));
+  }
+  return Fail(arrived_
+                  ? Error(kPeerLost, "lost ", witness, ": it timed out")
+                  : Error(kDeadline, "timed out on ", witness, ": ", culprit, " never arrived"));
 }
 
 }  // namespace stayline::host

@@ -5,15 +5,14 @@
 #define STAYLINE_BACKENDS_HOST_P2P_ENGINE_H_
 
 #include <functional>
+#include <map>
 #include <memory>
-#include <optional>
 #include <stop_token>
 #include <thread>
 #include <vector>
 
-#include "backends/host/lane.h"
+#include "backends/host/links.h"
 #include "backends/host/peer_messages.h"
-#include "base/fd.h"
 #include "base/mutex.h"
 #include "group/communicator_state.h"
 
@@ -24,11 +23,7 @@ class P2pEngine {
  public:
   // `comm_state` outlives the P2P engine. Once it fails the channels are closed, and all transfers
   // fail.
-  static absl::StatusOr<std::unique_ptr<P2pEngine>> Open(const CommunicatorState& comm_state,
-                                                         PeerSockets links);
-
-  // `doorbell` is an eventfd.
-  P2pEngine(const CommunicatorState& comm_state, Channels channels, Fd doorbell);
+  P2pEngine(const CommunicatorState& comm_state, std::unique_ptr<Links> links);
   // Returns when all transfers have ended. The communicator must have failed, unless there were
   // none.
   ~P2pEngine();
@@ -38,26 +33,33 @@ class P2pEngine {
  private:
   void Shutdown();
   void Serve();
-  // Takes what has been posted. Returns false if it is time to stop.
-  bool TakePosted();
+  // Takes what has been posted, and the channels that have arrived. Returns false if it is time to
+  // stop.
+  bool TakeNews();
+  // Asks for the channel to `rank`, the first time.
+  PeerMessages& Peer(Rank rank);
   bool Advance();
+  // Gives each receive from any peer to the first that has a message for it, if one does.
+  bool Assign();
   absl::Status Check(Rank peer, const Transfer& urgent) const;
+  absl::Status CheckUnassigned(const Transfer& receive) const;
   // Sleeps until something may move, or fails if some transfer never will.
   absl::Status Sleep();
   // Whether to take in messages that nobody has asked for, as the price of getting on.
-  bool NeedsRoom(Rank peer) const;
+  bool NeedsRoom(const PeerMessages& peer) const;
 
   const Roster& roster_;
-  const Channels channels_;
-  const Fd doorbell_;
+  const std::unique_ptr<Links> links_;
 
   // The serving thread's.
-  std::vector<std::optional<PeerMessages>> peers_;  // By rank.
+  std::map<Rank, PeerMessages> peers_;
+  Transfers unassigned_;  // Receives from any peer.
   Transfers done_;
   absl::Status error_;
   bool sending_ = false;
 
   Mutex mutex_;
+  std::vector<std::unique_ptr<Channel>> channels_ ABSL_GUARDED_BY(mutex_);
   Transfers posted_ ABSL_GUARDED_BY(mutex_);
   bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -18,15 +18,29 @@ std::pair<int64_t, uint64_t> AddressOf(const Descriptor& message) {
 
 }  // namespace
 
+void PeerMessages::Connect(const absl::StatusOr<Channel*>& channel) {
+  if (channel_ != nullptr) return;
+  channel_ = channel.value_or(nullptr);
+  link_error_ = channel.status();
+}
+
 void PeerMessages::Post(Transfers& from, Transfers::iterator transfer) {
   Transfers& queue = transfer->sends() ? sends_ : receives_;
   queue.splice(queue.end(), from, transfer);
 }
 
 bool PeerMessages::Advance(bool make_room, Transfers& done) {
+  if (channel_ == nullptr) return false;
   bool moved = AdvanceSends(done);
   moved |= Match(done);
   return ReadOn(make_room) || moved;
+}
+
+bool PeerMessages::HasMessageFor(const Transfer& receive) const {
+  const auto address = AddressOf(receive.descriptor);
+  const auto fits = [&address](const auto& one) { return AddressOf(one.descriptor) == address; };
+  const auto is_free = [&fits](const Message& one) { return one.receiver.empty() && fits(one); };
+  return std::ranges::count_if(messages_, is_free) > std::ranges::count_if(receives_, fits);
 }
 
 bool PeerMessages::AdvanceSends(Transfers& done) {
@@ -36,7 +50,7 @@ bool PeerMessages::AdvanceSends(Transfers& done) {
   const size_t of_header = std::min(sent_, header.size());
   const std::array<Bytes, 2> rest = {header.subspan(of_header), Unsent(send, sent_ - of_header)};
   if (!fault_.ok()) return true;
-  const size_t written = channel_.Write(
+  const size_t written = channel_->Write(
       std::span(rest.begin() + (rest[0].empty() ? 1 : 0), rest.end() - (rest[1].empty() ? 1 : 0)));
   sent_ += written;
   if (sent_ == header.size() + send.bytes.size()) {
@@ -91,10 +105,10 @@ bool PeerMessages::Match(Transfers& done) {
 bool PeerMessages::ReadOn(bool make_room) {
   if (!fault_.ok() || !(make_room || Receiving())) return false;
   if (messages_.empty() || messages_.back().missing() == 0) {
-    const std::byte* header = channel_.Peek(sizeof(Descriptor));
+    const std::byte* header = channel_->Peek(sizeof(Descriptor));
     if (header == nullptr) return false;
     std::memcpy(&messages_.emplace_back().descriptor, header, sizeof(Descriptor));
-    channel_.Consume(sizeof(Descriptor));
+    channel_->Consume(sizeof(Descriptor));
     return true;
   }
 
@@ -104,7 +118,7 @@ bool PeerMessages::ReadOn(bool make_room) {
     read = ReadInto(message.receiver.front(), message.arrived);
   } else if (make_room) {
     std::array<std::byte, kPieceBytes> piece;
-    read = channel_.Read(std::span(piece).first(std::min(piece.size(), message.missing())));
+    read = channel_->Read(std::span(piece).first(std::min(piece.size(), message.missing())));
     if (read > 0) message.set_aside.emplace_back(piece.begin(), piece.begin() + read);
   }
   message.arrived += read;
@@ -113,9 +127,9 @@ bool PeerMessages::ReadOn(bool make_room) {
 
 size_t PeerMessages::ReadInto(const Transfer& receive, size_t offset) {
   const MutableBytes rest = receive.bytes.subspan(offset);
-  if (receive.stager == nullptr) return channel_.Read(rest);
+  if (receive.stager == nullptr) return channel_->Read(rest);
   const MutableBytes window = receive.stager->window();
-  const size_t read = channel_.Read(window.first(std::min(window.size(), rest.size())));
+  const size_t read = channel_->Read(window.first(std::min(window.size(), rest.size())));
   if (read > 0) Copy(receive, CopyOp::Way::kDeliver, offset, read);
   return read;
 }
@@ -136,14 +150,17 @@ bool PeerMessages::Receiving() const {
 }
 
 pollfd PeerMessages::BeginSleep(bool make_room) {
-  const bool to_read = (make_room || Receiving()) && channel_.read_error().ok();
-  return to_read || has_sends() ? channel_.BeginSleep(to_read, has_sends()) : pollfd{.fd = -1};
+  if (channel_ == nullptr) return {.fd = -1};
+  const bool to_read = (make_room || Receiving()) && channel_->read_error().ok();
+  return to_read || has_sends() ? channel_->BeginSleep(to_read, has_sends()) : pollfd{.fd = -1};
 }
 
 absl::Status PeerMessages::error() const {
   RETURN_IF_ERROR(fault_);
-  if (has_sends()) RETURN_IF_ERROR(channel_.write_error());
-  return Receiving() ? channel_.read_error() : absl::OkStatus();
+  RETURN_IF_ERROR(link_error_);
+  if (channel_ == nullptr) return absl::OkStatus();
+  if (has_sends()) RETURN_IF_ERROR(channel_->write_error());
+  return Receiving() ? channel_->read_error() : absl::OkStatus();
 }
 
 const Transfer* PeerMessages::MostUrgent() const {

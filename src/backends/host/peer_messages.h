@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 
 #include "backends/host/channel.h"
@@ -25,6 +26,7 @@ struct Transfer {
   Descriptor descriptor;
   MutableBytes bytes;
   Stager* stager = nullptr;  // If set, the only way to `bytes`.
+  Rank* sender = nullptr;    // If set, this receives from any peer, and tells which.
   absl::Time deadline = absl::InfiniteFuture();
   absl::Duration timeout = absl::InfiniteDuration();
   // Called on the P2P engine's thread when the transfer has ended, well or badly.
@@ -38,7 +40,8 @@ using Transfers = std::list<Transfer>;
 // Never waits. For one thread.
 class PeerMessages {
  public:
-  explicit PeerMessages(Channel& channel) : channel_(channel) {}
+  // Transfers wait until it has a channel, which outlives it, or the reason why there will be none.
+  void Connect(const absl::StatusOr<Channel*>& channel);
 
   // Takes over `transfer`, which is in `from`.
   void Post(Transfers& from, Transfers::iterator transfer);
@@ -49,12 +52,17 @@ class PeerMessages {
   // the sender back. With `make_room` it is set aside instead, a piece at a time.
   bool Advance(bool make_room, Transfers& done);
 
+  // Whether a message has begun to arrive that `receive` would take, and none of those here will.
+  bool HasMessageFor(const Transfer& receive) const;
+
   // For sleeping, as in Channel; it is to be woken if Advance with `make_room` could move.
   pollfd BeginSleep(bool make_room);
-  void EndSleep(short events) { channel_.EndSleep(events); }
+  void EndSleep(short events) { channel_->EndSleep(events); }
 
   // Why a transfer here can never complete, if so.
   absl::Status error() const;
+  // Whether a message may yet come.
+  bool MaySend() const { return read_error().ok(); }
   // The transfer with the earliest deadline, or null.
   const Transfer* MostUrgent() const;
   bool Receiving() const;
@@ -75,6 +83,10 @@ class PeerMessages {
     }
   };
 
+  const absl::Status& read_error() const {
+    return channel_ != nullptr ? channel_->read_error() : link_error_;
+  }
+
   bool AdvanceSends(Transfers& done);
   // The bytes of `send` from `offset` on, or as many of them as its stager has brought.
   Bytes Unsent(const Transfer& send, size_t offset);
@@ -85,7 +97,8 @@ class PeerMessages {
   // Pairs receives with messages, and completes those whose message is whole.
   bool Match(Transfers& done);
 
-  Channel& channel_;
+  Channel* channel_ = nullptr;
+  absl::Status link_error_;
   Transfers sends_;
   size_t sent_ = 0;              // Of the first send, its descriptor included.
   size_t fetched_ = 0;           // Of its bytes, by its stager.

@@ -3,7 +3,6 @@
 #ifndef STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
 #define STAYLINE_BACKENDS_HOST_SOCKET_CHANNEL_H_
 
-#include <cstddef>
 #include <memory>
 
 #include "backends/host/channel.h"
@@ -13,10 +12,7 @@ namespace stayline::host {
 
 // A channel over a stream socket. Peek goes through a staging area of about a chunk; Read and
 // Write use the caller's memory directly.
-std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket, size_t chunk_bytes);
-
-// Channel::ShutdownWrites, for the socket under a channel of either kind.
-void ShutdownWrites(const net::Socket& socket);
+std::unique_ptr<Channel> MakeSocketChannel(net::Socket socket);
 
 }  // namespace stayline::host
 

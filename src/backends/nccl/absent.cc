@@ -6,7 +6,8 @@
 namespace stayline::nccl {
 
 absl::StatusOr<const Library*> Library::Load(const std::string& /*path*/) {
-  return Error(kUnsupported, "NCCL cannot be used: Stayline was built without it");
+  return Error(kUnsupported, "NCCL cannot be used: Stayline was built without it; ",
+               "install the manylinux wheel, or set STAYLINE_BACKEND=host");
 }
 
 }  // namespace stayline::nccl

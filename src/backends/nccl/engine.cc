@@ -47,6 +47,7 @@ Engine::Engine(const Context& context, Gpu& gpu, std::vector<Rank> members, int6
                                  .sequencer = context.sequencer,
                                  .aborts_running = context.predecessors.aborts_running()};
   peers_.erase(self);
+  neighbors_ = tag < 0 ? context.neighbors : Neighbors{peers_};
   launch_thread_ = std::thread(RunLaunchThread, state_, options);
   thread_ = std::thread([this] { Run(); });
 }
@@ -125,13 +126,13 @@ absl::Status Engine::CheckGpusDiffer(absl::Time deadline) {
   const std::string shortage = Environment(kGpuShortageVariable);
   if (!shortage.empty()) return Error(kBadArgument, shortage);
   const uint64_t own = IdentityOf(gpu_);
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> theirs,
-                   context_.signals.Swap(peers_, {Topic::kGpu, tag_}, own, deadline));
-  const auto same = std::ranges::find(theirs, own);
-  if (same == theirs.end()) return absl::OkStatus();
+  Signals::Round round(context_.signals, neighbors_, {Topic::kGpu, tag_}, own);
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> all, round.Finish(deadline, "finish connecting"));
+  const auto same = std::ranges::find_if(peers_, [&](Rank peer) { return all[peer] == own; });
+  if (same == peers_.end()) return absl::OkStatus();
   const Roster& roster = context_.comm_state.roster();
-  return Error(kBadArgument, roster.Describe(roster.rank()), " and ",
-               roster.Describe(peers_[same - theirs.begin()]), " are on the same GPU, and NCCL ",
+  return Error(kBadArgument, roster.Describe(roster.rank()), " and ", roster.Describe(*same),
+               " are on the same GPU, and NCCL ",
                "needs one for each. Start no more processes than there are GPUs, with each shard ",
                "on that of its LOCAL_RANK; or share GPUs over the host backend, with ",
                "STAYLINE_BACKEND=host or in C++ kHost");
@@ -144,11 +145,14 @@ absl::Status Engine::ShareId(absl::Time deadline) {
   if (members_[0] == context_.comm_state.roster().rank()) {
     RETURN_IF_ERROR(context_.comm_state.status());
     ASSIGN_OR_RETURN(id, context_.nccl.MakeId());
-    for (const Rank peer : peers_) context_.signals.Tell(peer, topic, BytesOf(id));
+    for (const Rank peer : neighbors_.peers) context_.signals.Tell(peer, topic, BytesOf(id));
   } else {
-    const Work told = context_.signals.Expect(members_[0], topic, MutableBytesOf(id));
-    RETURN_IF_ERROR(context_.signals.Await(members_, {&told, 1}, deadline, "send NCCL's id"));
+    const Rank from = neighbors_.parent.value_or(members_[0]);
+    const Work told = context_.signals.Expect(from, topic, MutableBytesOf(id));
+    RETURN_IF_ERROR(context_.signals.Await({&from, 1}, {&told, 1}, deadline, "send NCCL's id"));
   }
+  for (const auto& child : neighbors_.children)
+    context_.signals.Tell(child.head, topic, BytesOf(id));
   const MutexLock lock(state_->mutex);
   state_->id = id;
   state_->changed.NotifyAll();
@@ -158,15 +162,10 @@ absl::Status Engine::ShareId(absl::Time deadline) {
 absl::Status Engine::AwaitAll(absl::FunctionRef<bool(const LaunchState&)> condition,
                               Topic::Kind topic, absl::Time deadline,
                               const std::string& otherwise) {
-  // Expected from the start, so that a peer's death ends the wait. NCCL may never notice it.
-  std::vector<Work> heard;
-  for (const Rank peer : peers_) heard.push_back(context_.signals.Expect(peer, {topic, tag_}));
+  // Begun first, so that a peer's death ends the wait. NCCL may never notice it.
+  Signals::Round round(context_.signals, neighbors_, {topic, tag_});
   RETURN_IF_ERROR(Await(condition, deadline, otherwise));
-  for (size_t i = 0; i < peers_.size(); ++i) {
-    heard[i] = All({heard[i], context_.signals.Tell(peers_[i], {topic, tag_})});
-  }
-  return context_.signals.Await(peers_, heard, deadline,
-                                topic == Topic::kConnected ? "set NCCL up" : "finish it");
+  return round.Finish(deadline, topic == Topic::kConnected ? "set NCCL up" : "finish it").status();
 }
 
 absl::Status Engine::Await(absl::FunctionRef<bool(const LaunchState&)> condition,

@@ -36,11 +36,12 @@ class Engine {
     const Library& nccl;
     Predecessors& predecessors;
     std::shared_ptr<Sequencer> sequencer;
+    Neighbors neighbors;  // Among all of its ranks.
     bool predicts = false;
   };
 
   // `members` are the group's ranks in NCCL's order. `tag` sets the engine apart from any other
-  // that two of them share.
+  // that two of them share, and is negative for the one that has all ranks.
   Engine(const Context& context, Gpu& gpu, std::vector<Rank> members, int64_t tag);
 
   // Sets NCCL up now, before any Enqueue; otherwise the first operation does. All members must.
@@ -76,6 +77,7 @@ class Engine {
   Gpu& gpu_;
   const std::vector<Rank> members_;
   std::vector<Rank> peers_;
+  Neighbors neighbors_;
   const int64_t tag_;
 
   const std::shared_ptr<LaunchState> state_ = std::make_shared<LaunchState>();

@@ -192,7 +192,8 @@ absl::StatusOr<const Library*> LoadAnew(const std::string& path) {
   RETURN_IF_ERROR(api.library.status());
   int version = 0;
   if (api.ncclGetVersion(&version) != ncclSuccess || version < kOldestVersion) {
-    return Error(kUnsupported, api.library.path(), " is older than version 2.14");
+    return Error(kUnsupported, api.library.path(),
+                 " is older than version 2.14; name a newer NCCL in ", kNcclVariable);
   }
   return new NcclLibrary(std::move(api));
 }

@@ -29,11 +29,15 @@ constexpr int kCollectivesAfterAMessage = 64;
 
 class NcclCommunicator final : public Communicator, host::GpuDelegate {
  public:
-  NcclCommunicator(std::shared_ptr<CommunicatorState> shared, std::unique_ptr<host::P2pEngine> p2p,
-                   const Library& nccl, Predecessors& predecessors)
-      : Communicator(std::move(shared)),
-        signals_(comm_state(), std::move(p2p)),
-        context_{comm_state(), signals_, nccl, predecessors, sequencer_} {}
+  NcclCommunicator(host::Connections& connections, const Library& nccl, Predecessors& predecessors)
+      : Communicator(connections.configuration.comm_state),
+        signals_(comm_state(), std::move(connections.lanes[host::kSignalLane])),
+        context_{.comm_state = comm_state(),
+                 .signals = signals_,
+                 .nccl = nccl,
+                 .predecessors = predecessors,
+                 .sequencer = sequencer_,
+                 .neighbors = Neighbors::Of(connections.configuration.topology)} {}
 
   ~NcclCommunicator() override {
     comm_state().Abort("the group was closed");
@@ -47,14 +51,14 @@ class NcclCommunicator final : public Communicator, host::GpuDelegate {
   }
 
   absl::Status Connect(host::Connections connections, Gpu* gpu, bool staged) {
-    const absl::Time deadline = connections.deadline;
-    const std::stop_callback on_cancel(connections.cancel,
+    const absl::Time deadline = connections.configuration.deadline;
+    const std::stop_callback on_cancel(connections.configuration.cancel,
                                        [this] { comm_state().Abort("cancelled"); });
     ASSIGN_OR_RETURN(host_, host::HostCommunicator::Open(std::move(connections), this));
     uint64_t traits = (gpu == nullptr ? kLacksGpu : 0) | (staged ? kStaged : 0);
-    ASSIGN_OR_RETURN(const std::vector<uint64_t> of_peers,
-                     signals_.Swap(roster().peers(), {Topic::kTraits}, traits, deadline));
-    for (const uint64_t theirs : of_peers) traits |= theirs;
+    Signals::Round round(signals_, context_.neighbors, {Topic::kTraits}, traits);
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> all, round.Finish(deadline, "finish connecting"));
+    for (const uint64_t theirs : all) traits |= theirs;
     // A stager may need a collective cut into slices, which the others would not know in time.
     context_.predicts = (traits & kStaged) == 0;
     if (gpu == nullptr || (traits & kLacksGpu) != 0) return absl::OkStatus();
@@ -185,11 +189,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> OpenCommunicator(host::Connections
                                                                Gpu* gpu, bool staged,
                                                                Predecessors& predecessors) {
   ASSIGN_OR_RETURN(const Library* nccl, Library::Load());
-  ASSIGN_OR_RETURN(std::unique_ptr<host::P2pEngine> p2p,
-                   host::P2pEngine::Open(*connections.comm_state,
-                                         std::move(connections.lanes[host::kSignalLane])));
-  auto communicator = std::make_unique<NcclCommunicator>(connections.comm_state, std::move(p2p),
-                                                         *nccl, predecessors);
+  auto communicator = std::make_unique<NcclCommunicator>(connections, *nccl, predecessors);
   const absl::Status connected = communicator->Connect(std::move(connections), gpu, staged);
   // On record now, since the destructor may wait for the GPU.
   if (!connected.ok()) communicator->comm_state().Fail(connected);

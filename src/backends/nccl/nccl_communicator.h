@@ -1,4 +1,4 @@
-// The NCCL backend, as the wrappers open it. docs/architecture.md lists its parts.
+// The NCCL backend, as the wrappers open it. docs/internals/architecture.md lists its parts.
 
 #ifndef STAYLINE_BACKENDS_NCCL_NCCL_COMMUNICATOR_H_
 #define STAYLINE_BACKENDS_NCCL_NCCL_COMMUNICATOR_H_

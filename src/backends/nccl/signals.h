@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -15,6 +16,7 @@
 #include "absl/time/time.h"
 
 #include "backends/host/p2p_engine.h"
+#include "backends/host/topology.h"
 #include "group/communicator_state.h"
 #include "stayline/work.h"
 
@@ -36,12 +38,23 @@ struct Topic {
   int64_t tag = 0;
 };
 
+// The ranks that a rank hears from in a Round, by way of which it hears of all.
+struct Neighbors {
+  static Neighbors Of(const host::Topology& topology);
+
+  std::vector<Rank> peers;  // Each speaks for itself.
+  // In a tree.
+  std::vector<host::RankRun> children = {};
+  std::optional<Rank> parent = {};
+  host::RankRun subtree = {};
+};
+
 // A note that fails, fails the communicator. So expecting one is also how a peer's death is
 // noticed. Thread-safe.
 class Signals {
  public:
-  Signals(CommunicatorState& comm_state, std::unique_ptr<host::P2pEngine> p2p)
-      : comm_state_(comm_state), p2p_(std::move(p2p)) {}
+  Signals(CommunicatorState& comm_state, std::unique_ptr<host::Links> links)
+      : comm_state_(comm_state), p2p_(comm_state, std::move(links)) {}
 
   Work Tell(Rank peer, Topic topic, Bytes note = {});
   // `note` is in use until the Work is done. It has a deadline only if it is for an operation.
@@ -53,16 +66,37 @@ class Signals {
   absl::Status Await(std::span<const Rank> peers, std::span<const Work> works, absl::Time deadline,
                      const std::string& did_not);
 
-  // Tells each of `peers` a number, and returns theirs.
-  absl::StatusOr<std::vector<uint64_t>> Swap(std::span<const Rank> peers, Topic topic, uint64_t own,
-                                             absl::Time deadline);
+  // Every member tells all that it has come to some point, and perhaps a number.
+  class Round {
+   public:
+    // From here on a neighbour's death fails the communicator. `neighbors` outlives it.
+    Round(Signals& signals, const Neighbors& neighbors, Topic topic,
+          std::optional<uint64_t> own = {});
+
+    // Returns when all have called it, with their numbers by rank. Otherwise as Await.
+    absl::StatusOr<std::vector<uint64_t>> Finish(absl::Time deadline, const std::string& did_not);
+
+   private:
+    MutableBytes NumbersOf(const host::RankRun& run) const;
+    Work Expect(Rank peer, MutableBytes note);
+
+    Signals& signals_;
+    const Neighbors& neighbors_;
+    const Topic topic_;
+    // Those that were gathered here, and then as many from the parent.
+    const std::shared_ptr<std::vector<uint64_t>> numbers_;
+    std::vector<Rank> children_;
+    std::vector<Work> from_children_;
+    std::vector<Rank> others_;
+    std::vector<Work> from_others_;
+  };
 
  private:
   Work Post(OpKind kind, Rank peer, Topic topic, host::Transfer transfer,
             std::shared_ptr<void> keep_alive);
 
   CommunicatorState& comm_state_;
-  const std::unique_ptr<host::P2pEngine> p2p_;
+  host::P2pEngine p2p_;
 };
 
 }  // namespace stayline::nccl

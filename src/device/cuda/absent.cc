@@ -6,7 +6,8 @@
 namespace stayline {
 
 absl::Status Gpu::CheckDriver() {
-  return Error(kUnsupported, "no GPU can be used: Stayline was built without the CUDA Toolkit");
+  return Error(kUnsupported, "no GPU can be used: Stayline was built without the CUDA Toolkit; ",
+               "install the manylinux wheel, or build it where nvcc is on the PATH");
 }
 
 absl::StatusOr<int> Gpu::Count() { return CheckDriver(); }

@@ -24,8 +24,11 @@ struct NetworkOptions {
   // The interface to listen on, by name or by address. Default: $STAYLINE_INTERFACE, else the one
   // that routes to `route_to`, else the first that is up and not loopback, else loopback.
   std::string interface = {};
-  // A host:port on the network that peers are on. Default: $STAYLINE_LIGHTHOUSE.
+  // A host:port on the network that peers are on, or a list of them. Default: $STAYLINE_LIGHTHOUSE.
   std::string route_to = {};
+  // Whether TCP connections use TLS, with keys that follow from $STAYLINE_TOKEN. The same on all
+  // ranks. Default: $STAYLINE_ENCRYPT ("1" or "0"), else whether there is a token.
+  std::optional<bool> encrypt = {};
 };
 
 enum class BackendKind : uint8_t {

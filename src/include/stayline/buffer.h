@@ -113,9 +113,9 @@ struct Buffer {
   }
 };
 
-// How a reduction combines elements; docs/collectives.md says which types each takes. Integers wrap
-// and their average truncates. Half types are combined in float32 and rounded once, to nearest
-// even. NaN propagates through kMin and kMax. The numbers are part of the wire format.
+// How a reduction combines elements; docs/reference/collectives.md says which types each takes.
+// Integers wrap and their average truncates. Half types are combined in float32 and rounded once,
+// to nearest even. NaN propagates through kMin and kMax. The numbers are part of the wire format.
 enum class ReduceOp : uint8_t {
   kSum = 0,
   kAvg = 1,

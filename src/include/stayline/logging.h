@@ -1,4 +1,5 @@
-// Where the library's log lines go. By default that is standard error.
+// Where the library's log lines go. By default that is standard error. Under `stayline run` it is
+// the launcher, which gets them also if there is a sink.
 
 #ifndef STAYLINE_LOGGING_H_
 #define STAYLINE_LOGGING_H_

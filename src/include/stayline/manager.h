@@ -54,7 +54,9 @@ struct CheckpointOptions {
 
 // Under `stayline run` the defaults are all that is needed.
 struct ManagerOptions {
-  // host:port. Default: $STAYLINE_LIGHTHOUSE.
+  // host:port, or several with commas between them: the job then uses one, and the others stand by.
+  // Default: $STAYLINE_LIGHTHOUSE. With none the program runs as one replica by itself, unless a
+  // scheduler's or a launcher's variables say that it is one of several.
   std::string lighthouse = {};
   // Default: $STAYLINE_JOB, else "default". Names are up to 128 bytes of printable UTF-8.
   std::string job = {};
@@ -201,6 +203,10 @@ class Manager {
 
   // As ManagerOptions::initial_step, for state that is loaded between Create and the first step.
   virtual absl::Status SetInitialStep(Step step) = 0;
+
+  // Says at which step the job will end, so that `stayline run` can show the time left. It changes
+  // nothing else, and may be said again at any time. 0 means that the end is not known.
+  virtual void ExpectSteps(int64_t total) = 0;
 
   // Calls `hook` inside Commit for each training step that commits, to advance registered state.
   virtual void OnCommit(std::function<void(const StepInfo&, const StepOutcome&)> hook) = 0;

@@ -59,7 +59,8 @@ struct PerRank {
 // To work in place, pass the same memory as this rank's own input and own output; for AllToAll, as
 // the input and the output for any one rank. No other overlap with an output is allowed.
 struct Operation {
-  // Every rank ends with the same bits: the ranks' elements, combined in rank order.
+  // Every rank ends with the same bits: the ranks' elements, combined in rank order; or, for much
+  // data in a large group, in stages. docs/reference/collectives.md says when.
   static Operation AllReduce(Buffer buffer, ReduceOp op = ReduceOp::kSum);
   static Operation AllReduce(Buffer input, Buffer output, ReduceOp op = ReduceOp::kSum);
 
@@ -98,6 +99,11 @@ struct Operation {
   static Operation Send(Buffer input, Rank to, int64_t tag = 0);
   static Operation Recv(Buffer output, Rank from, int64_t tag = 0);
 
+  // Takes a message with that tag for which no Recv is waiting, from whichever rank has sent one,
+  // and sets `*sender`, which is to be left alone like the buffer. It is kUnsupported for GPU
+  // memory, and in a Baby group.
+  static Operation RecvFromAny(Buffer output, Rank* sender, int64_t tag = 0);
+
   // Submits all of `operations` under one Work, or none if one of them is wrong. The batch's
   // timeout applies to those that have none. Batches do not nest. Sends and receives run beside the
   // other members, so they must not share memory that one of them writes; that is not checked.
@@ -111,6 +117,7 @@ struct Operation {
   ReduceOp reduce_op = ReduceOp::kSum;
   Rank root = {};  // Or the other end of a send or a receive.
   int64_t tag = 0;
+  Rank* sender = nullptr;  // Set in a RecvFromAny, which has no `root`.
   std::vector<Operation> batch = {};
 
   // This rank's factor in a kPremulSum. A whole number, if the elements are integers.

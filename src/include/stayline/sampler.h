@@ -41,6 +41,9 @@ struct SamplerOptions {
 
   // In place of ManagerOptions::max_skipped_samples.
   std::optional<int64_t> max_skipped_samples = {};
+
+  // What to call the sample with an index, if not "sample 37". It runs on the training thread.
+  std::function<std::string(int64_t index)> name_of = {};
 };
 
 // One replica's part of a step's batch.

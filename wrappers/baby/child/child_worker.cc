@@ -10,6 +10,7 @@
 #include "base/shared_memory.h"
 #include "base/spinner.h"
 #include "base/status.h"
+#include "base/suspects.h"
 #include "wrappers/backends.h"
 
 namespace stayline::baby {
@@ -62,16 +63,21 @@ class ParentStager final : public Stager {
   std::optional<uint32_t> awaited_;  // What `copies_done_` is once the last one is over.
 };
 
-absl::StatusOr<host::PeerSockets> ReceiveLinks(const net::Socket& parent, const Roster& roster,
-                                               const net::Waiter& waiter) {
-  host::PeerSockets links(roster.size());
-  for (const Rank peer : roster.peers()) {
+absl::StatusOr<net::Listener> ReceiveListener(const net::Socket& parent,
+                                              const wire::baby::Configure& configure) {
+  ASSIGN_OR_RETURN(const net::Waiter waiter,
+                   net::Waiter::Create(absl::Nanoseconds(configure.timeout_ns()), {}));
+  std::vector<net::Socket> sockets;
+  while (std::ssize(sockets) < configure.sockets()) {
     ASSIGN_OR_RETURN(Fd socket, parent.ReceiveFd(waiter));
-    if (!socket.valid()) return Error(kExhausted, "the group's child got no connection to a peer");
-    links[peer].socket = net::Socket::Adopt(std::move(socket));
-    ASSIGN_OR_RETURN(links[peer].memory, parent.ReceiveFd(waiter));
+    if (!socket.valid()) return Error(kExhausted, "the group's child got no listener");
+    sockets.push_back(net::Socket::Adopt(std::move(socket)));
   }
-  return links;
+  net::CallOptions options = {.transport = static_cast<Transport>(configure.transport())};
+  if (configure.has_key()) {
+    configure.key().copy(reinterpret_cast<char*>(options.key.emplace().data()), sizeof(net::Key));
+  }
+  return net::Listener::Adopt(configure.handles(configure.rank()), options, std::move(sockets));
 }
 
 }  // namespace
@@ -156,27 +162,37 @@ absl::Status ChildWorker::Prepare(const wire::baby::Prepare& prepare) {
 }
 
 absl::Status ChildWorker::Configure(const wire::baby::Configure& configure) {
-  const absl::Duration timeout = absl::Nanoseconds(configure.timeout_ns());
   const BackendOptions options = {.kind = static_cast<BackendKind>(configure.prepare().backend())};
-  const auto comm_state = std::make_shared<CommunicatorState>(
-      Roster(configure.id(), Rank(configure.rank()), configure.size(),
-             {configure.names().begin(), configure.names().end()}),
-      timeout, CommunicatorState::Logging::kNone);
+  ASSIGN_OR_RETURN(net::Listener listener, ReceiveListener(channel_.socket(), configure));
+  ASSIGN_OR_RETURN(host::Configuration configuration,
+                   host::Configuration::Check(
+                       {.id = configure.id(),
+                        .handles = {configure.handles().begin(), configure.handles().end()},
+                        .timeout = absl::Nanoseconds(configure.timeout_ns()),
+                        .names = {configure.names().begin(), configure.names().end()}},
+                       listener.handle()));
+  const std::shared_ptr<CommunicatorState> comm_state = configuration.comm_state;
+  comm_state->LogNothing();  // The parent does.
   // Said at once: the backend may take long to clean up, or never finish.
   on_failure_ = std::make_unique<std::stop_callback<std::function<void()>>>(
       comm_state->failed(), [this, comm_state] { Report(0, comm_state->status()); });
 
-  host::Connections connections = {.comm_state = comm_state, .deadline = SteadyNow() + timeout};
-  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(timeout, {}));
-  for (int lane = 0; lane <= LastLaneOf(options.kind); ++lane) {
-    ASSIGN_OR_RETURN(connections.lanes.emplace_back(),
-                     ReceiveLinks(channel_.socket(), comm_state->roster(), waiter));
-  }
   RETURN_IF_ERROR(Prepare(configure.prepare()));
-  ASSIGN_OR_RETURN(communicator_,
-                   backend_.emplace(options, true).Open(std::move(connections), claim_.gpu()));
+  ASSIGN_OR_RETURN(auto pool, host::LinkPool::Open(std::move(listener)));
+  Backend& backend = backend_.emplace(options, std::move(pool), true);
+  ASSIGN_OR_RETURN(communicator_, backend.Open(std::move(configuration), claim_.gpu(),
+                                               std::bind_front(&ChildWorker::Share, this)));
   configured_.count_down();
   return absl::OkStatus();
+}
+
+void ChildWorker::Share(host::Lane lane, const std::shared_ptr<const net::Socket>& socket) {
+  for (const Pacer pacer; !channel_.socket().TrySendFd(socket->descriptor()).value_or(true);) {
+    pacer.Pause();
+  }
+  wire::baby::Reply reply;
+  reply.set_lent(lane);
+  Send(reply);
 }
 
 absl::StatusOr<Task> ChildWorker::TaskOf(uint64_t id, const wire::baby::Run& run) {
@@ -221,8 +237,11 @@ void ChildWorker::Report(uint64_t id, const absl::Status& result) {
   wire::baby::Reply reply;
   reply.set_id(id);
   if (!result.ok()) {
-    reply.mutable_failed()->set_code(static_cast<int>(result.code()));
-    reply.mutable_failed()->set_message(std::string(result.message()));
+    wire::baby::Failure& failure = *reply.mutable_failed();
+    failure.set_code(static_cast<int>(result.code()));
+    failure.set_message(std::string(result.message()));
+    for (const Rank rank : Suspects(result, Suspicion::kUnreachable)) failure.add_unreachable(rank);
+    for (const Rank rank : Suspects(result, Suspicion::kLate)) failure.add_late(rank);
   }
   Send(reply);
 }

@@ -59,6 +59,8 @@ class ChildWorker {
   absl::Status Execute(const wire::baby::Command& command);
   absl::Status Prepare(const wire::baby::Prepare& prepare);
   absl::Status Configure(const wire::baby::Configure& configure);
+  // Gives the parent a copy of a connection.
+  void Share(host::Lane lane, const std::shared_ptr<const net::Socket>& socket);
   absl::StatusOr<Task> TaskOf(uint64_t id, const wire::baby::Run& run);
   void Report(uint64_t id, const absl::Status& result);
 

@@ -26,6 +26,8 @@ absl::Status Run(const std::vector<std::string>& arguments) {
     return Error(kBadArgument, "this is ProcessGroupBaby's helper, and not to be run by hand");
   }
   RETURN_IF_ERROR(CheckWireVersion("the library that has started this program", version));
+  // NCCL's sockets, for one, are not closed on exec.
+  closefrom(kSocketFd + 1);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   // It is sent to whole process groups, and the parent may want one more step before it leaves.
   std::signal(SIGTERM, SIG_IGN);
