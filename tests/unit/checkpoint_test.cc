@@ -1,5 +1,6 @@
 #include <filesystem>
 #include <fstream>
+#include <latch>
 #include <set>
 #include <sstream>
 
@@ -250,18 +251,22 @@ TEST_F(Checkpoints, AReplicaWhoseOnlySourceDiedMidHealResumesFromOne) {
   ASSERT_OK(job[0].RegisterState("x", hooks));
   for (int i = 0; i < 4; ++i) Pass(job[0]);
   bool first = true;
+  // A failure before then would send the source to wait for a quorum that nobody else asks for.
+  std::latch source_is_in_its_step(1);
   hooks.load = [&](const std::string&) {
+    source_is_in_its_step.wait();
     return std::exchange(first, false) ? absl::UnknownError("halfway") : absl::OkStatus();
   };
   ASSERT_OK(job.Add(options_).RegisterState("x", hooks));
-  job.Run([](Manager& manager, int i) {
+  job.Run([&](Manager& manager, int i) {
     if (i == 1) {
       EXPECT_THAT(manager.StartStep(), Fails(kBadArgument, "halfway"));
       return;
     }
-    ASSERT_OK(manager.AwaitChange());
+    EXPECT_OK(manager.AwaitChange());
     Pass(manager);
-    ASSERT_OK(manager.StartStep());
+    EXPECT_OK(manager.StartStep());
+    source_is_in_its_step.count_down();
   });
   job.Kill(0);
   EXPECT_EQ(Must(job[1].StartStep()).number, 3);
