@@ -13,6 +13,7 @@ namespace stayline::lighthouse {
 namespace {
 
 constexpr absl::Duration kLauncherTimeout = absl::Seconds(10);
+constexpr absl::Duration kStatusLifePerReplica = absl::Microseconds(250);
 
 // One launcher's part of a job.
 struct Portion {
@@ -23,8 +24,7 @@ struct Portion {
 };
 
 // "node" for "node-12". A launcher's new replica may be here before its next report is.
-std::string LauncherNameIn(const protocol::ReplicaStatus& replica) {
-  const std::string& name = replica.name.text;
+std::string LauncherNameIn(const std::string& name) {
   const size_t dash = name.find_last_not_of("0123456789");
   return dash < name.size() - 1 && name[dash] == '-' ? name.substr(0, dash) : "";
 }
@@ -67,10 +67,10 @@ absl::Status Redivide(std::vector<Portion>& portions, int change, int total) {
 
 }  // namespace
 
-wire::LauncherReply LauncherTable::OnReport(const wire::LauncherReport& report,
-                                            const protocol::JobStatus& job, absl::Time now) {
+wire::LauncherReply LauncherTable::OnReport(const wire::LauncherReport& report, absl::Time now) {
   if (now >= forget_at_) ForgetSilent(now);
-  Launcher& launcher = jobs_[report.job()][report.name()];
+  auto& [launchers, status] = jobs_[report.job()];
+  Launcher& launcher = launchers[report.name()];
   if (report.incarnation() != launcher.report.incarnation() ||
       report.last_order() == launcher.order.id()) {
     launcher.order.Clear();
@@ -78,25 +78,25 @@ wire::LauncherReply LauncherTable::OnReport(const wire::LauncherReport& report,
   launcher.report = report;
   launcher.heard_at = now;
 
-  protocol::JobStatus part = job;
-  const auto others = std::erase_if(part.replicas, [&](const protocol::ReplicaStatus& replica) {
-    return LauncherNameIn(replica) != report.name();
-  });
+  if (now >= status.expires_at) status = Share(status_of_(report.job(), now), now);
+  const std::vector<wire::ReplicaStatus>& its_own = status.replicas[report.name()];
   wire::LauncherReply reply;
-  *reply.mutable_job() = codec::Encode(std::vector{part}).jobs(0);
-  reply.set_other_replicas(static_cast<int>(others));
+  *reply.mutable_job() = status.job;
+  reply.mutable_job()->mutable_replicas()->Add(its_own.begin(), its_own.end());
+  reply.set_other_replicas(status.replica_count - reply.job().replicas_size());
   if (launcher.order.id() != 0) *reply.mutable_order() = launcher.order;
   return reply;
 }
 
-absl::StatusOr<wire::ScaleReply> LauncherTable::Scale(int replicas, const protocol::JobStatus& job,
+absl::StatusOr<wire::ScaleReply> LauncherTable::Scale(const std::string& job_name, int replicas,
                                                       absl::Time now) {
+  const protocol::JobStatus job = status_of_(job_name, now);
   RETURN_IF_ERROR(CheckTotal(replicas, job));
   ForgetSilent(now);
-  Launchers& launchers = jobs_[job.name];
+  Launchers& launchers = jobs_[job.name].launchers;
   std::vector<Portion> portions;
   const auto is_on_its_own = [&](const protocol::ReplicaStatus& replica) {
-    return !launchers.contains(LauncherNameIn(replica));
+    return !launchers.contains(LauncherNameIn(replica.name.text));
   };
   int before = static_cast<int>(std::ranges::count_if(job.replicas, is_on_its_own));
   const bool all_are_on_their_own = before > 0 && before == std::ssize(job.replicas);
@@ -133,14 +133,25 @@ absl::StatusOr<wire::ScaleReply> LauncherTable::Scale(int replicas, const protoc
   return reply;
 }
 
+LauncherTable::SharedStatus LauncherTable::Share(const protocol::JobStatus& job, absl::Time now) {
+  SharedStatus status = {.job = codec::Encode(std::vector{job}).jobs(0),
+                         .replica_count = static_cast<int>(job.replicas.size()),
+                         .expires_at = now + job.replicas.size() * kStatusLifePerReplica};
+  for (const wire::ReplicaStatus& replica : status.job.replicas()) {
+    status.replicas[LauncherNameIn(replica.name())].push_back(replica);
+  }
+  status.job.clear_replicas();
+  return status;
+}
+
 void LauncherTable::ForgetSilent(absl::Time now) {
   forget_at_ = now + kLauncherTimeout;
-  for (auto& [job, launchers] : jobs_) {
-    std::erase_if(launchers, [now](const auto& entry) {
+  for (auto& [name, job] : jobs_) {
+    std::erase_if(job.launchers, [now](const auto& entry) {
       return now > entry.second.heard_at + kLauncherTimeout;
     });
   }
-  std::erase_if(jobs_, [](const auto& entry) { return entry.second.empty(); });
+  std::erase_if(jobs_, [](const auto& entry) { return entry.second.launchers.empty(); });
 }
 
 }  // namespace stayline::lighthouse

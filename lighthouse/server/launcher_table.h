@@ -6,8 +6,11 @@
 #define STAYLINE_LIGHTHOUSE_SERVER_LAUNCHER_TABLE_H_
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -20,14 +23,16 @@ namespace stayline::lighthouse {
 // It is called under the server's lock.
 class LauncherTable {
  public:
-  // `job` is the one that the launcher has named, as the lighthouse sees it.
-  wire::LauncherReply OnReport(const wire::LauncherReport& report, const protocol::JobStatus& job,
-                               absl::Time now);
+  using StatusOfJob = std::function<protocol::JobStatus(const std::string& job, absl::Time now)>;
+
+  explicit LauncherTable(StatusOfJob status_of) : status_of_(std::move(status_of)) {}
+
+  // The status in the answer may be a quarter of a second old for each 1,000 replicas of the job.
+  wire::LauncherReply OnReport(const wire::LauncherReport& report, absl::Time now);
 
   // Divides `replicas` among the job's launchers, as evenly as the fewest changes allow. Those that
   // no launcher runs count towards it. After an error no launcher has an order.
-  absl::StatusOr<wire::ScaleReply> Scale(int replicas, const protocol::JobStatus& job,
-                                         absl::Time now);
+  absl::StatusOr<wire::ScaleReply> Scale(const std::string& job_name, int replicas, absl::Time now);
 
  private:
   struct Launcher {
@@ -37,9 +42,23 @@ class LauncherTable {
   };
   using Launchers = std::map<std::string, Launcher>;  // By name.
 
+  // A job may have a launcher for each replica, so one status answers many of them.
+  struct SharedStatus {
+    wire::JobStatus job;                                               // With no replicas.
+    std::map<std::string, std::vector<wire::ReplicaStatus>> replicas;  // By launcher.
+    int replica_count = 0;
+    absl::Time expires_at = absl::InfinitePast();
+  };
+  struct Job {
+    Launchers launchers;
+    SharedStatus status;
+  };
+
+  static SharedStatus Share(const protocol::JobStatus& job, absl::Time now);
   void ForgetSilent(absl::Time now);
 
-  std::map<std::string, Launchers> jobs_;
+  StatusOfJob status_of_;
+  std::map<std::string, Job> jobs_;
   absl::Time forget_at_ = absl::InfinitePast();
 };
 

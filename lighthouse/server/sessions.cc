@@ -45,7 +45,10 @@ class Encoder {
 
 }  // namespace
 
-Sessions::Sessions(const Settings& settings) : rules_(settings, RandomNonce, SteadyNow()) {}
+Sessions::Sessions(const Settings& settings)
+    : rules_(settings, RandomNonce, SteadyNow()),
+      launchers_(
+          [this](const std::string& job, absl::Time now) { return rules_.Status(job, now); }) {}
 
 void Sessions::Open(Calls& calls) {
   calls_ = &calls;
@@ -60,17 +63,15 @@ absl::StatusOr<std::vector<ReplicaName>> Sessions::Dismiss(
 }
 
 absl::StatusOr<wire::ScaleReply> Sessions::Scale(const wire::ScaleRequest& request) {
-  const absl::Time now = SteadyNow();
   RETURN_IF_ERROR(CheckName("job's name", request.job()));
   ASSIGN_OR_RETURN(wire::ScaleReply reply,
-                   launchers_.Scale(request.replicas(), rules_.Status(request.job(), now), now));
+                   launchers_.Scale(request.job(), request.replicas(), SteadyNow()));
   LogInfo("job ", request.job(), ": an operator scales it to ", request.replicas(), " replicas");
   return reply;
 }
 
 wire::LauncherReply Sessions::Report(const wire::LauncherReport& report) {
-  const absl::Time now = SteadyNow();
-  return launchers_.OnReport(report, rules_.Status(report.job(), now), now);
+  return launchers_.OnReport(report, SteadyNow());
 }
 
 void Sessions::OnOpened(SessionId id, SessionCall& call) {
