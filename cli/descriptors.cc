@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/fd.h"
 #include "base/status.h"
 #include "net/credentials.h"
 
@@ -32,17 +33,13 @@ absl::StatusOr<int64_t> ForEachReplica(int shards, bool own_lighthouse) {
 }  // namespace
 
 absl::Status AllowDescriptorsFor(int replicas, int shards, bool own_lighthouse) {
-  rlimit limit = {};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  const rlimit raised = {.rlim_cur = limit.rlim_max, .rlim_max = limit.rlim_max};
-  if (setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-
+  const rlim_t limit = RaiseDescriptorLimit();
   ASSIGN_OR_RETURN(const int64_t for_each_replica, ForEachReplica(shards, own_lighthouse));
   const int64_t needed =
       std::max(kForTheLauncher + (replicas * for_each_replica), kInAReplica + shards - 1);
-  if (std::cmp_less_equal(needed, limit.rlim_cur)) return absl::OkStatus();
+  if (std::cmp_less_equal(needed, limit)) return absl::OkStatus();
   return Error(kExhausted, "this job needs up to ", needed, " open files in one process, and the ",
-               "hard limit is ", limit.rlim_max, "; raise it with `ulimit -n ", needed,
+               "hard limit is ", limit, "; raise it with `ulimit -n ", needed,
                "` as root, with nofile in /etc/security/limits.conf, LimitNOFILE in a systemd ",
                "unit or `docker run --ulimit nofile=", needed, "`",
                replicas > 1 ? ", or divide the replicas among several launchers" : "");

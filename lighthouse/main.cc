@@ -1,7 +1,6 @@
 // stayline-lighthouse: the daemon that forms quorums.
 
 #include <poll.h>
-#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -26,14 +25,6 @@
 namespace stayline::lighthouse {
 namespace {
 
-// Each session takes a descriptor, or three with TLS, and the usual soft limit is 1,024.
-void AllowAllDescriptors() {
-  rlimit limit = {};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 // Returns once one of `signals`, which are blocked, has come, or `pipe` (-1 for none) has closed.
 void WaitForStop(const sigset_t& signals, int pipe) {
   const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
@@ -44,7 +35,7 @@ void WaitForStop(const sigset_t& signals, int pipe) {
 }
 
 absl::Status Serve(const Options& options, bool until_stdin_closes) {
-  AllowAllDescriptors();
+  RaiseDescriptorLimit();  // Each session takes one, or three with TLS.
   // Debian's Abseil checks the order of gRPC's locks, which takes much of the time for a message.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Blocked before any thread starts, so that only WaitForStop sees them.

@@ -3,6 +3,7 @@
 #ifndef STAYLINE_BASE_FD_H_
 #define STAYLINE_BASE_FD_H_
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <utility>
@@ -29,6 +30,14 @@ class Fd {
  private:
   int fd_ = -1;
 };
+
+// Raises the process's limit on descriptors, which is usually 1,024, as far as it may. Returns it.
+inline rlim_t RaiseDescriptorLimit() {
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit raised = {.rlim_cur = limit.rlim_max, .rlim_max = limit.rlim_max};
+  return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
+}
 
 }  // namespace stayline
 
