@@ -290,9 +290,10 @@ TEST_F(LastHolder, PrunesNoWholeCheckpointForADamagedOne) {
 
 TEST_F(LastHolder, SaysSoIfADamagedCheckpointTakesTheJobBack) {
   options_.checkpoints = {.folder = folder_, .steps = 2};
-  {
+  // A run for each save, as one is left out if the one before is still under way.
+  for (int run = 0; run < 2; ++run) {
     Job job(1, options_);
-    Advance(job, 0, 5);
+    Advance(job, 0, 3);
   }
   const checkpoint::Folder folder(folder_, {});
   fs::resize_file(folder.PathOf(Must(folder.List()).at(0)), 10);

@@ -211,7 +211,9 @@ TEST_F(Snapshots, TheLeaderWritesThePartOfAMemberThatHasAnotherFolder) {
 
 TEST_F(Snapshots, MembersThatShareNoFolderResumeFromWhicheverHasTheNewest) {
   const std::vector<std::string> folders = {parent_ / "a", parent_ / "b", parent_ / "c"};
-  for (const auto& [folder, steps] : {std::pair(folders[0], 4), std::pair(folders[2], 7)}) {
+  // A run for each save, as one is left out if the one before is still under way.
+  for (const auto& [folder, steps] :
+       {std::pair(folders[0], 4), std::pair(folders[2], 4), std::pair(folders[2], 7)}) {
     Begin(1, 100, {folder});
     Train(steps);
   }
