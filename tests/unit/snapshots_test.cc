@@ -153,7 +153,8 @@ TEST_F(Snapshots, WeightsThatAProgramSwapsInDuringAStepAreNotSaved) {
       }
       weights_.at(i).back() = own;
     });
-    EXPECT_THAT(Resume(), testing::AnyOf(3, 4));
+    // The swap may come after all reading, in the copy, or only in the hash, which the vote finds.
+    EXPECT_THAT(Resume(), testing::AnyOf(3, 4, 5));
   }
 }
 
