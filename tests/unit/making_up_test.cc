@@ -253,6 +253,7 @@ TEST_F(MakingUp, ALastHolderThatCannotSaveNowRetries) {
 
 TEST(ForEachBatch, AHungMemberIsLeftOutAndItsShareMadeUpWithNoOptionSet) {
   Job job(3, {}, 0, absl::Milliseconds(200));
+  std::latch last_step_begun(3);
   std::latch others_are_done(2);
   job.Run([&](Manager& manager, int i) {
     const auto sampler = Must(Sampler::Create(manager, {.size = 12, .global_batch = 12}));
@@ -267,7 +268,11 @@ TEST(ForEachBatch, AHungMemberIsLeftOutAndItsShareMadeUpWithNoOptionSet) {
       const auto contribute = [&] {
         manager.Contribute(Buffer::Of(&sum, 1), Buffer::Of(&mean, 1));
       };
-      const auto now = sampler->ForEachBatch(Must(manager.StartStep()), compute, contribute);
+      // Nobody can be late before all are in the last step.
+      manager.SetSlack(number < 4 ? kPatience : absl::ZeroDuration());
+      const StepInfo step = Must(manager.StartStep());
+      if (number == 4) last_step_begun.arrive_and_wait();
+      const auto now = sampler->ForEachBatch(step, compute, contribute);
       const StepOutcome outcome = Must(manager.Commit());
       if (hangs) {
         EXPECT_THAT(outcome.reason.message(), HasSubstr("2 is left out"));
