@@ -269,6 +269,7 @@ TEST_F(Shards, NonePublishesItsFileWhileAnotherIsStillWriting) {
     return !Must(of_first.List()).empty();
   });
   EXPECT_EQ(Must(of_first.List()).back().step, 2);
+  managers_ = {};  // They may still be writing, and the folder goes first.
 }
 
 // Six numbers, of which each shard has its part.
