@@ -1,6 +1,5 @@
 #include "tests/support/stalled_disk.h"
 
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -48,7 +47,8 @@ void StalledDisk::AwaitWriters(int count) {
   });
 }
 
-// Takes the place of the C library's.
+// Takes the place of the C library's, and never waits for the real disk: a save goes by how long
+// that takes, which depends on what other tests write.
 extern "C" int fsync(int fd) {  // NOLINT(readability-inconsistent-declaration-parameter-name)
   std::error_code error;
   const std::string path = std::filesystem::read_symlink(absl::StrCat("/proc/self/fd/", fd), error);
@@ -60,7 +60,7 @@ extern "C" int fsync(int fd) {  // NOLINT(readability-inconsistent-declaration-p
       stall.changed.Wait(stall.mutex);
     --stall.writers;
   }
-  return static_cast<int>(syscall(SYS_fsync, fd));
+  return 0;
 }
 
 }  // namespace stayline::test
