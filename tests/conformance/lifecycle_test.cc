@@ -1,5 +1,8 @@
 // Configure, Abort, Work and failures, over each wiring.
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <random>
@@ -129,6 +132,14 @@ TEST_P(Lifecycle, ATimeoutNamesTheRanksThatNeverArrived) {
 }
 
 TEST_P(Lifecycle, ConfigureEndsAtItsTimeoutAnAbortOrACancel) {
+  // It takes a running child to name the missing ranks, and only a new group is sure to have one.
+  if (base_ == Base::kBaby) {
+    groups_.ranks[0] = MakeGroup(base_, {.network = NetworkOf(wiring_, 0)});
+    Eventually("the children to run", [] {
+      return std::ranges::all_of(ChildrenOf(getpid()),
+                                 [](pid_t child) { return Census::Take(child).threads > 1; });
+    });
+  }
   ConfigureOptions options = groups_.FreshOptions();
   options.names = {"a", "b", "c"};
   options.timeout = absl::Milliseconds(10);
