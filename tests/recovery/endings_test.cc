@@ -82,15 +82,20 @@ class Endings : public Cluster {
     return step;
   }
 
-  // Those of all three replicas, which have printed their ids, and `others`. None sees another die.
-  void KillTrainers(int shards, std::vector<pid_t> others) {
+  // Those of all three replicas, which have printed their ids, and `others`. Returns them all.
+  std::vector<pid_t> FreezeTrainers(int shards, std::vector<pid_t> others) {
     for (int i = 0; i < 3 * shards; ++i) {
       const std::string shard = shards == 1 ? "" : absl::StrCat("/", i / 3);
       others.push_back(
           std::stoi(run_->AwaitOutput(absl::StrCat("[replica-", i % 3, shard, "] pid "))));
     }
     std::ranges::for_each(others, Freeze);
-    for (const pid_t pid : others) kill(pid, SIGKILL);
+    return others;
+  }
+
+  // None sees another die.
+  void KillTrainers(int shards, const std::vector<pid_t>& others) {
+    for (const pid_t pid : FreezeTrainers(shards, others)) kill(pid, SIGKILL);
   }
 
   // Runs the command that the summary ends with, with no fault, and checks where that begins.
@@ -263,15 +268,20 @@ TEST_F(Endings, ASecondCtrlCKillsAndTheLastSnapshotIsSaved) {
 
 TEST_F(Endings, WhenAllReplicasAreKilledAtOnceTheJobGoesOnFromMemory) {
   for (const int shards : {1, 2}) {
-    LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 1000)",
+    // Snapshots can be far apart, so only the restarted replicas have a last step.
+    std::ofstream(folder_ / "gate") << -1;
+    LaunchScript(R"(steps=$(cat "$GATE"); echo "pid $$"; exec "$WORKER" 10 $steps)",
                  {"--no_auto_save", "--shards", absl::StrCat(shards)});
     const int64_t kept = AwaitSnapshot();
+    FreezeTrainers(shards, {});
+    const int64_t steps = std::max<int64_t>(1000, Committed() + kJobSteps);
+    std::ofstream(folder_ / "gate") << steps;
     KillTrainers(shards, {});
     EXPECT_GE(std::stol(run_->AwaitOutput("resumed from step ")), kept);
     ASSERT_TRUE(run_->Wait().ok());
     EXPECT_THAT(run_->output(), HasSubstr(": the launcher's memory"));
     if (shards == 1) {
-      EXPECT_EQ(run_->AwaitOutput("] result "), ReferenceResult(10, 1000));
+      EXPECT_EQ(run_->AwaitOutput("] result "), ReferenceResult(10, steps));
     }
     EXPECT_THAT(events_.All(Kind::kCheckpoint), IsEmpty());
     ExpectOnlyLogsLeft();
