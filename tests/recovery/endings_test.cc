@@ -363,7 +363,7 @@ TEST_F(Endings, AnErrorInAStepOnAllIsGivenUpOnWithNoStepLost) {
 }
 
 TEST_F(Endings, AnErrorBetweenStepsOnAllGoesBackAndSaysSoAndThenSavesBeforeThatStep) {
-  variables_["WORKER_EXIT"] = "after 50 3";
+  variables_["WORKER_EXIT"] = "together 50 3";
   EXPECT_EQ(Launch({"--no_snapshots"}).Wait().code, 1);
   EXPECT_THAT(run_->output(), HasSubstr("goes back from step 51 to step 0"));
   EXPECT_THAT(run_->output(), HasSubstr("  rollbacks  "));

@@ -12,7 +12,8 @@
 // WORKER_DECAY_EVERY        One more of the samples 0, 5, 10 ... is bad after each so many steps.
 // WORKER_DEADLY_SAMPLE      A sample on which it crashes.
 // WORKER_EXIT="WHERE STEP STATUS"  From that step on it exits "in" a step, "after" one, after one
-//                           as the "leader", or past the "finish".
+//                           as the "leader", after one "together" with all members, which must
+//                           all be told so, or past the "finish".
 // WORKER_TRACE              A file to which it appends "share QUORUM STEP EPOCH SAMPLE..." before
 //                           each vote, and after each commit "state QUORUM STEP WORD PARENT CUBES":
 //                           the state's first word after and before it, and the reduced sum of
@@ -220,9 +221,12 @@ void ObeySamples(Manager& manager, const std::vector<int64_t>& share, int64_t st
   }
 }
 
-void ObeyExit(Manager& manager, absl::string_view where, int64_t step) {
+// With a `group`, it first waits for the other members to get here.
+void ObeyExit(Manager& manager, absl::string_view where, int64_t step,
+              ProcessGroup* group = nullptr) {
   static const std::vector<std::string> order = absl::StrSplit(Environment("WORKER_EXIT"), ' ');
   if (where.empty() || order[0] != where || step < std::stol(order.at(1))) return;
+  if (group != nullptr) group->Barrier().IgnoreError();
   std::cerr << "told to exit\n";
   manager.Abandon(absl::AbortedError("told to exit")).IgnoreError();
   _exit(std::stoi(order.at(2)));
@@ -308,6 +312,7 @@ absl::Status Train(size_t words, int64_t steps) {
       note("state", voted, model.state[0], " ", parent, " ", sums[2]);
       stopping = sums[1];
       ObeyExit(*manager, step.is_leader ? "leader" : "", done);
+      ObeyExit(*manager, "together", done, group.get());
       ObeyExit(*manager, "after", done++);
     }
   }
