@@ -111,9 +111,11 @@ TEST_F(Cli, RunShowsAWarningOfAllReplicasOnce) {
 
 TEST_F(Cli, RunEndsWithAJobThatStopsAndGivesTheCause) {
   const TempFolder folder;
-  Process run({"stayline", "run", "--replicas", "3", "--max_replicas", "2", "--checkpoint_dir",
-               folder / "saved", "--", Program("recovery_worker"), "1000", "100"},
-              {{"WORKER_NAN_AT", "50"}});
+  // The spare cannot go on by itself, and waits until the launcher stops it.
+  Process run(
+      {"stayline", "run", "--replicas", "3", "--min_replicas", "2", "--max_replicas", "2",
+       "--checkpoint_dir", folder / "saved", "--", Program("recovery_worker"), "1000", "100"},
+      {{"WORKER_NAN_AT", "50"}});
   EXPECT_EQ(run.Wait().code, 1);
   EXPECT_THAT(run.output(), HasSubstr("cause          the job stops at step 50: the gradient of"));
   EXPECT_THAT(run.output(), HasSubstr("non-finite     5 "));
