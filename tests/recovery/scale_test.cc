@@ -43,6 +43,14 @@ class Scale : public Cluster {
     return process.output();
   }
 
+  // A launcher's first report may reach the lighthouse after its two replicas have begun to train.
+  void AwaitLauncherOfTwo() {
+    AwaitReplicas(2);
+    Eventually("the launcher's report", [this] {
+      return Process({"stayline", "scale", "2", "--lighthouse", address_}, variables_).Wait().ok();
+    });
+  }
+
   // Returns the names of so many replicas, once they have trained together.
   std::set<std::string> AwaitReplicas(int count) {
     std::set<std::string> names;
@@ -61,7 +69,7 @@ class Scale : public Cluster {
 
 TEST_F(Scale, DownAndUpAgainLosesNothingAndTheJobEndsWell) {
   const auto run = LauncherAtLighthouse({"--name", "r", "--replicas", "2"});
-  AwaitReplicas(2);
+  AwaitLauncherOfTwo();
   EXPECT_THAT(ScaleTo("4"), HasSubstr("job default goes from 2 to 4 replicas"));
   AwaitReplicas(4);
   EXPECT_EQ(ScaleTo("4"), "job default has 4 replicas already\n");
@@ -88,7 +96,7 @@ TEST_F(Scale, TheReplicaThatHoldsTheStateStays) {
                R"(echo "pid $$"; mkdir "$GATE$STAYLINE_REPLICA" && exec "$0" 10; exec sleep 600)",
                Program("recovery_worker")},
               variables_);
-  AwaitReplicas(2);
+  AwaitLauncherOfTwo();
   kill(std::stoi(run.AwaitOutput("[r-0] pid ")), SIGKILL);
   run.AwaitOutput("[r-0] mkdir: ");
   ScaleTo("1");
@@ -119,7 +127,7 @@ TEST_F(Scale, ALauncherWithALighthouseOfItsOwnObeysOnlyThoseWithTheToken) {
                              "--heartbeat_timeout_ms=30000", "--least_patience_ms=30000"});
   const std::string flag = run->AwaitOutput("watch it with: stayline status");
   address_ = flag.empty() ? "127.0.0.1:29510" : flag.substr(flag.rfind(' ') + 1);
-  AwaitReplicas(2);
+  AwaitLauncherOfTwo();
   EXPECT_THAT(ScaleTo("1", 1), HasSubstr("trains only with 2 replicas or more"));
   EXPECT_THAT(ScaleTo("0", 1), HasSubstr("`stayline drain --all`"));
   EXPECT_THAT(ScaleTo("3"), HasSubstr("it will have 1 spare"));
