@@ -28,6 +28,7 @@ class GpuRecovery : public Cluster, public testing::WithParamInterface<Flavor> {
     const bool real = !absl::StrContains(Must(Gpu::Open(0))->name(), "test double");
     variables_["WORKER_TIMEOUT"] = real ? "6s" : "2s";
     variables_["STAYLINE_WATCHDOG"] = "500ms";
+    StartLighthouse({kUsualPatience});
     Start("abc");
     AwaitTraining("abc");
     Replica('b').Signal(kGpuHangSignal);

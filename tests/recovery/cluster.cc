@@ -28,6 +28,10 @@ std::string ReferenceResult(size_t words, int64_t steps) {
 void Cluster::StartLighthouse(const std::vector<std::string>& flags) {
   std::vector<std::string> command = {"stayline-lighthouse", "--bind", address_};
   command.insert(command.end(), flags.begin(), flags.end());
+  const auto is_patience = [](const std::string& flag) {
+    return flag.starts_with("--least_patience_ms");
+  };
+  if (std::ranges::none_of(flags, is_patience)) command.emplace_back(kNobodyIsLate);
   address_ = lighthouse_.emplace(command, variables_).AwaitOutput("listening on ");
 }
 

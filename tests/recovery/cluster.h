@@ -20,9 +20,14 @@ namespace stayline::test {
 // The digest of a Model after `steps` steps in one process, with no Manager and no Sampler.
 std::string ReferenceResult(size_t words, int64_t steps);
 
+// Flags for a lighthouse. On a busy machine any replica may be late by the usual rule.
+inline constexpr const char* kNobodyIsLate = "--least_patience_ms=600000";
+inline constexpr const char* kUsualPatience = "--least_patience_ms=1500";
+
 class Cluster : public testing::Test {
  protected:
-  // On the same address as the one before, if there was one.
+  // On the same address as the one before, if there was one. Nobody is late unless `flags` give a
+  // patience.
   void StartLighthouse(const std::vector<std::string>& flags = {});
   void Start(const std::string& replicas);
   // Starts a lighthouse with `flags` and the replicas, and waits until they train.

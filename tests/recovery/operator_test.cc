@@ -141,7 +141,7 @@ TEST_F(Operator, ASpareWaitsPastItsTimeoutAndStepsIn) {
 
 TEST_F(Operator, AMemberThatStaysHungIsEndedWithItsStacksAndNoStepIsRetried) {
   variables_ = {{"WORKER_TIMEOUT", "6s"}};
-  Begin("abc");
+  Begin("abc", {kUsualPatience});
   events_.AwaitNext("the first steps", [](const Event& event) { return event.step > 5; });
   Replica('b').Signal(kHangSignal);
   EXPECT_EQ(Replica('b').Wait().code, 1);
@@ -155,7 +155,7 @@ TEST_F(Operator, AMemberThatStaysHungIsEndedWithItsStacksAndNoStepIsRetried) {
 
 TEST_F(Operator, AMemberWhoseMainThreadHangsIsLeftOutAndNamed) {
   variables_ = {{"WORKER_TIMEOUT", "1s"}};
-  Begin("abc");
+  Begin("abc", {kUsualPatience});
   Replica('b').Signal(kHangSignal);
   Replica('b').AwaitOutput("hanging");
   AwaitTraining("ac");

@@ -21,7 +21,8 @@ class Standby : public Cluster {
   }
 
   void StartListed(size_t i) {
-    const std::vector<std::string> command = {"stayline-lighthouse", "--bind", addresses_[i]};
+    const std::vector<std::string> command = {"stayline-lighthouse", "--bind", addresses_[i],
+                                              kNobodyIsLate};
     addresses_[i] = lighthouses_[i].emplace(command).AwaitOutput("listening on ");
   }
 
