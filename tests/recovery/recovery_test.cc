@@ -3,6 +3,7 @@
 
 #include <sys/syscall.h>
 
+#include <cerrno>
 #include <filesystem>
 #include <set>
 
@@ -89,7 +90,7 @@ TEST_P(Recovery, ANeighbourReportsADeathBeforeAnySocketCloses) {
   for (const auto& fd :
        std::filesystem::directory_iterator(absl::StrCat("/proc/", victim, "/fd"))) {
     held.emplace_back(syscall(SYS_pidfd_getfd, process.get(), std::stoi(fd.path().filename()), 0));
-    ASSERT_TRUE(held.back().valid());
+    ASSERT_TRUE(held.back().valid() || errno == EBADF);  // It may have closed that one since.
   }
   Replica('b').Signal(SIGKILL);
   lighthouse_->AwaitOutput("b has died, as a saw");
