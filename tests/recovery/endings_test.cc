@@ -67,6 +67,7 @@ class Endings : public Cluster {
 
   // Returns the step of a snapshot that all shards have.
   int64_t AwaitSnapshot() {
+    run_->AwaitOutput("watch it with");  // By then the store has its size.
     int64_t step = 0;
     Eventually("two snapshots", [&] {
       std::error_code error;
