@@ -307,6 +307,8 @@ BODIES = [
     "schedule update epoch sync",
     "sync schedule update epoch",
 ]
+# Those at 4, 10, 16 and 22 are in the inner step, and the rest by hand.
+SYNCS = [4, 6, 10, 12, 16, 18, 22, 24]
 in_any_order = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
 
@@ -319,7 +321,6 @@ def assert_on_schedule(found, expected, first):
     assert found == {key: expected[key] for key in found}
 
 
-# Syncs are at 4, 10, 16 and 22 in the inner step, and at 6, 12, 18 and 24 by hand.
 @in_any_order
 @pytest.mark.parametrize("body", BODIES)
 @pytest.mark.parametrize("join_at", [10, 12])
@@ -341,7 +342,9 @@ def test_a_joiner_s_schedules_are_its_peers(job, body, join_at):
 def run_and_stop(job, folder, body, until, monkeypatch, **options):
     """Leaves the checkpoint of the last sync up to step `until`."""
     monkeypatch.setenv("STAYLINE_RUN_ID", f"run-{len(job._managers)}")
-    manager = job.manager(checkpoint_dir=folder, checkpoint_steps=1)
+    # It saves no earlier one, for a checkpoint is left out while the one before is being written.
+    earlier_syncs = sum(step <= until for step in SYNCS) - 1
+    manager = job.manager(checkpoint_dir=folder, checkpoint_steps=earlier_syncs)
     found = Scheduled(manager, body).train(until, **options)
     manager.shutdown(wait=False)
     return found
