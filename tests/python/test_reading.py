@@ -188,7 +188,10 @@ def test_one_name_is_read_without_the_rest(save):
         stayline.load_checkpoint(path, "modle")
 
 
-def test_a_folder_gives_its_newest_complete_one(save, folder, export, caplog):
+def test_a_folder_gives_its_newest_complete_one(save, folder, export, caplog, monkeypatch):
+    # Only a run's last checkpoint is sure to be saved, however slow the disk is.
+    save(2, state={"a": 1})
+    monkeypatch.setenv("STAYLINE_RUN_ID", "a second run")
     newest = save(3, state={"a": 1})
     shutil.copy(newest, folder / newest.name.replace("3-", "9-", 1).replace("ckpt", "ckpt.draft-1"))
     assert export(folder).startswith("step 3 ")
