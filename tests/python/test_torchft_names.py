@@ -66,8 +66,8 @@ def test_time_limits():
     limited = futures.future_timeout(pending := Future(), LONG)
     pending.set_result(3)
     assert limited.wait() == 3
+    pending = Future()
     with futures.context_timeout(lambda: pending.set_result("late"), BRIEF):
-        pending = Future()
         assert futures.future_wait(pending, LONG) == "late"
 
 
