@@ -1,6 +1,5 @@
 """Replicas on threads, and a small problem to train on."""
 
-import json
 import multiprocessing.forkserver
 import os
 import signal
@@ -176,16 +175,17 @@ def eventually(condition):
         time.sleep(0.005)
 
 
-def await_waiting(options, name):
-    """Returns once the lighthouse has heard that this replica wants a quorum."""
-    where = ["--lighthouse", options["lighthouse_addr"], "--job", options["job"]]
+def after_each_sync(manager, action):
+    """Under LocalSGD and DiLoCo the next step starts right after a vote, so the program's own code
+    never runs between two steps. `action` does."""
+    vote = manager._loop.vote
 
-    def is_waiting():
-        status = subprocess.check_output([PROGRAMS / "stayline", "status", "--json", *where])
-        [job] = json.loads(status)["jobs"]
-        return any((r["name"], r["state"]) == (name, "waiting") for r in job["replicas"])
+    def vote_and_act():
+        if committed := vote():
+            action()
+        return committed
 
-    eventually(is_waiting)
+    manager._loop.vote = vote_and_act
 
 
 def preload(*modules):

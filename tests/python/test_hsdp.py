@@ -20,9 +20,9 @@ from ranks import Ranks
 from support import (
     DEVICE,
     PATIENCE,
+    after_each_sync,
     assert_identical,
     assert_near,
-    await_waiting,
     eventually,
     loss_of,
     make_data,
@@ -257,6 +257,7 @@ def under_diloco(rank, shard, sharded):
         inner = torch.optim.AdamW(model.parameters(), 0.05)
         outer = torch.optim.SGD(model.parameters(), 0.7, momentum=0.9, nesterov=True)
         manager.register(model=model, inner=inner)
+        after_each_sync(manager, lambda: shard.may_admit(manager))
         with stayline.DiLoCo(manager, [model[0], model[2]], inner, outer, 2) as diloco:
             while diloco.step < STEPS:
                 inner.zero_grad()
@@ -264,9 +265,6 @@ def under_diloco(rank, shard, sharded):
                 loss_of(model, DATA[first : first + (5 if sharded else 10)]).backward()
                 shard.may_die(diloco.step)
                 inner.step()
-                if (shard.index, diloco.step) == (0, REJOIN_AT):
-                    shard.gate.touch()
-                    await_waiting(shard.options, "replica-1")
     with diloco.global_weights():
         return whole(model) if sharded else flat(model)
 

@@ -16,9 +16,9 @@ from stayline._state._registry import OWN
 from support import (
     DEVICE,
     PATIENCE,
+    after_each_sync,
     assert_identical,
     assert_near,
-    await_waiting,
     eventually,
     make_model,
     weights,
@@ -151,14 +151,12 @@ def test_a_death_loses_only_its_own_work_and_the_joiner_catches_up(job, method):
                 together.wait()
                 replica.may_die(number)
                 eventually(replica.manager._loop.core.error)
-            if number == 13 and replica.life == 0:
-                replica.restart_victim()
-                await_waiting(job.options, "replica-2")
 
+        after_each_sync(replica.manager, replica.may_admit)
         trainer = Trainer(replica.manager, method, replica.index, replica.life)
         return *trainer.train(before_step=before_step), trainer.scheduler.last_epoch
 
-    results = job.run(script, die_at=9, rejoin_at=-1)
+    results = job.run(script, die_at=9, rejoin_at=3)
     assert [result[2] for result in results] == [STEPS] * 3
     check(results, method, lambda sync: [0, 1] if 2 <= sync <= 4 else [0, 1, 2])
 
@@ -326,15 +324,10 @@ def assert_on_schedule(found, expected, first):
 @pytest.mark.parametrize("join_at", [10, 12])
 def test_a_joiner_s_schedules_are_its_peers(job, body, join_at):
     def script(replica):
-        def before_step(number):
-            replica.may_die(number)
-            if (number, replica.life) == (join_at - 1, 0):
-                replica.restart_victim()
-                await_waiting(job.options, "replica-1")
+        after_each_sync(replica.manager, replica.may_admit)
+        return Scheduled(replica.manager, body).train(before_step=replica.may_die)
 
-        return Scheduled(replica.manager, body).train(before_step=before_step)
-
-    survivor, joiner = job.run(script, count=2, die_at=5, rejoin_at=-1)
+    survivor, joiner = job.run(script, count=2, die_at=5, rejoin_at=SYNCS.index(join_at))
     assert survivor == undisturbed(job, body)
     assert_on_schedule(joiner, survivor, join_at)
 
