@@ -220,6 +220,8 @@ class DeathAndRejoin(Death):
     def __init__(self, at):
         super().__init__(at)
         self.options["rejoin_at"] = at + 2
+        # With no earlier heal to go by, a joiner sits out its first step however slow steps are.
+        self.options["init_sync"] = False
 
     def check(self, histories):
         super().check(histories)
