@@ -198,7 +198,7 @@ def test_a_slow_replica_is_awaited_beyond_the_timeout(job, monkeypatch):
     def script(replica):
         def dawdle(number):
             if (replica.index, number) == (1, 6):
-                eventually(lambda: time.monotonic() > reached.get((0, 6), math.inf) + timeout + 1)
+                eventually(lambda: time.monotonic() > reached.get((0, 7), math.inf) + timeout + 1)
             reached[replica.index, number] = time.monotonic()
 
         trainer = Trainer(replica.manager, Method(), replica.index)
