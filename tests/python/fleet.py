@@ -55,6 +55,7 @@ class Replica:
     options: dict | None = None
     faults: list = field(default_factory=list)
     together: object = None
+    has_assembled: bool = False
 
     @property
     def is_oracle(self):
@@ -62,9 +63,14 @@ class Replica:
 
     def assemble(self):
         """Once the Manager exists, so that the first quorum has all replicas."""
+        if not self.has_assembled:
+            self.has_assembled = True
+            self.meet()
+
+    def meet(self):
+        """Waits for all first lives, so none may have ended."""
         if self.together is not None and self.life == 0:
             self.together.wait(PATIENCE)
-            self.together = None
 
     def at(self, point, step, is_leader=None):
         for number, fault in enumerate(self.faults):

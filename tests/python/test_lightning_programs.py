@@ -134,6 +134,7 @@ def fit_twice(trainer, model, datamodule):
     [between] = trainer.test(model, datamodule)
     if not (replica := model.replica()).is_oracle:
         replica.options = replica.options | {"job": replica.options["job"] + "-2"}
+        replica.has_assembled = False  # A later job starts with whoever is there.
     trainer.fit_loop.max_epochs = 5
     trainer.fit(model, datamodule)
     return [between["test_loss"]]
