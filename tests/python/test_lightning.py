@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils import data, tensorboard  # noqa: F401
 
 from fleet import Fault, scalars_in
+from stayline import Manager
 from stayline.lightning import StaylineStrategy
 from support import assert_identical, assert_near, weights
 
@@ -414,6 +415,18 @@ def swa():
     return {"callbacks": [callbacks.StochasticWeightAveraging(0.1)]}
 
 
+def fit_and_leave_together(replica, **arguments):
+    """One that is still joining when the other leaves is alone, and has nothing to refuse."""
+    leave = Manager.__exit__
+
+    def meet_and_leave(manager, *exception):
+        replica.meet()
+        leave(manager, *exception)
+
+    Manager.__exit__ = meet_and_leave
+    return fit(replica, **arguments)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -427,5 +440,5 @@ def swa():
     ids=["sampler", "callback", "replicas"],
 )
 def test_what_would_go_wrong_is_refused_by_name(fleet, arguments, message):
-    assert fleet.run(fit, count=2, fails=True, **arguments).statuses == [1, 1]
+    assert fleet.run(fit_and_leave_together, count=2, fails=True, **arguments).statuses == [1, 1]
     assert message in fleet.output()
