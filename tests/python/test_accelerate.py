@@ -119,6 +119,8 @@ def train(
         accelerator.save_state()
         if completed == max_steps:
             break
+    if any(fault.point == "end" for fault in replica.faults):
+        replica.meet()  # A kill during the last save's vote would make another the main process.
     at("end")
     accelerator.save(accelerator.unwrap_model(model).state_dict(), "final.pt")
     accelerator.end_training()
