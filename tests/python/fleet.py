@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 import stayline
+from stayline._step._loop import _loops
 from support import PATIENCE, PROGRAMS, UNHURRIED, eventually, preload
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -95,9 +96,14 @@ class Replica:
                     os.kill(
                         int((self.folder / f"{os.readlink(mark)}.pid").read_text()), signal.SIGCONT
                     )
-                eventually(
-                    lambda mark=mark: self._state_of(os.readlink(mark)) in ("waiting", "training")
-                )
+                self._await_return(os.readlink(mark))
+
+    def _await_return(self, name):
+        eventually(lambda: self._state_of(name) in ("waiting", "training"))
+        if self._state_of(name) == "waiting":
+            # The lighthouse knows before this replica does, and the job may be near its end.
+            [loop] = [loop for loop in _loops if not loop.finished]
+            loop.core.await_change(float(PATIENCE))
 
     def _peers_have_healed(self):
         heals = (self.folder / "events").read_text().count('"event":"heal"')
