@@ -210,8 +210,16 @@ def test_the_programs_own_loader_lasts_through_a_signal_to_all_processes(start):
     assert_resumes_whole(start, last_step(output))
 
 
-def test_a_name_error_is_shown_once_and_not_tried_again(start):
-    output, status = end(start(launcher=["--replicas=2"], before="modle.train()"))
+def test_a_name_error_is_shown_once_and_not_tried_again(start, tmp_path):
+    # One is restarted if the other is slow to start, and must not fail twice meanwhile.
+    typo = f"""
+        mark = "{tmp_path}/" + os.environ["STAYLINE_REPLICA"]
+        while os.path.exists(mark):
+            signal.pause()
+        open(mark, "w").close()
+        modle.train()
+    """
+    output, status = end(start(launcher=["--replicas=2"], before=typo))
     assert status == 1
     assert output.count("Traceback") == 1
     assert re.search(r"cause +every replica has failed with NameError: name 'modle'", output)
