@@ -364,7 +364,7 @@ def scaled():
 
 
 def test_a_scaler_s_overflow_and_a_retry(fleet):
-    faults = Fault("training_step", 2, back_at=5), Fault("training_step", 4)
+    faults = Fault("training_step", 2, back_at=5), Fault("training_step", 4, leader=True)
     compare(fleet, *faults, kind=Overflowing, make=scaled, gradient_clip_val=0.5)
 
 
