@@ -13,6 +13,11 @@ from pathlib import Path
 from network import LIGHTHOUSE
 
 HEARTBEAT_TIMEOUT = 0.4
+HASTY = [
+    f"--{wait}_ms={HEARTBEAT_TIMEOUT * 1000:.0f}"
+    for wait in ("heartbeat_timeout", "least_patience")
+]
+UNHURRIED = ["--heartbeat_timeout_ms=8000", "--least_patience_ms=3600000"]
 WORDS = 100_000
 BATCH = 16
 BAD_SAMPLES = {"WORKER_DECAY_EVERY": "150", "STAYLINE_MAX_SKIPPED_SAMPLES": "21"}
@@ -75,11 +80,9 @@ class Cluster:
                 stderr=output,
             )
 
-    def start_lighthouse(self):
-        command = [self.programs / "stayline-lighthouse", "--insecure"]
+    def start_lighthouse(self, flags=HASTY):
+        command = [self.programs / "stayline-lighthouse", "--insecure", *flags]
         command += ["--bind", f"{LIGHTHOUSE}:29510"]
-        command += ["--heartbeat_timeout_ms", round(HEARTBEAT_TIMEOUT * 1000)]
-        command += ["--least_patience_ms", round(HEARTBEAT_TIMEOUT * 1000)]
         self.lighthouse = self.spawn("router", "lighthouse", command, {})
 
     def stop_lighthouse(self):

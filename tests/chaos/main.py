@@ -11,7 +11,7 @@ import time
 
 import checker
 import entry
-from cluster import BAD_SAMPLES, HEARTBEAT_TIMEOUT, WORDS, Cluster, footprint
+from cluster import BAD_SAMPLES, HEARTBEAT_TIMEOUT, UNHURRIED, WORDS, Cluster, footprint
 from faults import ELDER, KINDS, Faults
 from network import Network
 
@@ -75,6 +75,9 @@ def finish(cluster):
     saved = max(event["step"] for event in events if event["event"] == "checkpoint")
     reached = max(event["step"] for event in events if event["event"] == "commit") + 1
     checker.require(saved == reached, f"G9: the drain saved step {saved}, and not {reached}")
+    # All have to be there at the end of these few steps, even one that starts late or stalls.
+    cluster.stop_lighthouse()
+    cluster.start_lighthouse([*UNHURRIED, f"--all_replicas={len(cluster.names)}"])
     for name in cluster.names:
         cluster.start(name, saved + 200)
     await_exits(0)
