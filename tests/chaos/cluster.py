@@ -169,11 +169,15 @@ class Cluster:
         self.wait(f"an audit to name {name}", dealt_with)
         self.flips_overwritten += not self.mended[name]
 
-    def await_line(self, log, text):
-        """Returns the function that waits until the log has `text` once more than it has now."""
-        path = self.folder / f"{log}.log"
-        before = path.read_text().count(text)
-        return lambda: self.wait(f"{log}: {text}", lambda: path.read_text().count(text) > before)
+    def await_line(self, log, pattern):
+        """Returns the function that waits until the log has one more match than it has now."""
+        before = self._count(log, pattern)
+        return lambda: self.wait(f"{log}: {pattern}", lambda: self._count(log, pattern) > before)
+
+    def stalls(self, name):
+        """How often one of its shards has said that another fell silent, which ends a replica."""
+        logs = (f"{name}.{shard}" for shard in range(self.shards))
+        return sum(self._count(log, r"lost shard \d+: no heartbeat") for log in logs)
 
     def await_share_of(self, size):
         """Waits until a member has so many samples while all train on a whole batch."""
@@ -192,6 +196,9 @@ class Cluster:
                 )
 
             self.wait(f"a share of {size}", has_one)
+
+    def _count(self, log, pattern):
+        return len(re.findall(pattern, (self.folder / f"{log}.log").read_text()))
 
     def _read_events(self):
         for line in self.events:

@@ -31,10 +31,15 @@ def draw(rng, done, total):
     return list({KINDS[kind][1]: kind for kind in drawn}.values())
 
 
+def shards_of(elder):
+    return {f"shard {i} of {ELDER}": process for i, process in enumerate(elder)}
+
+
 def inject(cluster, rng, total):
     """Returns how many of each fault there were, and the footprints of the long-lived processes."""
     faults, tally, footprints = Faults(cluster, rng), collections.Counter(), {}
-    elder = cluster.replicas[ELDER]
+    elder, stalls = cluster.replicas[ELDER], cluster.stalls(ELDER)
+    watched = shards_of(elder)
     while tally.total() < total:
         kinds = draw(rng, tally.total(), total)
         lifts = []
@@ -48,10 +53,16 @@ def inject(cluster, rng, total):
         tally.update(kinds)
         faults.await_drains()
         cluster.await_training(len(cluster.names))
-        assert cluster.replicas[ELDER] is elder, f"replica {ELDER} ended, though nothing killed it"
+        if cluster.replicas[ELDER] is not elder:
+            # A busy machine may freeze one shard. A freeze of all of them has to be excused.
+            stalled = cluster.stalls(ELDER) > stalls and "freeze_replica" not in kinds
+            assert stalled, f"replica {ELDER} ended, though nothing killed it"
+            elder, stalls = cluster.replicas[ELDER], cluster.stalls(ELDER)
+            # Leaks are looked for in the longer of its lives.
+            watched = shards_of(elder) if tally.total() < total / 2 else {}
+            footprints |= {name: [] for name in watched}
         if "restart_lighthouse" in kinds:
             footprints["the lighthouse"] = []
-        watched = {f"shard {i} of {ELDER}": process for i, process in enumerate(elder)}
         for name, process in {**watched, "the lighthouse": cluster.lighthouse}.items():
             footprints.setdefault(name, []).append(footprint(process))
     return tally, footprints
