@@ -54,6 +54,7 @@ class Cluster:
         self.commits = {}  # Each replica's latest.
         self.mended = {}  # By replica: whether an audit has named it, or it has healed first.
         self.flips_overwritten = 0
+        self.has_seen_nan = False
         (folder / "events.jsonl").touch()
         self.events = (folder / "events.jsonl").open("rb")
 
@@ -215,3 +216,5 @@ class Cluster:
                     self.mended.setdefault(name, True)
             elif event["event"] == "heal":
                 self.mended.setdefault(event["replica"], False)
+            elif event["event"] == "non_finite":
+                self.has_seen_nan = True

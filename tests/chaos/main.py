@@ -19,10 +19,13 @@ from network import Network
 SLACK = {"KiB": 1024, "threads": 1, "descriptors": 1}
 
 
-def draw(rng, done, total):
+def draw(rng, done, total, has_seen_nan):
     """One to three faults that can overlap. The first few go through all kinds."""
     if done < len(KINDS):
         return [list(KINDS)[done]]
+    # The first may have gone down with a step that failed anyway, and chance may bring no other.
+    if not has_seen_nan:
+        return ["non_finite_gradient"]
     # The last lighthouse lives for half of the run, so that a leak can show in it too.
     kinds = [kind for kind in KINDS if kind != "restart_lighthouse" or done < total / 2]
     drawn = rng.choices(kinds, [KINDS[kind][0] for kind in kinds], k=rng.choice([1, 2, 2, 3]))
@@ -41,7 +44,7 @@ def inject(cluster, rng, total):
     elder, stalls = cluster.replicas[ELDER], cluster.stalls(ELDER)
     watched = shards_of(elder)
     while tally.total() < total:
-        kinds = draw(rng, tally.total(), total)
+        kinds = draw(rng, tally.total(), total, cluster.has_seen_nan)
         lifts = []
         for kind in kinds:
             lifts.append(getattr(faults, kind)())
