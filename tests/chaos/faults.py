@@ -61,7 +61,9 @@ class Faults:
         """The training thread of one shard. The others must leave its replica out, and commit."""
         name = self._any()
         shard = self.random.choice(self.cluster.replicas[name])
-        left_out = self.cluster.await_line("lighthouse", f"{name} is left out: it has kept")
+        # A busy machine, or the last round's partition, may cost it its place before it is late.
+        ways = "is left out: it has kept|sent no heartbeat|lost its connection|did not reconnect"
+        left_out = self.cluster.await_line("lighthouse", f"default: {name} ({ways})")
         shard.send_signal(signal.SIGPROF)
         left_out()
         self.cluster.await_training(len(self.cluster.names) - 1)
