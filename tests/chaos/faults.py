@@ -15,7 +15,9 @@ class Faults:
         self.draining = []
 
     def kill_shard(self):
-        self.random.choice(self.cluster.replicas[self._mortal()]).kill()
+        shard = self.random.choice(self.cluster.replicas[self._mortal()])
+        shard.kill()
+        shard.wait()  # Or its sibling's last commit could pass for the replica's return.
 
     def kill_replica(self):
         self.cluster.end(self._mortal())
