@@ -129,14 +129,15 @@ class Job:
     def drafts(self):
         return [name for name in os.listdir(self.disk) if ".draft-" in name]
 
-    def strike(self, kind, rng):
+    def strike(self, kind, rng, at_once):
         """Returns whether a checkpoint was being written."""
         levels = {host: launcher.levels() for host, launcher in self.launchers.items()}
         host = rng.choice(list(levels))
         front, supervisor, workers = levels[host]
         old = set(self.drafts())
         self.wait("a draft", lambda: set(self.drafts()) - old)
-        time.sleep(rng.expovariate(20))
+        delay = rng.expovariate(20)
+        time.sleep(0 if at_once else delay)
         victims = {
             "replica": [rng.choice(workers)],
             "replicas": [worker for some in levels.values() for worker in some[2]],
@@ -199,7 +200,8 @@ def run(options, folder):
             for fault in range(options.faults):
                 job.await_training()
                 kind = KINDS[fault] if fault < len(KINDS) else rng.choice(KINDS)
-                amid += job.strike(kind, rng)
+                # By chance, all the delays may end between two writes.
+                amid += job.strike(kind, rng, at_once=not amid and fault >= options.faults // 2)
                 tally[kind] += 1
             job.await_training()
             steps = job.finish()
