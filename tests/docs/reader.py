@@ -18,9 +18,11 @@ above:
 The folder starts with the files in given/, and a link to the examples.
 """
 
+import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 import textwrap
 import time
@@ -142,11 +144,14 @@ class Reader:
         assert (got := self._last.wait()) == status, f"status {got}:\n{self._last.output}"
 
     def _tell_job(self, command: str) -> str:
-        """The default port may be another test's, and a replica may not have connected yet."""
+        """The default port may be another test's. A reader sees that all replicas are up first."""
         assert self._started, "start a job first"
         if not (address := self._started.lighthouse()):
             return "no replica has started"
         environment = self._environment | {"STAYLINE_LIGHTHOUSE": address}
+        count = re.search(r"starting (\d+) replica", self._started.output)
+        if not count or _replicas_up(environment) < int(count[1]):
+            return f"not all replicas train:\n{self._started.output[-20000:]}"
         self._last = Process(command, self._folder, environment)
         return f"it failed: {self._last.output}" if self._last.wait() else ""
 
@@ -180,6 +185,14 @@ class Reader:
                 return
             assert may_change, text
             time.sleep(0.1)
+
+
+def _replicas_up(environment: dict[str, str]) -> int:
+    command = [PROGRAMS / "stayline", "status", "--json"]
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=PATIENCE)
+    jobs = json.loads(done.stdout)["jobs"] if done.returncode == 0 else []
+    replicas = [replica for job in jobs for replica in job["replicas"]]
+    return sum(r["state"] == "training" and bool(r["step"]) and not r["healing"] for r in replicas)
 
 
 def _pattern(line: str) -> str:
