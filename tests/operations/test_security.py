@@ -186,8 +186,10 @@ def overheard(machine, lighthouse):
 
 
 def test_a_token_alone_hides_what_is_said_to_the_lighthouse(machine):
-    assert b"telltale" in overheard(machine, machine.lighthouse(token="", timeout_ms=1000))
-    heard = overheard(machine, machine.lighthouse(timeout_ms=1000))
+    # The tap takes one connection, so the replica must not be evicted.
+    plain = machine.lighthouse("--all_replicas=1", token="", timeout_ms=60_000)
+    assert b"telltale" in overheard(machine, plain)
+    heard = overheard(machine, machine.lighthouse("--all_replicas=1", timeout_ms=60_000))
     assert b"telltale" not in heard
     assert TOKEN.encode() not in heard
 
