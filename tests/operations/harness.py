@@ -114,7 +114,7 @@ class Lighthouse:
         self._machine, self.token = machine, token
         self.process = machine.start(
             *(*on, PROGRAMS / "stayline-lighthouse", "--bind", bind, "--http_bind", http),
-            *(f"--heartbeat_timeout_ms={timeout_ms}", *flags),
+            *(f"--heartbeat_timeout_ms={timeout_ms}", "--least_patience_ms=3600000", *flags),
             STAYLINE_TOKEN=token,
         )
         self.url = self.process.says(r"dashboard is at (\S+)\n")[1]
