@@ -90,17 +90,19 @@ absl::Status BabyCommunicator::Configure(const wire::baby::Prepare& prepare,
   if (const auto& key = listener_.options().key) configure.set_key(key->data(), key->size());
   for (const std::string& name : roster().names()) configure.add_names(name);
   configure.set_timeout_ns(absl::ToInt64Nanoseconds(left));
+
+  // These go first, so that the child never waits for them. If it does not take them it is dead or
+  // late, and that is found out below.
+  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(left, comm_state().failed()));
+  for (const net::Socket& socket : listener_.sockets()) {
+    if (!child_->channel().socket().SendFd(socket.descriptor(), waiter).ok()) break;
+  }
   {
     const MutexLock lock(mutex_);
     queues_[kCollectives].outbox.Post(command);
   }
   replies_.Wake();
 
-  // If the child does not take them it is dead or late, and that is found out below.
-  ASSIGN_OR_RETURN(const net::Waiter waiter, net::Waiter::Create(left, comm_state().failed()));
-  for (const net::Socket& socket : listener_.sockets()) {
-    if (!child_->channel().socket().SendFd(socket.descriptor(), waiter).ok()) break;
-  }
   const Work done = configured_.work();
   done.WaitFor(configuration.deadline + kGrace - SteadyNow()).IgnoreError();
   if (!done.done()) comm_state().Fail(Unanswered(comm_state().timeout()));
