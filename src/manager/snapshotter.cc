@@ -42,11 +42,13 @@ bool SnapshotBudget::Affords(uint64_t bytes) {
 void SnapshotBudget::Spend(absl::Duration cost) {
   // One that a busy machine has held up is no reason to go without for long.
   constexpr int kMostGrowth = 2;
+  constexpr absl::Duration kMostAboveTheGuess = absl::Milliseconds(20);
   last_cost_ = std::min(cost, kMostGrowth * last_cost_.value_or(cost));
+  const absl::Duration charged =
+      prepaid_.has_value() ? std::min(*last_cost_, *prepaid_ + kMostAboveTheGuess) : *last_cost_;
   // Checkpoints are taken whatever they cost, and their debt does not pile up.
-  credit_ = std::min(credit_, std::max(credit_, absl::ZeroDuration()) - *last_cost_);
-  if (prepaid_.has_value())
-    credit_ += std::min(*last_cost_, *std::exchange(prepaid_, std::nullopt));
+  credit_ = std::min(credit_, std::max(credit_, absl::ZeroDuration()) - charged);
+  if (prepaid_.has_value()) credit_ += std::min(charged, *std::exchange(prepaid_, std::nullopt));
 }
 
 Snapshotter::Snapshotter(heal::StateCapture& capture, CheckpointStore& checkpoints,

@@ -162,5 +162,11 @@ TEST(SnapshotBudget, OneThatWasHeldUpLeavesNoLongGap) {
   EXPECT_LE(steps.at(10) - steps.at(9), 4);
 }
 
+TEST(SnapshotBudget, NorDoesTheFirst) {
+  const std::vector<int> steps = StepsWithSnapshots(
+      100, 1000, [](size_t number) { return absl::Milliseconds(number == 0 ? 1000 : 0.5); });
+  EXPECT_LE(steps.at(1) - steps.at(0), 60);
+}
+
 }  // namespace
 }  // namespace stayline::test
