@@ -236,7 +236,7 @@ void Engine::Close() {
 }
 
 // A program may have queued much work ahead of an operation, and that is no hang before its
-// timeout.
+// timeout. With no operation there are no buffers to wait for.
 absl::Status Engine::AwaitDrain() {
   using enum LaunchState::Drain;
   absl::Time inputs_due = SteadyNow();
@@ -245,7 +245,7 @@ absl::Status Engine::AwaitDrain() {
     inputs_due =
         std::max(inputs_due, entry.begun + std::min(entry.timeout, context_.comm_state.timeout()));
   }
-  while (state_->drain != kDone) {
+  while (state_->drain != kDone && !state_->ops.empty()) {
     const bool inputs = state_->drain == kInputs;
     const absl::Time limit =
         (inputs ? inputs_due : state_->drain_since) + context_.predecessors.abort_timeout();
