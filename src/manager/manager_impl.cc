@@ -322,6 +322,8 @@ absl::StatusOr<StepOutcome> ManagerImpl::Commit() {
   if (!assigned_.read_only && !audits_window_)
     own->evidence.affordable_kib = auditor.AffordableKib();
 
+  // The thread that watches for signals may not have run yet.
+  if (signals_.has_value() && IsDrainingForSignal()) Leave();
   Answer answer = driver_.Call(*std::move(own));
   if (!answer.outcome.committed) RETURN_IF_ERROR(driver_.shards().loss());
   RETURN_IF_ERROR(answer.status);
