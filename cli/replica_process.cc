@@ -114,14 +114,15 @@ absl::Time ReplicaProcess::Watch(std::vector<pollfd>& fds) const {
 }
 
 void ReplicaProcess::OnPolled(std::span<const pollfd>& polled) {
+  const bool had_failed = IsFailure(ending_);
   processes_.remove_if([&](Process& process) {
     process.output->OnPolled(polled);
-    return std::exchange(polled, polled.subspan(1))[0].revents != 0 && OnExit(process);
+    return std::exchange(polled, polled.subspan(1))[0].revents != 0 && OnExit(process, had_failed);
   });
   Escalate();
 }
 
-bool ReplicaProcess::OnExit(Process& process) {
+bool ReplicaProcess::OnExit(Process& process, bool had_failed) {
   const std::vector<pid_t> trainers = TrainersOf(process);
   process.orphan = trainers.empty() ? ProcessHandle() : ProcessHandle(trainers[0]);
   if (process.orphan.valid()) {
@@ -136,13 +137,13 @@ bool ReplicaProcess::OnExit(Process& process) {
       (status.ok() || IsByStopSignal(status))) {
     status = {.code = kExitDrained};
   }
-  if (status.ok() || IsFailure(ending_)) return true;
+  // Of shards that are found dead together, one that a signal has ended took the others with it.
+  const bool is_likelier_cause = !had_failed && status.signal != 0 && ending_.signal == 0;
+  if (status.ok() || (IsFailure(ending_) && !is_likelier_cause)) return true;
   ending_ = status;
   ended_by_ = process.output->label();
-  if (status.signal == 0) {
-    exception_ = process.output->exception();
-    last_words_ = process.output->last_words();
-  }
+  exception_ = status.signal == 0 ? process.output->exception() : "";
+  last_words_ = status.signal == 0 ? process.output->last_words() : "";
   if (IsFailure(status)) SignalAll(SIGKILL);
   return true;
 }

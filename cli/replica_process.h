@@ -109,8 +109,8 @@ class ReplicaProcess {
   std::string Detail() const;
   std::vector<pid_t> TrainersOf(const Process& process) const;
   void Signal(const Process& process, int signal) const;
-  // Returns whether the process is over.
-  bool OnExit(Process& process);
+  // Returns whether the process is over. The replica `had_failed` if that was known at the poll.
+  bool OnExit(Process& process, bool had_failed);
   void Escalate();
 
   const Context context_;

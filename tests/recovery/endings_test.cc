@@ -250,6 +250,21 @@ TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
   EXPECT_EQ(Must(checkpoint::Folder(saved_, {}).List()).at(0).step, Committed());
 }
 
+TEST_F(Endings, OfShardsThatAreFoundDeadTogetherTheKilledOneIsNamed) {
+  LaunchScript(R"(echo "pids $$ $PPID"; exec "$WORKER" 10 -1)",
+               {"--replicas", "1", "--shards", "2"});
+  AwaitTraining(1);
+  const Words first = absl::StrSplit(run_->AwaitOutput("[replica-0/0] pids "), ' ');
+  const pid_t second = std::stoi(run_->AwaitOutput("[replica-0/1] pids "));
+  const pid_t supervisor = std::stoi(first[1]);
+  Freeze(supervisor);
+  kill(second, SIGKILL);
+  Eventually("its sibling to end", [&] { return HasEnded(std::stoi(first[0])); });
+  kill(supervisor, SIGCONT);
+  EXPECT_THAT(run_->AwaitOutput(" died ("), testing::StartsWith("SIGKILL"));
+  EXPECT_THAT(run_->output(), HasSubstr("replica-0/1 died"));
+}
+
 TEST_F(Endings, ASecondCtrlCKillsAndTheLastSnapshotIsSaved) {
   LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)", {"--replicas", "1"});
   AwaitSnapshot();
