@@ -237,7 +237,10 @@ TEST_F(Endings, ATrainerWhoseOutputIsClosedDrainsAndSaves) {
 }
 
 TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
-  LaunchScript(R"("$WORKER" 10 -1 & echo "pids $! $PPID"; wait)", {"--checkpoint_dir", saved_});
+  // Not on the default port, where the trainers might come upon another test's lighthouse.
+  StartLighthouse({"--all_replicas=3"});
+  LaunchScript(R"("$WORKER" 10 -1 & echo "pids $! $PPID"; wait)",
+               {"--checkpoint_dir", saved_, "--lighthouse", address_});
   AwaitAll();
   Words pids;
   std::vector<pid_t> trainers;
@@ -245,6 +248,7 @@ TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
     pids = absl::StrSplit(run_->AwaitOutput(absl::StrCat("[replica-", replica, "] pids ")), ' ');
     trainers.push_back(std::stoi(pids[0]));
   }
+  lighthouse_.reset();
   kill(std::stoi(pids[1]), SIGKILL);
   Eventually("the trainers to end", [&] { return std::ranges::all_of(trainers, HasEnded); });
   EXPECT_EQ(Must(checkpoint::Folder(saved_, {}).List()).at(0).step, Committed());
