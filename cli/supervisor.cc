@@ -135,7 +135,7 @@ class Supervisor {
       const uint64_t job = slot.page->job;
       if (job != 0 && jobs_.insert(job).second) {
         job_ = job;
-        run_.finished &= jobs_.size() == 1;
+        run_.finished &= is_in_the_named_job();
       }
       if (job == job_ && slot.past_finish()) OnFinished();
     }
@@ -270,7 +270,7 @@ class Supervisor {
     if (lighthouse_answered_.has_value()) return *lighthouse_answered_;
     const absl::StatusOr<bool> finished = options_.ask_lighthouse();
     heard_at_ = SteadyNow();
-    if (finished.value_or(false) && jobs_.size() <= 1) OnFinished();
+    if (finished.value_or(false) && is_in_the_named_job()) OnFinished();
     return lighthouse_answered_.emplace(finished.ok());
   }
 
@@ -390,6 +390,12 @@ class Supervisor {
 
   bool goes_on() const { return !stopping_ && !run_.finished; }
   bool seen_manager() const { return !jobs_.empty(); }
+  // The lighthouse is asked about that one. A short job may come and go between two looks at a
+  // page.
+  bool is_in_the_named_job() const {
+    const uint64_t named = StatusPage::IdOfJob(options_.each.variables.at(kJobVariable));
+    return std::ranges::all_of(jobs_, [named](uint64_t job) { return job == named; });
+  }
   int shards() const { return options_.each.shards.value_or(1); }
   int wanted() const { return static_cast<int>(std::ranges::count_if(slots_, &Slot::wanted)); }
 

@@ -17,6 +17,7 @@
 #include "absl/status/statusor.h"
 
 #include "base/fd.h"
+#include "base/hash.h"
 #include "base/shared_memory.h"
 
 namespace stayline {
@@ -55,6 +56,9 @@ class StatusPage {
   static absl::StatusOr<StatusPage> Create();
   // For a shard, with the launcher's `path`. From now on this process is among the `Processes`.
   static absl::StatusOr<StatusPage> Attach(const std::string& path, int shard);
+
+  // As Facts::job has it.
+  static uint64_t IdOfJob(const std::string& name) { return Hash(BytesOf(name)); }
 
   Facts* operator->() const { return facts_.get(); }
   void SetSaved(int64_t step, const std::string& folder) const;

@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "base/environment.h"
-#include "base/hash.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "events/log_relay.h"
@@ -16,7 +15,7 @@ using Stage = StatusPage::Stage;
 // Marks the page as this Manager's, and returns what it says of the one before.
 std::optional<protocol::LastStep> TakeOver(const StatusPage& page, const std::string& job) {
   const Stage stage = page->stage.exchange(Stage::kJoined);
-  const uint64_t hash = Hash(BytesOf(job));
+  const uint64_t hash = StatusPage::IdOfJob(job);
   if (page->job.exchange(hash) != hash || stage > Stage::kFinishing) {
     page->held = page->begun = page->saved_step = page->expected_steps = 0;
     page->open = false;

@@ -269,6 +269,16 @@ TEST_F(Endings, OfShardsThatAreFoundDeadTogetherTheKilledOneIsNamed) {
   EXPECT_THAT(run_->output(), HasSubstr("replica-0/1 died"));
 }
 
+TEST_F(Endings, TheFinishOfAJobThatTheLauncherNeverSawDoesNotCountForTheNext) {
+  StartLighthouse({"--all_replicas=1"});
+  LaunchScript(R"(kill -STOP $PPID
+                  "$WORKER" 10 5 && STAYLINE_JOB=tuning WORKER_EXIT="in 3 0" "$WORKER" 10 5
+                  kill -CONT $PPID)",
+               {"--replicas", "1", "--lighthouse", address_});
+  EXPECT_EQ(run_->Wait().code, 1);
+  EXPECT_THAT(run_->output(), HasSubstr("exited at step 3 without finishing the job"));
+}
+
 TEST_F(Endings, ASecondCtrlCKillsAndTheLastSnapshotIsSaved) {
   LaunchScript(R"(echo "pid $$"; exec "$WORKER" 10 -1)", {"--replicas", "1"});
   AwaitSnapshot();
