@@ -36,6 +36,10 @@ stayline_suite(unit
 set_source_files_properties(unit/checkpoint_test.cc
   PROPERTIES COMPILE_DEFINITIONS "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
 
+# For scripts/test-jitter.
+add_library(jitter MODULE EXCLUDE_FROM_ALL jitter/jitter.cc)
+set_target_properties(jitter PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
 add_subdirectory(fuzz)
 add_subdirectory(simulation)
 
