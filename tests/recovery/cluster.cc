@@ -76,7 +76,10 @@ void Cluster::FinishAndCheck(const std::string& replicas) {
   AwaitTraining(replicas);
   Replica(replicas[0]).Signal(kStopSignal);
   for (const char letter : replicas) ASSERT_TRUE(Replica(letter).Wait().ok());
-  const int64_t steps = events_.All(Event::Kind::kCommit).back().step + 1;
+  // Each replica's events are in order, but one that has left may have been the last to write.
+  std::vector<Event> commits = events_.All(Event::Kind::kCommit);
+  std::erase_if(commits, [&](const Event& event) { return event.replica.text[0] != replicas[0]; });
+  const int64_t steps = commits.back().step + 1;
   for (const char letter : replicas) {
     EXPECT_EQ(Replica(letter).AwaitOutput("result "), ReferenceResult(words_, steps));
   }
