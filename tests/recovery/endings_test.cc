@@ -192,7 +192,7 @@ TEST_F(Endings, ASignalDrainsAndSavesThoughItComesTwice) {
     run_->Signal(signal);
     run_->Signal(signal);
     ASSERT_EQ(run_->Wait().code, kExitDrained) << signal;
-    ExpectResumeAt(events_.All(Kind::kCommit).back().step + 1);
+    ExpectResumeAt(Committed());
   }
   EXPECT_THAT(events_.All(Kind::kRollback), IsEmpty());
 }
@@ -240,7 +240,7 @@ TEST_F(Endings, TrainersSaveByThemselvesIfNothingIsLeftOfTheLauncher) {
   // Not on the default port, where the trainers might come upon another test's lighthouse.
   StartLighthouse({"--all_replicas=3"});
   LaunchScript(R"("$WORKER" 10 -1 & echo "pids $! $PPID"; wait)",
-               {"--checkpoint_dir", saved_, "--lighthouse", address_});
+               {"--checkpoint_dir", saved_, "--lighthouse", address_, "--name", "replica"});
   AwaitAll();
   Words pids;
   std::vector<pid_t> trainers;
@@ -274,7 +274,7 @@ TEST_F(Endings, TheFinishOfAJobThatTheLauncherNeverSawDoesNotCountForTheNext) {
   LaunchScript(R"(kill -STOP $PPID
                   "$WORKER" 10 5 && STAYLINE_JOB=tuning WORKER_EXIT="in 3 0" "$WORKER" 10 5
                   kill -CONT $PPID)",
-               {"--replicas", "1", "--lighthouse", address_});
+               {"--replicas", "1", "--lighthouse", address_, "--no_auto_save", "--no_snapshots"});
   EXPECT_EQ(run_->Wait().code, 1);
   EXPECT_THAT(run_->output(), HasSubstr("exited at step 3 without finishing the job"));
 }
