@@ -7,6 +7,7 @@
 // rare path is held up as readily as a hot loop, and the loop loses little.
 
 #include <dlfcn.h>
+#include <link.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/epoll.h>
@@ -20,6 +21,7 @@
 #include <cmath>
 #include <cstdint>
 #include <ctime>
+#include <string_view>
 
 namespace {
 
@@ -67,6 +69,15 @@ void MaybePause(const Pauses& pauses, const void* caller) {
   errno = error;
 }
 
+// Python, PyTorch and gRPC lock in so many places that they would hardly move.
+bool IsInStayline(void* code) {
+  dl_find_object found;
+  if (_dl_find_object(code, &found) != 0) return false;
+  const std::string_view path = found.dlfo_link_map->l_name;
+  return path.empty() ? !std::string_view(program_invocation_short_name).starts_with("py")
+                      : path.ends_with("/_core.abi3.so");
+}
+
 // The C library's function, which kOurs hides.
 template <auto kOurs>
 auto Hidden(const char* name) {
@@ -88,12 +99,9 @@ template <auto kOurs, const Pauses& kPauses = kForTheProcessor, typename... Argu
 extern "C" {
 
 int pthread_mutex_lock(pthread_mutex_t* mutex) noexcept {
-  MaybePause(kForTheProcessor, __builtin_return_address(0));
+  void* caller = __builtin_return_address(0);
+  if (IsInStayline(caller)) MaybePause(kForTheProcessor, caller);
   return Hidden<pthread_mutex_lock>(__func__)(mutex);
-}
-
-int pthread_mutex_unlock(pthread_mutex_t* mutex) noexcept {
-  return CallAndPause<pthread_mutex_unlock>(__func__, mutex);
 }
 
 int poll(pollfd* files, nfds_t count, int timeout) {
