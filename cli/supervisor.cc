@@ -35,6 +35,7 @@
 #include "base/text.h"
 #include "events/event_log.h"
 #include "net/waiter.h"
+#include "protocol/messages.h"
 
 namespace stayline::cli {
 namespace {
@@ -231,7 +232,7 @@ class Supervisor {
   void Refresh(LighthouseWatch& watch) {
     const auto [reply, order] = watch.TakeNews();
     if (goes_on()) {
-      if (reply.has_value()) narrator_.OnStatus(*reply);
+      if (reply.has_value()) OnStatus(*reply);
       if (order.has_value()) Obey(*order);
       narrator_.OnTick();
     }
@@ -243,6 +244,14 @@ class Supervisor {
     if (narrator_.waits()) facts.state = "held up";
     if (!goes_on()) facts.state = run_.finished ? "finished" : "stopping";
     view_.Refresh(slots_, narrator_.leader(), facts);
+  }
+
+  void OnStatus(const wire::LauncherReply& reply) {
+    narrator_.OnStatus(reply);
+    if (slots_[0].failures.given_up && reply.other_replicas() == 0 &&
+        reply.job().waiting() == protocol::kWaitingForReplicaZero) {
+      must_begin_by_ = SteadyNow();
+    }
   }
 
   wire::LauncherReport Report() const {

@@ -146,9 +146,7 @@ class Formation {
 
   std::string AwaitState() const {
     if (!best_.has_value()) return "no replica that is ready holds a whole state";
-    if (holders_.front()->awaits_first()) {
-      return "waiting for replica 0, from whose state the job starts";
-    }
+    if (holders_.front()->awaits_first()) return protocol::kWaitingForReplicaZero;
     return "";
   }
 

@@ -332,6 +332,10 @@ struct Figures {
   }
 };
 
+// As JobStatus::waiting has it. A launcher that has given that replica up acts on this.
+inline constexpr const char* kWaitingForReplicaZero =
+    "waiting for replica 0, from whose state the job starts";
+
 struct JobStatus {
   std::string name;
   std::string state;

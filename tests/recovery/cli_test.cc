@@ -124,8 +124,8 @@ TEST_F(Cli, RunEndsWithAJobThatStopsAndGivesTheCause) {
 }
 
 TEST_F(Cli, RunStopsIfReplicaZeroNeverStarts) {
-  Process run({"stayline", "run", "--replicas", "2", "--join_timeout_ms", "100", "--", "sh", "-c",
-               R"([ "$STAYLINE_REPLICA" = replica-1 ] && exec "$WORKER" 10 20)"},
+  Process run({"stayline", "run", "--replicas", "2", "--join_timeout_ms", "600000", "--", "sh",
+               "-c", R"([ "$STAYLINE_REPLICA" = replica-1 ] && exec "$WORKER" 10 20)"},
               {{"WORKER", Program("recovery_worker")}});
   EXPECT_EQ(run.Wait().code, 1);
   EXPECT_THAT(run.output(), HasSubstr("it was to start from the state of replica-0"));
