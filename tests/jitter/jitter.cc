@@ -75,7 +75,7 @@ bool IsInStayline(void* code) {
   if (_dl_find_object(code, &found) != 0) return false;
   const std::string_view path = found.dlfo_link_map->l_name;
   return path.empty() ? !std::string_view(program_invocation_short_name).starts_with("py")
-                      : path.ends_with("/_core.abi3.so");
+                      : path.find("/stayline/_core.") != std::string_view::npos;
 }
 
 // The C library's function, which kOurs hides.
