@@ -42,7 +42,10 @@ absl::Status Serve(const Options& options, bool until_stdin_closes) {
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
   sigaddset(&stop_signals, SIGINT);
-  sigaddset(&stop_signals, SIGTERM);
+  // A batch script ignores it, so that its lighthouse outlasts the replicas' drain.
+  struct sigaction on_sigterm = {};
+  sigaction(SIGTERM, nullptr, &on_sigterm);
+  if (on_sigterm.sa_handler != SIG_IGN) sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);  // A reader of the log may go away.
 

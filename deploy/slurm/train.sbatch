@@ -48,10 +48,10 @@ done
 
 address_of() { scontrol show node "$1" | grep -oP 'NodeAddr=\K\S+'; }
 
-# Keeps a lighthouse up until this script ends. Slurm's SIGTERM stops it too, and if it is not back
-# by the end of the replicas' step, it cannot choose one of them to save, so that all do.
+# Keeps a lighthouse up until this script ends. It has to outlast Slurm's SIGTERM, to choose the
+# replica that saves.
 serve() {
-  trap : TERM
+  trap '' TERM
   while kill -0 $$ 2>/dev/null; do
     stayline-lighthouse --bind "0.0.0.0:$1" --until_stdin_closes || sleep 1
   done

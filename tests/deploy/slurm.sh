@@ -54,6 +54,7 @@ await_training 2
 scancel "$job"
 ends_with "$job" CANCELLED 75
 is_all_saved
+[[ $(grep -c 'listening on' "slurm-$job.out") == 1 ]] # The lighthouse has outlasted the signal.
 
 echo "== The end, which one replica is drained before"
 job=$(submit --ntasks 3)

@@ -326,6 +326,16 @@ TEST_F(Cli, APortInUseAndAMissingLighthouseAreNamed) {
   ExpectFailure({"recovery_worker"}, missing, {{"STAYLINE_LIGHTHOUSE", address_}});
 }
 
+TEST_F(Cli, ALighthouseThatIsStartedWithSigtermIgnoredOutlastsIt) {
+  Process daemon(Command{"/bin/sh", "-c", R"(trap '' TERM; exec "$0" --bind 127.0.0.1:0)",
+                         Program("stayline-lighthouse")});
+  const std::string address = daemon.AwaitOutput("listening on ");
+  daemon.Signal(SIGTERM);
+  EXPECT_TRUE(Process({"stayline", "status", "--lighthouse", address}).Wait().ok());
+  daemon.Signal(SIGINT);
+  EXPECT_TRUE(daemon.Wait().ok());
+}
+
 TEST_F(Cli, AWrongDataFolderIsNamed) {
   const TempFolder folder;
   ExpectFailure({"fashion_mnist", "--data", folder / "nowhere"},
