@@ -18,8 +18,10 @@
 namespace stayline::test {
 namespace {
 
-std::vector<std::string> WithPath(std::vector<std::string> command) {
+// From two pipes, lines would not always be read in the order in which they were written.
+std::vector<std::string> IntoOnePipe(std::vector<std::string> command) {
   if (!absl::StrContains(command[0], '/')) command[0] = Program(command[0]);
+  command.insert(command.begin(), {"/bin/sh", "-c", R"(exec "$0" "$@" 2>&1)"});
   return command;
 }
 
@@ -27,7 +29,7 @@ std::vector<std::string> WithPath(std::vector<std::string> command) {
 
 Process::Process(std::vector<std::string> command, const Variables& variables)
     : name_(absl::StrJoin(command, " ")),
-      child_(Must(cli::Child::Spawn(WithPath(std::move(command)), variables))),
+      child_(Must(cli::Child::Spawn(IntoOnePipe(std::move(command)), variables))),
       collector_([this] { Collect(); }) {}
 
 Process::~Process() {
@@ -65,16 +67,13 @@ void Process::Collect() {
     absl::StrAppend(&output_, line);
   };
   cli::LineReader out(child_->out_fd(), append);
-  cli::LineReader err(child_->err_fd(), append);
   for (bool running = true; running;) {
-    std::vector<pollfd> fds = {{child_->exit_fd(), POLLIN}, {out.fd(), POLLIN}, {err.fd(), POLLIN}};
+    std::vector<pollfd> fds = {{child_->exit_fd(), POLLIN}, {out.fd(), POLLIN}};
     net::PollUntil(fds, absl::InfiniteFuture());
     running = fds[0].revents == 0;
     out.Read();
-    err.Read();
   }
   out.Finish();
-  err.Finish();
   const MutexLock lock(mutex_);
   ended_ = true;
 }
