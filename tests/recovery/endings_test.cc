@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 #include <set>
+#include <span>
 
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
@@ -52,8 +53,10 @@ class Endings : public Cluster {
     return Launch(flags, {"sh", "-c", script});
   }
 
-  int64_t Committed() {
-    const std::vector<Event> commits = events_.All(Kind::kCommit);
+  // How far the job has got, by all commits but the first `earlier`.
+  int64_t Committed(size_t earlier = 0) {
+    const std::vector<Event> all = events_.All(Kind::kCommit);
+    const auto commits = std::span(all).subspan(earlier);
     return commits.empty() ? 0 : std::ranges::max(commits, {}, &Event::step).step + 1;
   }
   void AwaitAll() { AwaitTraining(3); }
@@ -187,12 +190,13 @@ TEST_F(Endings, ALastSaveThatFailsIsAFailure) {
 
 TEST_F(Endings, ASignalDrainsAndSavesThoughItComesTwice) {
   for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+    const size_t earlier = events_.All(Kind::kCommit).size();
     Launch({}, -1);
     AwaitAll();
     run_->Signal(signal);
     run_->Signal(signal);
     ASSERT_EQ(run_->Wait().code, kExitDrained) << signal;
-    ExpectResumeAt(Committed());
+    ExpectResumeAt(Committed(earlier));
   }
   EXPECT_THAT(events_.All(Kind::kRollback), IsEmpty());
 }
