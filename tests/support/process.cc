@@ -19,9 +19,12 @@ namespace stayline::test {
 namespace {
 
 // From two pipes, lines would not always be read in the order in which they were written.
-std::vector<std::string> IntoOnePipe(std::vector<std::string> command) {
+std::vector<std::string> IntoOnePipe(std::vector<std::string> command, const Variables& variables) {
   if (!absl::StrContains(command[0], '/')) command[0] = Program(command[0]);
-  command.insert(command.begin(), {"/bin/sh", "-c", R"(exec "$0" "$@" 2>&1)"});
+  // They are not for the shell, which could not load what LD_PRELOAD names.
+  for (const auto& [name, value] : variables)
+    command.insert(command.begin(), absl::StrCat(name, "=", value));
+  command.insert(command.begin(), {"/bin/sh", "-c", R"(exec env "$@" 2>&1)", "sh"});
   return command;
 }
 
@@ -29,7 +32,7 @@ std::vector<std::string> IntoOnePipe(std::vector<std::string> command) {
 
 Process::Process(std::vector<std::string> command, const Variables& variables)
     : name_(absl::StrJoin(command, " ")),
-      child_(Must(cli::Child::Spawn(IntoOnePipe(std::move(command)), variables))),
+      child_(Must(cli::Child::Spawn(IntoOnePipe(std::move(command), variables), {}))),
       collector_([this] { Collect(); }) {}
 
 Process::~Process() {
