@@ -90,7 +90,7 @@ class LighthouseServer:
 
 def _stop(process: "subprocess.Popen[str]", owner: int) -> None:
     if os.getpid() == owner:
-        process.terminate()
+        process.kill()  # It stores nothing, and ignores SIGTERM if this process does.
         process.wait()
 
 

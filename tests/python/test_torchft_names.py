@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -58,6 +59,19 @@ def test_the_lighthouse_ends_with_its_owner():
     command = [PROGRAMS / "stayline-lighthouse", "--bind=127.0.0.1:0", "--until_stdin_closes"]
     ended = subprocess.run(command, input=b"", capture_output=True, timeout=PATIENCE)
     assert (ended.returncode, b"stopping" in ended.stderr) == (0, True)
+
+
+def test_a_program_that_ignores_sigterm_can_stop_its_lighthouse():
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        server = coordination.LighthouseServer("127.0.0.1:0", min_replicas=1)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    client = coordination.LighthouseClient(server.address(), LONG)
+    client.heartbeat("a")
+    server.shutdown()
+    with pytest.raises(stayline.StaylineError):
+        client.heartbeat("a", BRIEF)
 
 
 def test_time_limits():
