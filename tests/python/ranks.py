@@ -46,8 +46,9 @@ class Ranks:
         preload()
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._pipes, theirs = zip(*(context.Pipe() for _ in range(self._size)), strict=True)
+        shared = self._store.port, self._size, dict(os.environ)
         self._processes = [
-            context.Process(target=_serve, args=(pipe, self._store.port, rank, self._size))
+            context.Process(target=_serve, args=(pipe, rank, *shared))
             for rank, pipe in enumerate(theirs)
         ]
         for process, pipe in zip(self._processes, theirs, strict=True):
@@ -63,7 +64,9 @@ def in_a_process(function, *arguments):
         ranks.close()
 
 
-def _serve(pipe, port, rank, size):
+def _serve(pipe, rank, port, size, environment):
+    os.environ.clear()  # The fork server has that of whichever test started it.
+    os.environ.update(environment)
     torch.set_num_threads(1)
     torch.set_default_device(DEVICE if DEVICE.type == "cuda" else None)
     # NCCL lets ranks share a GPU if they seem to be on different machines.
