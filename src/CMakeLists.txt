@@ -15,8 +15,8 @@ stayline_layer(base
 
 stayline_layer(net
   SOURCES net/address.cc net/call.cc net/contact.cc net/credentials.cc net/forks.cc net/handshake.cc
-          net/interface.cc net/listener.cc net/socket.cc net/tls_session.cc net/token_certificates.cc
-          net/waiter.cc
+          net/interface.cc net/link_error.cc net/listener.cc net/socket.cc net/tls_session.cc
+          net/token_certificates.cc net/waiter.cc
   USES stayline_base
   PRIVATE stayline_handle_proto OpenSSL::Crypto OpenSSL::SSL)
 

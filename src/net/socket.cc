@@ -10,12 +10,10 @@
 #include <cerrno>
 #include <climits>
 #include <cstring>
-#include <system_error>
-
-#include "absl/strings/match.h"
 
 #include "base/status.h"
 #include "net/forks.h"
+#include "net/link_error.h"
 
 namespace stayline::net {
 namespace {
@@ -26,8 +24,6 @@ constexpr int kKeepAliveSeconds = 1;
 constexpr int kKeepAliveProbes = 12;
 // Time for three attempts to connect.
 constexpr absl::Duration kDialTimeout = absl::Seconds(5);
-
-constexpr std::array kLinkErrors = {ETIMEDOUT, EHOSTUNREACH, ENETUNREACH};
 
 tcp_info InfoOf(int fd) {
   tcp_info info = {};
@@ -52,7 +48,7 @@ absl::StatusOr<size_t> Moved(ssize_t result) {
   if (result > 0) return static_cast<size_t>(result);
   if (result == 0) return Error(kPeerLost, "connection closed");
   if (errno == EAGAIN || errno == EINTR) return 0;
-  return ErrnoError("connection failed", errno);
+  return TransferError(errno);
 }
 
 // One byte, with room for a descriptor beside it.
@@ -181,9 +177,7 @@ absl::StatusOr<size_t> Socket::Transfer(absl::FunctionRef<absl::StatusOr<size_t>
   if (link_ == nullptr) return call();
   const MutexLock lock(link_->mutex);
   absl::StatusOr<size_t> moved = call();
-  link_->down |= !moved.ok() && std::ranges::any_of(kLinkErrors, [&](int error) {
-    return absl::EndsWith(moved.status().message(), std::generic_category().message(error));
-  });
+  link_->down |= IsLinkError(moved.status());
   return moved;
 }
 
@@ -258,7 +252,7 @@ void Socket::SetLinkTimeout(absl::Duration timeout) const {
 bool Socket::LinkIsDown() const {
   if (link_ == nullptr) return false;
   const MutexLock lock(link_->mutex);
-  link_->down |= std::ranges::count(kLinkErrors, TakeError(fd())) > 0;
+  link_->down |= IsLinkError(TakeError(fd()));
   return link_->down;
 }
 

@@ -13,6 +13,7 @@
 
 #include "base/environment.h"
 #include "base/status.h"
+#include "net/link_error.h"
 
 namespace stayline::net {
 namespace {
@@ -50,7 +51,7 @@ struct TlsSession::Callbacks {
     if (received == 0) {
       session.read_error_ = Error(kPeerLost, "connection closed");
     } else if (errno != EAGAIN && errno != EINTR) {
-      session.read_error_ = ErrnoError("connection failed", errno);
+      session.read_error_ = TransferError(errno);
     }
     BIO_set_retry_read(bio);
     return -1;
@@ -194,8 +195,7 @@ absl::Status TlsSession::Encrypt(Bytes bytes) {
 absl::StatusOr<bool> TlsSession::Flush() {
   if (flushed_ < unsent_.size()) {
     const ssize_t sent = send(socket_, &unsent_[flushed_], unsent_.size() - flushed_, MSG_NOSIGNAL);
-    if (sent < 0 && errno != EAGAIN && errno != EINTR)
-      return ErrnoError("connection failed", errno);
+    if (sent < 0 && errno != EAGAIN && errno != EINTR) return TransferError(errno);
     flushed_ += std::max<ssize_t>(sent, 0);
     if (flushed_ < unsent_.size()) return false;
   }
