@@ -37,7 +37,12 @@ class Shards : public testing::Test {
   void Begin(const ManagerOptions& options = {}) {
     Add(0, options);
     Add(1, options);
-    Run([](Manager& manager, int, int) { Pass(manager); });
+    // A test's short timeout is not for the start.
+    Run([](Manager& manager, int, int) {
+      manager.SetSlack(kPatience);
+      Pass(manager);
+      manager.SetSlack(absl::ZeroDuration());
+    });
   }
 
   // On all shards that live.
