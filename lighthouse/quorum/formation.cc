@@ -239,11 +239,13 @@ class Formation {
     return quorum;
   }
 
-  // At any version a program's read-only steps come before the step that moves on.
+  // At any version a program's read-only steps come before the step that moves on. The leader's is
+  // first, since a quorum without the leader would choose another.
   Intent NextStep() const {
     if (assignment_.has_value()) return {.assigned_by = assignment_};
-    for (const Replica* holder : holders_) {
-      if (holder->ready->intent.read_only()) return holder->ready->intent;
+    const Replicas readers = Select(holders_, [](auto* r) { return r->ready->intent.read_only(); });
+    if (!readers.empty()) {
+      return std::ranges::max(readers, {}, [](auto* r) { return r->ready->leads; })->ready->intent;
     }
     return {.kind = Finishing() ? StepKind::kFinish : StepKind::kTrain};
   }

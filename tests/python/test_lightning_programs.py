@@ -231,6 +231,16 @@ def test_hooks_see_the_whole_gradient_and_barriers_hold_and_a_sum_by_hand_is_nam
     assert re.findall(r"training_step changes self\.(\w+)", fleet.output()) == ["samples", "recent"]
 
 
+class SavesByItself(Model):
+    def on_train_epoch_end(self):
+        if self.trainer.is_global_zero:
+            self.trainer.save_checkpoint(f"csv/own-{self.current_epoch}.ckpt")
+
+
+def test_a_save_on_rank_zero_alone_holds_nobody_up_for_good(fleet):
+    compare(fleet, Fault("training_step", 2, leader=True, back_at=5), model=SavesByItself)
+
+
 class Named(Data):
     def train_dataloader(self):
         rows = [(*row, f"{i}.png") for i, row in enumerate(samples(30, 1))]

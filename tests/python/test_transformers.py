@@ -85,6 +85,7 @@ def train(
     trainer=None,
     own=False,
     baseline=False,
+    samples_by=None,
     **options,
 ):
     director = Director(replica)
@@ -155,6 +156,8 @@ def train(
         callbacks=[director, *early],
         **{} if replica.is_oracle else trainer or {},
     )
+    if samples_by:
+        trainer.add_callback(samples_by(lambda: trainer.predict(texts(5, 3)).predictions))
     if baseline:
         trainer.evaluate()
     output = trainer.train(resume)
@@ -303,6 +306,46 @@ def test_a_loss_that_ignores_the_number_of_labels_is_accumulated_as_the_trainer_
     oracle = fleet.oracle(classify)
     for result in fleet.run(classify, Fault("update", 2, back_at=4)).results:
         assert_near(result, oracle, 1e-7)
+
+
+class SamplesOnRankZero(transformers.TrainerCallback):
+    def __init__(self, predict):
+        super().__init__()
+        self.predict = predict
+
+    def on_evaluate(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            torch.save(self.predict(), f"samples-{state.global_step}")
+
+
+class SamplesBetweenSteps(SamplesOnRankZero):
+    """The others have begun a training step then, or the Trainer's own evaluation."""
+
+    on_step_end = SamplesOnRankZero.on_evaluate
+
+
+class SamplesInAReporter(transformers.integrations.DVCLiveCallback):
+    """As Weights & Biases' guide has it, by a subclass of its callback."""
+
+    def __init__(self, predict):
+        self.predict = predict
+
+    on_init_end = on_train_begin = on_train_end = on_save = on_log = lambda *_, **__: None
+
+    def on_evaluate(self, args, state, control, **_):
+        samples = self.predict()
+        if state.is_world_process_zero:
+            torch.save(samples, f"samples-{state.global_step}")
+
+
+@pytest.mark.parametrize("callback", [SamplesOnRankZero, SamplesBetweenSteps, SamplesInAReporter])
+def test_the_leader_can_predict_by_itself(fleet, callback):
+    compare(fleet, Fault("forward", 8, leader=True, back_at=10), samples_by=callback)
+    for step in (7, 14, 21):
+        ours, theirs = (fleet.folder / side / f"samples-{step}" for side in ("job", "oracle"))
+        assert (
+            torch.load(ours, weights_only=False) == torch.load(theirs, weights_only=False)
+        ).all()
 
 
 def test_shards_through_the_loss_of_the_leader(fleet):

@@ -360,6 +360,18 @@ TEST_F(Story, AReadOnlyVoteThatReachedOnlySomeIsRepeatedByTheRest) {
   EXPECT_EQ(QuorumOf('a'), "abc");
 }
 
+TEST_F(Story, TheLeadersReadOnlyStepComesFirst) {
+  Train("b", 5);
+  Start("a");
+  Ask("ab");
+  Commit("ab");
+  ASSERT_TRUE(Rules('b').Plan({}).is_leader);
+  Ask("a", {.kind = StepKind::kReadOnly, .label = "save"});
+  Ask("b", {.kind = StepKind::kReadOnly, .label = "samples"});
+  EXPECT_EQ(QuorumOf('b'), "b");
+  EXPECT_EQ(QuorumOf('a'), "");
+}
+
 TEST_F(Story, TheLastVoteReachesOnlyOneWhichFinishes) {
   Train("ab", 5);
   Commit("ab", "a");

@@ -71,6 +71,7 @@ class Job:
         self._unused: Step | None = None
         # The label of the read-only step that is starting, and of that from which state has come.
         self._label = self._served_at = ""
+        self._open_label = b""
         self._counts: Counter[str] = Counter()
         self._warned_of_idlers = self._is_alone = False
 
@@ -151,9 +152,9 @@ class Job:
         if self.is_sharded and self.loop.training:
             mine, parts = parts[0], [b""] * dist.get_world_size()
             dist.all_gather_object(parts, mine)
-            gathered = _messages.all_gather(self.loop, pack(parts))
+            gathered = self._all_gather(pack(parts))
             return [unpack(part, self.device) for each in gathered for part in unpack(each)]
-        return [unpack(each, self.device) for each in _messages.all_gather(self.loop, parts[0])]
+        return [unpack(each, self.device) for each in self._all_gather(parts[0])]
 
     def follow_leader(self) -> None:
         """For after a vote, as a step that loses its leader may commit with another."""
@@ -191,7 +192,11 @@ class Job:
     # Between training steps, on all replicas. Each may raise StateReplaced.
 
     def read_only(self, what: str, action: Callable[[Step], Any]) -> Any:
-        """Runs `action` in a read-only step until that commits, and returns its last result."""
+        """Runs `action` in a read-only step until that commits, and returns its last result.
+
+        It has to begin with an `exchange`. That fails the step if only some replicas have come
+        here, and they then take it by themselves while the others wait.
+        """
         self._unused = None
         self._counts[what] += 1
         label = f"{what} {self._counts[what]} after step {self.loop.number}"
@@ -213,8 +218,13 @@ class Job:
 
     def once(self, what: str, action: Callable[[], object]) -> None:
         """All shards of the leader run it. If that dies meanwhile, its successor does so again."""
+
+        def attempt(_: Step) -> None:
+            if self.exchange(None):
+                self.loop.run_on_leader(action)
+
         if self.is_running and not self.loop.is_open:
-            self.read_only(what, lambda _: self.loop.run_on_leader(action))
+            self.read_only(what, attempt)
         elif self._is_alone:
             return
         elif self.loop.info.is_leader if self.loop.started else _replicas.is_first_replica():
@@ -224,7 +234,7 @@ class Job:
 
     def finish(self) -> None:
         if self.log.pending:
-            self.read_only("log", lambda _: None)  # Whoever leads in it has written them.
+            self.gather("log", None)  # Whoever leads in it has written them.
         _sequence.set_barriers(barriers := Barriers(self._run_id))
         self.manager.finish()
         self.follow_leader()
@@ -258,6 +268,7 @@ class Job:
     def _start(self, label: str | None) -> tuple[Step, bool]:
         """Says also whether the state has been replaced."""
         number, self._label = self.loop.number, label or ""
+        self._open_label = f"{self._label}\n".encode()
         _sequence.set_barriers(None)
         try:
             step = Step(self.replica, self.manager.group, self.loop.start(label))
@@ -270,6 +281,13 @@ class Job:
             self._set_leading(False)  # The job's log may have entries that this one lacks.
         self.follow_leader()
         return step, replaced
+
+    def _all_gather(self, own: bytes) -> list[bytes]:
+        messages = _messages.all_gather(self.loop, self._open_label + own)
+        if not all(message.startswith(self._open_label) for message in messages):
+            self.loop.veto("the replicas are at different places in the program")
+            return []
+        return [message.removeprefix(self._open_label) for message in messages]
 
     def _set_leading(self, leads: bool) -> None:
         if leads and not self.log.is_writing:

@@ -32,13 +32,14 @@ def shared_results(
     limit: float,
     measure: Callable[[int, Any], object],
     check: Callable[[], None] = lambda: None,
+    what: str = "validation",
 ) -> list[Any] | None:
     """What `measure` gives for each of the first `limit` batches, from its number and itself. If it
     has had any other effect, `check` undoes that and raises CannotShareError. The result is then
     None, and each replica has to go through all batches by itself."""
     if not job.is_running or job.loop.is_open:
         return None
-    parts = job.read_only("validation", partial(_attempt, job, loader, limit, measure, check))
+    parts = job.read_only(what, partial(_attempt, job, loader, limit, measure, check))
     reasons = [part for part in parts if isinstance(part, str)]
     if not reasons and len({order for order, _ in parts}) > 1:
         reasons = ["their loaders give different batches"]

@@ -3,12 +3,14 @@ leader. They would open their files when training begins, before it is known who
 
 import copy
 import os
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import ProgressCallback
 from transformers.integrations import TensorBoardCallback, rewrite_logs
 from transformers.integrations.integration_utils import default_logdir
+from transformers.trainer_callback import CallbackHandler
 
 from stayline._trainers import _log
 from stayline._trainers._log import JobLog, Key, Writer
@@ -18,6 +20,12 @@ def is_reporter(callback: object) -> bool:
     packages = (kind.__module__ for kind in type(callback).mro())
     integrates = any(name.startswith("transformers.integrations") for name in packages)
     return integrates or isinstance(callback, ProgressCallback)
+
+
+def is_in_callback() -> bool:
+    """Code there may be running on the leader alone."""
+    dispatch = CallbackHandler.call_event.__code__
+    return any(frame.f_code is dispatch for frame, _ in traceback.walk_stack(None))
 
 
 class Reporter(Writer):

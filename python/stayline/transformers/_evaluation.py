@@ -15,6 +15,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from stayline._trainers._job import Job
 from stayline._trainers._validation import shared_results
+from stayline.transformers._callbacks import is_in_callback
 
 
 class _Playback:
@@ -59,7 +60,10 @@ def shared(trainer: Any, job: Job | None, loader: Any, *arguments: Any) -> Itera
         to_eval()
     trainer.callback_handler.eval_dataloader = loader
     predict = partial(_predict, trainer, *arguments)
-    results = shared_results(job, getattr(loader, "base_dataloader", loader), float("inf"), predict)
+    # What the leader runs for a callback must not be taken for the others' next evaluation.
+    what = "a callback's evaluation" if is_in_callback() else "evaluation"
+    original = getattr(loader, "base_dataloader", loader)
+    results = shared_results(job, original, float("inf"), predict, what=what)
     if results is None:
         yield loader
         return

@@ -135,7 +135,8 @@ class Trainer(transformers.Trainer):
             output = super().evaluation_loop(
                 loader, description, loss_only, ignore_keys, *args, **kwargs
             )
-        if self._job is not None and self._job.is_running and not self._job.loop.is_open:
+        job = self._job
+        if job and job.is_running and not (job.loop.is_open or _callbacks.is_in_callback()):
             self._rounds.loader.note_other_pass()
         return output
 
