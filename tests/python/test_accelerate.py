@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.utils import data, tensorboard  # noqa: F401
+from tqdm import tqdm
 from transformers.optimization import get_scheduler
 
 import stayline.accelerate
@@ -151,7 +152,6 @@ def compare(fleet, *faults, **arguments):
 
 def test_an_undisturbed_job_is_one_process_and_retries_nothing(fleet):
     assert not compare(fleet).steps_of("abort")
-    assert "counts this replica's batches" not in fleet.output()
 
 
 @pytest.mark.parametrize(
@@ -311,18 +311,104 @@ def test_other_shapes_of_program(fleet, arguments):
     assert ours == theirs
 
 
-def count_by_range(replica):
+def epochs_of(loader):
+    while True:
+        yield from loader
+
+
+def enumerating(replica, shape, accumulation=1):
+    """Its loss, its rate and its end all follow from `enumerate`."""
+    kind = accelerate.Accelerator if replica.is_oracle else stayline.accelerate.Accelerator
+    accelerator = kind(
+        cpu=True, gradient_accumulation_steps=accumulation, log_with="tensorboard", project_dir="."
+    )
+    accelerator.init_trackers("run")
+    model = make_model()
+    loader = data.DataLoader(make_data(72), BATCH * (REPLICAS if replica.is_oracle else 1))
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    replica.assemble()
+    completed, held = 0, tqdm(enumerate(epochs_of(loader)))
+    for _ in range(3 if shape == "epochs" else 1):
+        for i, batch in enumerate(tqdm(loader), 2) if shape == "epochs" else held:
+            if i == 16:
+                break
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + i)
+            with accelerator.accumulate(model):
+                replica.at("forward", completed, accelerator.is_main_process)
+                accelerator.backward(loss_of(model, batch) * (1 + i // accumulation))
+                optimizer.step()
+                optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                completed += 1
+                replica.admit(completed)
+    accelerator.log({"end": 1.0}, step=completed)
+    accelerator.save_model(model, "last")
+    accelerator.end_training()
+    return {"weights": weights(model), "counts": (i, completed)}
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("shape", ["epochs", "one loop"])
+def test_enumerate_counts_as_in_one_process(fleet, shape, accumulation):
+    arguments = {"shape": shape, "accumulation": accumulation}
+    back_at = 8 // accumulation
+    faults = Fault("forward", 1, leader=True, back_at=back_at), Fault("forward", back_at + 2, True)
+    oracle, run = (
+        fleet.oracle(enumerating, **arguments),
+        fleet.run(enumerating, *faults, **arguments),
+    )
+    assert len(run.results) == REPLICAS - 1
+    assert any(run.steps_of("heal"))
+    for result in run.results:
+        assert_near(result, oracle, 1e-9)
+    assert (fleet.folder / "job/last/model.safetensors").exists()
+    assert scalars_in(fleet.folder / "job") == scalars_in(fleet.folder / "oracle") != []
+
+
+def count_otherwise(replica, by):
     accelerator, model = stayline.accelerate.Accelerator(cpu=True), make_model()
     model, optimizer, loader = accelerator.prepare(
-        model, torch.optim.SGD(model.parameters()), data.DataLoader(make_data(12), BATCH)
+        model, torch.optim.SGD(model.parameters()), data.DataLoader(make_data(48), BATCH)
     )
-    batches = itertools.chain(loader, loader)
-    for _number in range(4):
-        accelerator.backward(loss_of(model, next(batches)))
+    replica.assemble()
+
+    def train_on(batch):
+        replica.at("forward", accelerator.completed_steps)
+        accelerator.backward(loss_of(model, batch))
         optimizer.step()
+
+    batches = epochs_of(loader)
+    for _number in range(4 if by == "range" else 0):
+        train_on(next(batches))
+    for _, batch in zip(range(4), loader, strict=False) if by == "zip" else ():
+        train_on(batch)
+    for batch in itertools.islice(loader, 4) if by == "islice" else ():
+        train_on(batch)
+    _length = 0
+    for i, batch in enumerate(loader) if by == "enumerate" else ():
+        for _length in range(i + 2):
+            pass
+        train_on(batch)
+        if i == 2:
+            break
     accelerator.end_training()
+    return accelerator.completed_steps
 
 
-def test_a_range_that_counts_batches_is_warned_of(fleet):
-    fleet.run(count_by_range, count=1)
-    assert "`for _number in ...` counts this replica's batches" in fleet.output()
+@pytest.mark.parametrize(
+    ("by", "name"), [("range", "for _number in ..."), ("zip", "zip"), ("islice", "islice")]
+)
+def test_a_count_of_batches_that_cannot_be_set_right_is_refused(fleet, by, name):
+    assert fleet.run(count_otherwise, count=1, fails=True, by=by).statuses == [1]
+    assert f"`{name}` counts this replica's batches" in fleet.output()
+
+
+def test_a_loop_within_a_batch_is_no_count_of_batches(fleet):
+    assert fleet.run(count_otherwise, count=1, by="enumerate").results == [3]
+
+
+def test_a_break_after_a_failed_step_is_no_success(fleet):
+    run = fleet.run(count_otherwise, Fault("forward", 2), fails=True, by="enumerate")
+    assert run.statuses == [1, 1]
+    assert "whose update is missing" in fleet.output()

@@ -31,7 +31,7 @@ from stayline.errors import BadArgumentError, UnsupportedError
 def _may_have_been_captured(parameters: list[Tensor]) -> bool:
     """A capture from before the first step has met no hook, but it has left gradients behind."""
     has_gradients = any(parameter.grad is not None for parameter in parameters)
-    return has_gradients and _heap.has_instance(torch.cuda.CUDAGraph)
+    return has_gradients and bool(_heap.instances_of(torch.cuda.CUDAGraph))
 
 
 class Gradients(Participant):

@@ -1,5 +1,5 @@
 """Finds the process's modules, optimizers and schedulers among the garbage collector's objects,
-for _inventory.py.
+for _inventory.py, and other objects by their type.
 
 A whole search takes tens of milliseconds, which a joiner should not spend between being ready and
 asking to join. So one may be done ahead, and then only the objects made since are gone through.
@@ -45,8 +45,8 @@ class Heap:
         return self._sentinel in _instances({_Sentinel}, [0, 1])
 
 
-def has_instance(kind: type) -> bool:
-    return bool(_instances(_subclasses([kind]), [None]))
+def instances_of(*kinds: type) -> list[Any]:
+    return _instances(_subclasses(list(kinds)), [None])
 
 
 def references_to(things: list[Any]) -> list[weakref.ref[Any]]:

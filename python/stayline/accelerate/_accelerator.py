@@ -24,7 +24,6 @@ from stayline.accelerate._passes import Batch, Passes
 from stayline.accelerate._updates import Optimizer, Scheduler
 from stayline.errors import BadArgumentError, UnsupportedError
 from stayline.manager import Manager
-from stayline.step import Step
 
 
 class _State:
@@ -367,7 +366,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _write(self, folder: Any, things: list[Any], write: Callable[[str], object]) -> bool:
         """False if this is no time to save."""
-        if self._is_in_batch() and not self.sync_gradients:
+        if self._passes is not None and not self._passes.may_save:
             return False
 
         def save() -> None:
@@ -378,20 +377,10 @@ class Accelerator(accelerate.Accelerator):
         return self._between_steps(lambda: self._once(save), False) is None
 
     def _once(self, action: Callable[[], object]) -> None:
-        """If only some replicas come here after all, the exchange fails the step that the others
-        have begun, and they wait. With only a vote, each side would wait for the other."""
-        job = self._job
-
-        def attempt(step: Step) -> None:
-            if job.exchange("save") == ["save"] * len(step.members):
-                job.loop.run_on_leader(action)
-
-        if _branches.only_main_is_here() and not job.is_sharded:
+        if _branches.only_main_is_here() and not self._job.is_sharded:
             action()
-        elif job.is_running and not (job.loop.is_open or job.is_sharded):
-            job.read_only("save", attempt)
         else:
-            job.once("save", action)
+            self._job.once("save", action)
 
 
 class _AfterForward:

@@ -36,6 +36,7 @@ class Ending:
         if passes is None:
             job.log.set_writing(job.leads)
             return job.manager.shutdown(wait=False)
+        passes.close()
         if passes.left_open_step:
             raise BadArgumentError(
                 "the loop was left in the middle of a step, whose update is missing; "

@@ -50,7 +50,7 @@ class _View(LoaderView):
             yield from self._original
             return
         device = accelerator.device if accelerator.device_placement else None
-        with contextlib.closing(iter(passes)) as batches:  # type: ignore[type-var]
+        with contextlib.closing(passes.begin()) as batches:
             for batch in batches:
                 yield batch if device is None else send_to_device(batch, device)
 

@@ -9,15 +9,15 @@ its variables, and all that they change is undone.
 """
 
 import enum
-import logging
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from stayline._state._rollback import Memento
 from stayline._trainers._job import Job, StateReplaced
-from stayline.accelerate import _variables
+from stayline.accelerate import _counting, _variables
 from stayline.accelerate._schedulers import Schedules
 from stayline.errors import AbortedError, BadArgumentError, UnsupportedError
 from stayline.step import Step
@@ -81,6 +81,12 @@ class Passes:
         self._next: Any = _END
         self._has_gradient = self._is_settled = self._has_trained = False
         self._has_checked_count = False
+        # Where the program's own checkpoint has it begin.
+        self._origin = loader.epoch, loader.rounds_done
+        self._enumeration = _counting.Enumeration(0)
+        self._pass: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        # The program has its step's first batch, and has done nothing with it. It may have left.
+        self._is_untouched = False
 
     @property
     def is_behind(self) -> bool:
@@ -90,16 +96,34 @@ class Passes:
     def is_open(self) -> bool:
         return self._step is not None
 
+    @property
+    def may_save(self) -> bool:
+        """No part of an update is under way."""
+        self.settle()
+        return self.batch is Batch.NONE or self.updates or self._is_untouched
+
     def state_dict(self) -> dict[str, Any]:
         return {"variables": self._variables, "ended": self.ended}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._variables, self.ended = state["variables"], state["ended"]
 
-    def __iter__(self) -> Iterator[Any]:
+    def begin(self) -> Generator[Any, None, None]:
+        self.close()
+        self._pass = weakref.ref(batches := self._go_through())
+        return batches
+
+    def close(self) -> None:
+        """A program that has left its loop may still hold the iterator, as in a progress bar."""
+        if (batches := self._pass()) is not None:
+            batches.close()
+
+    def _go_through(self) -> Generator[Any, None, None]:
         if not self.has_begun:
             self._first = _variables.read()
         self._has_trained = self.left_open_step = False
+        epoch, rounds = self._origin
+        self._enumeration = _counting.Enumeration(rounds if self.done == epoch else 0)
         try:
             yield from self._run()
             self._has_trained = True
@@ -156,6 +180,7 @@ class Passes:
                 "loop with stayline.Manager"
             )
         self._has_gradient = self._has_trained = self.has_begun = True
+        self._is_untouched = False
         return self.batch is Batch.OWN
 
     def settle(self, needs_outcome: bool = False) -> None:
@@ -173,16 +198,17 @@ class Passes:
         while True:
             if self.is_behind and loader.epoch > self.done + self._ended_with_an_epoch:
                 _variables.write(self._first or {})
-                yield from self._idle()
+                yield from self._idle(loader.rounds_per_epoch)
                 return
             if self.is_behind:
                 self.catch_up()
                 _variables.write(self._variables)
             if self.ended:
                 # The program gets to the `break`, or to the epoch's end, at which it ended before.
-                yield from self._idle()
+                is_over = loader.epoch > self.done
+                yield from self._idle(loader.rounds_per_epoch if is_over else loader.rounds_done)
                 self.ended = False
-                if loader.epoch > self.done:
+                if is_over:
                     return
             loader.seek(self.done)
             self._check_count(steps)
@@ -201,11 +227,14 @@ class Passes:
     def _ended_with_an_epoch(self) -> bool:
         return self.ended and not self.loader.rounds_done
 
-    def _idle(self) -> Iterator[Any]:
+    def _idle(self, after_rounds: int | None) -> Iterator[Any]:
+        """Its batch stands for the last of so many."""
         mementos = [] if self.is_behind else self._job.replica.undoable_pieces()
         before = [Memento(piece, True) for piece in mementos]
         self.batch = Batch.IDLE
         self._set_outcome(False)
+        if after_rounds:
+            self._enumeration.number_next(after_rounds - 1)
         try:
             yield self.loader.any_batch()
         finally:
@@ -222,18 +251,23 @@ class Passes:
             self._next = self.loader.any_batch()
         is_stand_in = not self._job.loop.activity.among_samples
         before_last = self._at_start
+        done, rounds = self.loader.rounds_done, self.loader.rounds_in_step
         while self._next is not _END:
             batch, self._next = self._next, _END
             count += 1
             # A counter of the program's is to count what one process would go through.
-            if count > self.loader.rounds_in_step:
+            if count > rounds:
                 before_last.restore()
-            elif count == self.loader.rounds_in_step > 1:
+            elif count == rounds > 1:
                 before_last = _Counters(self._schedulers)
             self.batch = Batch.STAND_IN if is_stand_in else Batch.OWN
             self._has_gradient = self._is_settled = self.has_updated = False
-            self._set_outcome(is_stand_in or self.loader._current.last)
+            self._is_untouched = count == 1
+            is_last = is_stand_in or self.loader._current.last
+            self._set_outcome(is_last)
+            self._enumeration.number_next(done + (rounds if is_last else min(count, rounds)) - 1)
             yield batch
+            self._is_untouched = False
             self.settle(needs_outcome=True)
         if self._step is not None:
             self._vote(None)
@@ -269,34 +303,33 @@ class Passes:
 
     def _leave_step(self) -> None:
         """The program has left its loop, by `break` or by an exception."""
+        if self.batch in (Batch.OWN, Batch.STAND_IN):
+            self.left_open_step = self._has_gradient and (self.is_open or not self.updates)
         if self._step is not None:
-            self.left_open_step = self._has_gradient
             self._job.loop.set_among_samples(False)
             self._vote(AbortedError("the program has left its loop in the middle of a step"))
         self._share, self._next = iter(()), _END
         self._release_entries()
+        self._is_untouched = False
 
     def _release_entries(self) -> None:
         entries, self._entries = self._entries, {}
-        for entry in entries.values() if self.updates and not self.is_behind else ():
-            self._job.log.append(*entry)
+        if (self.updates or self._is_untouched) and not self.is_behind:
+            for entry in entries.values():
+                self._job.log.append(*entry)
 
     def _check_count(self, steps_in_pass: int) -> None:
         """Once, between two steps of a pass, so that the loop over epochs stands still."""
         if self._has_checked_count or not steps_in_pass:
             return
         self._has_checked_count = True
-        if name := _variables.counted_by_a_loop(self._at_start.variables):
-            logging.getLogger("stayline").warning(
-                "`for %s in ...` counts this replica's batches, of which a step may have any "
-                "number, and begins anew after a restart. If it decides when training ends, write "
-                "`while accelerator.completed_steps < total:` instead",
-                name,
-            )
+        _counting.refuse_other_counts(self._at_start.variables)
 
     def _note_variables(self) -> None:
         self._at_start = _Counters(self._schedulers)
-        self._variables = _variables.changed(self._at_start.variables, self._first or {})
+        # The loop's function may have returned by now, and its last values stand.
+        changed = _variables.changed(self._at_start.variables, self._first or {})
+        self._variables = self._variables | changed
 
     def _set_outcome(self, updates: bool) -> None:
         self.updates = updates

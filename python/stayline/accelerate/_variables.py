@@ -25,15 +25,21 @@ _LIBRARIES = (sys.stdlib_module_names | {"accelerate", "rich", "stayline", "tqdm
 _NUMBERS = frozenset({int, float, np.float32, np.float64, np.int64})
 
 
+def stack() -> Iterator[FrameType]:
+    """From the caller outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def _frames() -> Iterator[tuple[str, FrameType]]:
     counts: Counter[str] = Counter()
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in stack():
         module = frame.f_globals.get("__name__", "")
         if module.partition(".")[0] not in _LIBRARIES:
             counts[name := f"{module}.{frame.f_code.co_name}"] += 1
             yield f"{name} {counts[name]}", frame
-        frame = frame.f_back
 
 
 def _has_a_copy_of_locals(frame: FrameType) -> bool:
@@ -74,14 +80,15 @@ def changed(values: Values, first: Values) -> Values:
 
 
 def counted_by_a_loop(before: Values) -> str | None:
-    """A variable that a `for` statement has set anew since then, as one over a `range` does."""
+    """A number that a `for` statement around this call has set anew since then."""
     now = changed(read(), before)
     for name, frame in _frames():
         steps = (i for i in dis.get_instructions(frame.f_code) if i.opname != "EXTENDED_ARG")
         for first, second in itertools.pairwise(steps):
             is_target = first.opname == "FOR_ITER" and second.opname.startswith("STORE_")
-            key = second.argval
-            if is_target and key in before.get(name, {}) and type(now[name].get(key)) is int:
+            if not (is_target and first.offset < frame.f_lasti < first.argval):
+                continue
+            if (key := second.argval) in before.get(name, {}) and type(now[name].get(key)) is int:
                 return str(key)
     return None
 
