@@ -232,13 +232,16 @@ def test_hooks_see_the_whole_gradient_and_barriers_hold_and_a_sum_by_hand_is_nam
 
 
 class SavesByItself(Model):
-    def on_train_epoch_end(self):
-        if self.trainer.is_global_zero:
+    def on_validation_epoch_end(self):
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
             self.trainer.save_checkpoint(f"csv/own-{self.current_epoch}.ckpt")
 
 
 def test_a_save_on_rank_zero_alone_holds_nobody_up_for_good(fleet):
-    compare(fleet, Fault("training_step", 2, leader=True, back_at=5), model=SavesByItself)
+    fault = Fault("training_step", 2, leader=True, back_at=3)
+    compare(
+        fleet, fault, model=SavesByItself, callbacks=callbacks.ModelCheckpoint(monitor="val_loss")
+    )
 
 
 class Named(Data):

@@ -157,7 +157,7 @@ def train(
         **{} if replica.is_oracle else trainer or {},
     )
     if samples_by:
-        trainer.add_callback(samples_by(lambda: trainer.predict(texts(5, 3)).predictions))
+        trainer.add_callback(samples_by(lambda: trainer))
     if baseline:
         trainer.evaluate()
     output = trainer.train(resume)
@@ -309,9 +309,11 @@ def test_a_loss_that_ignores_the_number_of_labels_is_accumulated_as_the_trainer_
 
 
 class SamplesOnRankZero(transformers.TrainerCallback):
-    def __init__(self, predict):
-        super().__init__()
-        self.predict = predict
+    def __init__(self, trainer):
+        self.trainer = trainer
+
+    def predict(self):
+        return self.trainer().predict(texts(5, 3)).predictions
 
     def on_evaluate(self, args, state, control, **_):
         if state.is_world_process_zero:
@@ -324,11 +326,14 @@ class SamplesBetweenSteps(SamplesOnRankZero):
     on_step_end = SamplesOnRankZero.on_evaluate
 
 
-class SamplesInAReporter(transformers.integrations.DVCLiveCallback):
-    """As Weights & Biases' guide has it, by a subclass of its callback."""
+class EvaluatesOnRankZero(SamplesOnRankZero):
+    def on_step_end(self, args, state, control, **_):
+        if state.is_world_process_zero:
+            self.trainer().evaluate()
 
-    def __init__(self, predict):
-        self.predict = predict
+
+class SamplesInAReporter(SamplesOnRankZero, transformers.integrations.DVCLiveCallback):
+    """As Weights & Biases' guide has it, by a subclass of its callback."""
 
     on_init_end = on_train_begin = on_train_end = on_save = on_log = lambda *_, **__: None
 
@@ -346,6 +351,11 @@ def test_the_leader_can_predict_by_itself(fleet, callback):
         assert (
             torch.load(ours, weights_only=False) == torch.load(theirs, weights_only=False)
         ).all()
+
+
+def test_an_evaluation_on_the_leader_alone_is_refused(fleet):
+    assert fleet.run(train, count=2, fails=True, samples_by=EvaluatesOnRankZero).statuses[0] == 1
+    assert "call it on all replicas, or call predict" in fleet.output()
 
 
 def test_shards_through_the_loss_of_the_leader(fleet):

@@ -21,12 +21,13 @@ from stayline._tensors._packing import pack, unpack
 from stayline._trainers import _replicas, _sequence
 from stayline._trainers._barriers import Barriers
 from stayline._trainers._log import JobLog
-from stayline.errors import BadArgumentError, LeftJob
+from stayline.errors import BadArgumentError, LeftJob, RanksDisagreeError
 from stayline.step import Step
 from stayline.torch_loader import TorchLoader
 
 _log = logging.getLogger("stayline")
 _SMALL = 1024
+_APART = "the replicas are at different places in the program"
 
 
 class StateReplaced(Exception):
@@ -66,6 +67,8 @@ class Job:
         """This process writes the job's files. Before the first step that is only a guess."""
         self.has_stopped = False
         """A step could not be started: the job has stopped, or this replica has left it."""
+        self.is_apart = False
+        """The last read-only step was this replica's alone, as the others are elsewhere."""
         self._on_leading = on_leading
         self._trainer: Stateful | None = None
         self._unused: Step | None = None
@@ -139,6 +142,7 @@ class Job:
             self._unused = None
             return step
         self._counts.clear()
+        self.is_apart = False
         step, replaced = self._start(None)
         self._check_members(step)
         if replaced:
@@ -155,6 +159,10 @@ class Job:
             gathered = self._all_gather(pack(parts))
             return [unpack(part, self.device) for each in gathered for part in unpack(each)]
         return [unpack(each, self.device) for each in self._all_gather(parts[0])]
+
+    def meet(self) -> None:
+        """Waits until all members of the open step have come here, or it has failed."""
+        self._all_gather(b"")
 
     def follow_leader(self) -> None:
         """For after a vote, as a step that loses its leader may commit with another."""
@@ -207,7 +215,11 @@ class Job:
             with step:
                 result = action(step)
             if step.committed:
+                self.is_apart &= len(step.members) == 1
+                self._counts[what] -= self.is_apart  # The others have not counted it.
                 return result
+            reason = step.reason
+            self.is_apart |= isinstance(reason, RanksDisagreeError) or _APART in str(reason)
 
     def gather(self, what: str, own: object) -> list[Any]:
         """Each member's value, with the leader's first."""
@@ -285,7 +297,7 @@ class Job:
     def _all_gather(self, own: bytes) -> list[bytes]:
         messages = _messages.all_gather(self.loop, self._open_label + own)
         if not all(message.startswith(self._open_label) for message in messages):
-            self.loop.veto("the replicas are at different places in the program")
+            self.loop.veto(_APART)
             return []
         return [message.removeprefix(self._open_label) for message in messages]
 

@@ -136,6 +136,10 @@ class Trainer(transformers.Trainer):
                 loader, description, loss_only, ignore_keys, *args, **kwargs
             )
         job = self._job
+        if job and job.is_apart and description == "Evaluation" and _callbacks.is_in_callback():
+            raise UnsupportedError(
+                "evaluate changes the Trainer's state, so call it on all replicas, or call predict"
+            )
         if job and job.is_running and not (job.loop.is_open or _callbacks.is_in_callback()):
             self._rounds.loader.note_other_pass()
         return output
