@@ -316,48 +316,80 @@ def epochs_of(loader):
         yield from loader
 
 
-def enumerating(replica, shape, accumulation=1):
-    """Its loss, its rate and its end all follow from `enumerate`."""
+class Unsized(data.IterableDataset):
+    def __iter__(self):
+        return iter(zip(*make_data(72).tensors, strict=True))
+
+
+def enumerating(replica, shape, accumulation):
+    """Its loss, its rate, its validations and its end all follow from `enumerate`."""
     kind = accelerate.Accelerator if replica.is_oracle else stayline.accelerate.Accelerator
     accelerator = kind(
         cpu=True, gradient_accumulation_steps=accumulation, log_with="tensorboard", project_dir="."
     )
     accelerator.init_trackers("run")
-    model = make_model()
-    loader = data.DataLoader(make_data(72), BATCH * (REPLICAS if replica.is_oracle else 1))
-    optimizer = torch.optim.SGD(model.parameters())
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model, samples = make_model(), Unsized() if shape == "stream" else make_data(72)
+    loader = data.DataLoader(samples, BATCH * (REPLICAS if replica.is_oracle else 1))
+    model, optimizer, loader, validation = accelerator.prepare(
+        model, torch.optim.SGD(model.parameters()), loader, data.DataLoader(make_data(11), 4)
+    )
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     replica.assemble()
-    completed, held = 0, tqdm(enumerate(epochs_of(loader)))
-    for _ in range(3 if shape == "epochs" else 1):
-        for i, batch in enumerate(tqdm(loader), 2) if shape == "epochs" else held:
-            if i == 16:
+
+    def train_on(i, batch):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + i + schedule.last_epoch)
+        with accelerator.accumulate(model):
+            replica.at("forward", completed(), accelerator.is_main_process)
+            accelerator.backward(loss_of(model, batch) * (1 + i // accumulation))
+            optimizer.step()
+            optimizer.zero_grad()
+        if accelerator.sync_gradients:
+            rows = [accelerator.gather_for_metrics(x) for _, x, _ in validation]
+            assert len(torch.cat(rows)) == 11
+            replica.admit(completed())
+
+    updates = []
+    optimizer.optimizer.register_step_post_hook(lambda *_: updates.append(None))
+
+    def completed():
+        return len(updates) if replica.is_oracle else accelerator.completed_steps
+
+    def run_epochs():
+        for _ in range(3):
+            for i, batch in enumerate(loader):
+                train_on(i, batch)
+            yield
+
+    held = tqdm(enumerate(epochs_of(loader)))
+    for _ in range({"epochs": 3, "short epochs": 4, "generator": 0}.get(shape, 1)):
+        for i, batch in enumerate(tqdm(loader), 2) if "epochs" in shape else held:
+            if i >= (6 if shape == "short epochs" else 16):
                 break
-            optimizer.param_groups[0]["lr"] = 0.1 / (1 + i)
-            with accelerator.accumulate(model):
-                replica.at("forward", completed, accelerator.is_main_process)
-                accelerator.backward(loss_of(model, batch) * (1 + i // accumulation))
-                optimizer.step()
-                optimizer.zero_grad()
-            if accelerator.sync_gradients:
-                completed += 1
-                replica.admit(completed)
-    accelerator.log({"end": 1.0}, step=completed)
+            train_on(i, batch)
+        schedule.step()
+    if shape == "generator":
+        i = sum(epoch for epoch, _ in enumerate(run_epochs()))
+    accelerator.log({"end": 1.0}, step=completed())
     accelerator.save_model(model, "last")
     accelerator.end_training()
-    return {"weights": weights(model), "counts": (i, completed)}
+    return {"weights": weights(model), "counts": (i, completed())}
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("shape", ["epochs", "one loop"])
-def test_enumerate_counts_as_in_one_process(fleet, shape, accumulation):
+@pytest.mark.parametrize(
+    ("shape", "accumulation", "back_at"),
+    [
+        ("epochs", 2, 4),
+        ("short epochs", 1, 9),
+        ("one loop", 2, 4),
+        ("stream", 1, 8),
+        ("generator", 1, 4),
+    ],
+)
+def test_enumerate_counts_as_in_one_process(fleet, shape, accumulation, back_at):
     arguments = {"shape": shape, "accumulation": accumulation}
-    back_at = 8 // accumulation
     faults = Fault("forward", 1, leader=True, back_at=back_at), Fault("forward", back_at + 2, True)
-    oracle, run = (
-        fleet.oracle(enumerating, **arguments),
-        fleet.run(enumerating, *faults, **arguments),
-    )
+    oracle = fleet.oracle(enumerating, **arguments)
+    run = fleet.run(enumerating, *faults, **arguments)
     assert len(run.results) == REPLICAS - 1
     assert any(run.steps_of("heal"))
     for result in run.results:
@@ -385,13 +417,14 @@ def count_otherwise(replica, by):
         train_on(batch)
     for batch in itertools.islice(loader, 4) if by == "islice" else ():
         train_on(batch)
-    _length = 0
-    for i, batch in enumerate(loader) if by == "enumerate" else ():
-        for _length in range(i + 2):
-            pass
-        train_on(batch)
-        if i == 2:
-            break
+    for _ in range(2 if by in ("enumerate", "nested") else 0):
+        for i, batch in enumerate(itertools.islice(loader, None)):
+            train_on(batch)
+            for _ in loader if by == "nested" else range(i + 2):
+                if by == "nested":
+                    break
+            if i == 2:
+                break
     accelerator.end_training()
     return accelerator.completed_steps
 
@@ -405,10 +438,15 @@ def test_a_count_of_batches_that_cannot_be_set_right_is_refused(fleet, by, name)
 
 
 def test_a_loop_within_a_batch_is_no_count_of_batches(fleet):
-    assert fleet.run(count_otherwise, count=1, by="enumerate").results == [3]
+    assert fleet.run(count_otherwise, count=1, by="enumerate").results == [6]
 
 
 def test_a_break_after_a_failed_step_is_no_success(fleet):
     run = fleet.run(count_otherwise, Fault("forward", 2), fails=True, by="enumerate")
     assert run.statuses == [1, 1]
     assert "whose update is missing" in fleet.output()
+
+
+def test_a_loop_that_another_has_ended_does_not_pass_for_a_whole_epoch(fleet):
+    assert fleet.run(count_otherwise, count=1, fails=True, by="nested").statuses == [1]
+    assert "has been ended by another" in fleet.output()

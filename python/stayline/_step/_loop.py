@@ -206,6 +206,11 @@ class Loop:
         self._signals.follow()
         return self.info
 
+    def prepare_start(self) -> None:
+        """Undoes what a failed step has left. `start` does so too."""
+        for participant in self.participants:
+            participant.before_start()
+
     def begin(self, scoped: bool = False) -> None:
         self._enter(Phase.OPEN)
         self.serial += 1
@@ -359,8 +364,8 @@ class Loop:
             if was_open:
                 self.core.veto(reason, lasting)
                 self._tell_of_end(committed=False)
-            for participant in self.participants if whole else ():
-                participant.before_start()
+            if whole:
+                self.prepare_start()
             restored = True
         finally:
             self.whole = False
@@ -417,8 +422,7 @@ class Loop:
             if self._before_first_step is not None:
                 self._before_first_step()
                 self._before_first_step = None
-            for participant in self.participants:
-                participant.before_start()
+            self.prepare_start()
             self.started = True
             return call()
         except LeftJob as left:

@@ -354,6 +354,7 @@ class Accelerator(accelerate.Accelerator):
         if (
             passes is None
             or not (self._is_in_batch() and self.sync_gradients)
+            or self.gradient_state.in_dataloader  # Each replica runs all of a validation.
             or not try_pack(value)
         ):
             return [value]

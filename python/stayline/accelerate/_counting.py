@@ -1,16 +1,16 @@
 """Iterators of the program's that count the training loader's batches.
 
 After a fault a replica gets more or fewer batches than one process would, so such a count is off.
-That of `enumerate` is set right. Any other decides when its loop ends, and cannot be reached.
+That of `enumerate` is set right. Any other cannot be reached, and is refused.
 """
 
 import ctypes
 import gc
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
-from sys import getrefcount
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import Any
 
 from stayline._tensors import _heap
@@ -36,55 +36,68 @@ class _Count:
             raise UnsupportedError("this Python's `enumerate` cannot count a job's batches")
         model = (_ for _ in ())
         _only_holder = enumerate(model)
-        is_own = type(source) is GeneratorType and getrefcount(source) == getrefcount(model)
-        self._source = weakref.ref(source) if is_own else None
+        is_own = sys.getrefcount(source) == sys.getrefcount(model)
+        self._source = weakref.ref(source) if is_own and type(source) is GeneratorType else None
 
     @property
     def is_alive(self) -> bool:
         return self._source is not None and self._source() is not None
 
 
-class Enumeration:
-    """For one pass, which the program takes to begin at the epoch's batch `first`."""
+class Counts:
+    def __init__(self) -> None:
+        self._next = 0
+        self._found: list[_Count] | None = None
+        # Generators that have the training loop in them, and so do not yield its batches.
+        self._around_loop: set[CodeType] = set()
 
-    def __init__(self, first: int) -> None:
-        self._next = first
-        self._counts: list[_Count] | None = None
+    def begin_pass(self, first: int) -> None:
+        """The program takes it to begin at that batch of the epoch."""
+        self._next, self._found = first, None
 
-    def number_next(self, number: int) -> None:
-        """The batch that is about to be yielded stands for that one of the epoch."""
+    def note_loop_body(self) -> None:
+        self._around_loop |= _variables.generators()
+
+    def number_next(self, number: int | None) -> None:
+        """The batch that is about to be yielded stands for that one of the epoch, or for any."""
+        number = self._next if number is None else number
         if number != self._next:
             # A search takes tens of milliseconds.
-            if self._counts is None or not all(count.is_alive for count in self._counts):
-                self._counts = [_Count(each) for each in _reading_loader(enumerate)]
-            for count in self._counts:
+            if self._found is None or not all(count.is_alive for count in self._found):
+                self._found = [_Count(each) for each in self._reading_loader(enumerate)]
+            for count in self._found:
                 count.field.value += number - self._next
         self._next = number + 1
 
+    def refuse_others(self, before: _variables.Values) -> None:
+        """For between two steps of a pass. `before` are the variables as they were a step ago."""
+        name = _variables.counted_by_a_loop(before)
+        counts = [f"for {name} in ..."] if name else []
+        readers = self._reading_loader(itertools.islice, zip)
+        counts += [type(each).__name__ for each in readers if _counts(each)]
+        if counts:
+            raise UnsupportedError(
+                f"`{counts[0]}` counts this replica's batches, of which a step may have any number "
+                "after a fault; count with `enumerate`, or write "
+                "`while accelerator.completed_steps < total:`"
+            )
 
-def refuse_other_counts(before: _variables.Values) -> None:
-    """For between two steps of a pass. `before` are the variables as they were a step ago."""
-    name = _variables.counted_by_a_loop(before)
-    counts = [f"`for {name} in ...`"] if name else []
-    for each in _reading_loader(itertools.islice, zip):
-        if type(each) is itertools.islice or any(type(p) in _COUNTERS for p in _sources(each)):
-            counts.append(f"`{type(each).__name__}`")
-    if counts:
-        raise UnsupportedError(
-            f"{counts[0]} counts this replica's batches, so after a fault the loop would end at "
-            "another step; write `while accelerator.completed_steps < total:`, or `break` by that"
-        )
+    def _reading_loader(self, *kinds: type) -> list[Any]:
+        """The iterators of those kinds that are waiting for a batch now."""
+        return [each for each in _heap.instances_of(*kinds) if self._waits(each, _MOST_NESTED)]
+
+    def _waits(self, iterator: object, depth: int) -> bool:
+        if isinstance(iterator, GeneratorType):
+            may_wait = iterator.gi_running and iterator.gi_code not in self._around_loop
+            return may_wait and iterator.gi_frame in _variables.stack()
+        return depth > 0 and any(self._waits(source, depth - 1) for source in _sources(iterator))
 
 
-def _reading_loader(*kinds: type) -> list[Any]:
-    """The iterators of those kinds that are waiting for a batch now."""
-    return [each for each in _heap.instances_of(*kinds) if _is_waiting(each, _MOST_NESTED)]
-
-
-def _is_waiting(iterator: object, depth: int) -> bool:
-    if isinstance(iterator, GeneratorType):
-        return iterator.gi_running and iterator.gi_frame in _variables.stack()
-    return depth > 0 and any(_is_waiting(source, depth - 1) for source in _sources(iterator))
+def _counts(reader: Any) -> bool:
+    if type(reader) is zip:
+        return any(type(source) in _COUNTERS for source in _sources(reader))
+    # Later versions do not tell whether a slice has an end.
+    return sys.version_info >= (3, 14) or reader.__reduce__()[1][2] is not None
 
 
 def _sources(iterator: object) -> Iterator[object]:

@@ -9,10 +9,9 @@ from torch import nn
 from stayline import _core, _runtime
 from stayline._trainers._job import Job
 from stayline.accelerate._passes import Passes
-from stayline.errors import AbortedError, BadArgumentError, JobFinished, LeftJob, StaylineError
+from stayline.errors import AbortedError, JobFinished, LeftJob, StaylineError
 
 _log = logging.getLogger("stayline")
-_HOW_TO_COUNT = "count steps `if accelerator.sync_gradients:`, or read accelerator.completed_steps"
 
 
 class Ending:
@@ -37,11 +36,6 @@ class Ending:
             job.log.set_writing(job.leads)
             return job.manager.shutdown(wait=False)
         passes.close()
-        if passes.left_open_step:
-            raise BadArgumentError(
-                "the loop was left in the middle of a step, whose update is missing; "
-                + _HOW_TO_COUNT
-            )
         passes.catch_up()
         passes.ended = True
         is_unchanged = self._weights_after_loop == self._weight_versions()

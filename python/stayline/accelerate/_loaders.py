@@ -1,6 +1,7 @@
 """Picks the training loader from those that a program prepares, and has the job take it over."""
 
 import contextlib
+import inspect
 import linecache
 import re
 import sys
@@ -17,6 +18,7 @@ from stayline._trainers._job import Job
 from stayline._trainers._loader_view import LoaderView
 from stayline.accelerate._lengths import WATCH
 from stayline.accelerate._passes import Passes
+from stayline.errors import BadArgumentError
 from stayline.torch_loader import TorchLoader
 
 _LOOK = re.compile(r"\bnext\(\s*iter\(")
@@ -53,6 +55,11 @@ class _View(LoaderView):
         with contextlib.closing(passes.begin()) as batches:
             for batch in batches:
                 yield batch if device is None else send_to_device(batch, device)
+                if inspect.getgeneratorstate(batches) == inspect.GEN_CLOSED:
+                    raise BadArgumentError(
+                        "this loop over the training loader has been ended by another, or by "
+                        "end_training; to look at a batch, write `next(iter(loader))`"
+                    )
 
 
 class Loaders:

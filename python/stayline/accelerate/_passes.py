@@ -66,7 +66,7 @@ class Passes:
         # What the program has logged in the open step. An extra batch may log the same again.
         self._entries: dict[object, tuple[int, int | None, dict[str, Any]]] = {}
         self.has_updated = False
-        self.left_open_step = False
+        self._left_open_step = False
         # The program has ended with this state.
         self.ended = False
         self.has_committed = False
@@ -83,7 +83,10 @@ class Passes:
         self._has_checked_count = False
         # Where the program's own checkpoint has it begin.
         self._origin = loader.epoch, loader.rounds_done
-        self._enumeration = _counting.Enumeration(0)
+        self._counts = _counting.Counts()
+        # The rounds in each finished epoch of a stream that has no length.
+        self._lengths: dict[int, int] = {}
+        self._rounds_after_step = 0
         self._pass: Callable[[], Generator[Any, None, None] | None] = lambda: None
         # The program has its step's first batch, and has done nothing with it. It may have left.
         self._is_untouched = False
@@ -103,10 +106,11 @@ class Passes:
         return self.batch is Batch.NONE or self.updates or self._is_untouched
 
     def state_dict(self) -> dict[str, Any]:
-        return {"variables": self._variables, "ended": self.ended}
+        return {"variables": self._variables, "ended": self.ended, "lengths": self._lengths}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._variables, self.ended = state["variables"], state["ended"]
+        self._lengths = dict(state["lengths"])
 
     def begin(self) -> Generator[Any, None, None]:
         self.close()
@@ -117,13 +121,19 @@ class Passes:
         """A program that has left its loop may still hold the iterator, as in a progress bar."""
         if (batches := self._pass()) is not None:
             batches.close()
+        if self._left_open_step:
+            self._left_open_step = False
+            raise BadArgumentError(
+                "the loop was left in the middle of a step, whose update is missing; `break` at "
+                "the top of the loop, or `if accelerator.sync_gradients`"
+            )
 
     def _go_through(self) -> Generator[Any, None, None]:
         if not self.has_begun:
             self._first = _variables.read()
-        self._has_trained = self.left_open_step = False
+        self._has_trained = False
         epoch, rounds = self._origin
-        self._enumeration = _counting.Enumeration(rounds if self.done == epoch else 0)
+        self._counts.begin_pass(rounds if self.done == epoch else 0)
         try:
             yield from self._run()
             self._has_trained = True
@@ -179,6 +189,8 @@ class Passes:
                 "backward follows the batch's update; run all backward passes first, or write the "
                 "loop with stayline.Manager"
             )
+        if not self._has_trained:
+            self._counts.note_loop_body()
         self._has_gradient = self._has_trained = self.has_begun = True
         self._is_untouched = False
         return self.batch is Batch.OWN
@@ -198,15 +210,19 @@ class Passes:
         while True:
             if self.is_behind and loader.epoch > self.done + self._ended_with_an_epoch:
                 _variables.write(self._first or {})
-                yield from self._idle(loader.rounds_per_epoch)
+                yield from self._idle()
+                self._counts.number_next(self._rounds_in_pass)  # For one loop over all epochs.
                 return
+            if self.is_behind and not self.has_begun and _variables.generators():
+                yield from self._idle()  # It shows which of those have the loop in them.
             if self.is_behind:
                 self.catch_up()
                 _variables.write(self._variables)
             if self.ended:
                 # The program gets to the `break`, or to the epoch's end, at which it ended before.
                 is_over = loader.epoch > self.done
-                yield from self._idle(loader.rounds_per_epoch if is_over else loader.rounds_done)
+                rounds = self._rounds_in_pass if is_over else loader.rounds_done
+                yield from self._idle(max(rounds - 1, 0))
                 self.ended = False
                 if is_over:
                     return
@@ -219,7 +235,7 @@ class Passes:
                 self.fall_behind()
                 continue
             yield from self._take(step)
-            steps += 1
+            steps += step.committed
             if step.committed and loader.ends_epoch and not self.is_behind:
                 return
 
@@ -227,14 +243,16 @@ class Passes:
     def _ended_with_an_epoch(self) -> bool:
         return self.ended and not self.loader.rounds_done
 
-    def _idle(self, after_rounds: int | None) -> Iterator[Any]:
-        """Its batch stands for the last of so many."""
+    @property
+    def _rounds_in_pass(self) -> int:
+        return self.loader.rounds_per_epoch or self._lengths.get(self.done, 1)
+
+    def _idle(self, number: int | None = None) -> Iterator[Any]:
         mementos = [] if self.is_behind else self._job.replica.undoable_pieces()
         before = [Memento(piece, True) for piece in mementos]
         self.batch = Batch.IDLE
         self._set_outcome(False)
-        if after_rounds:
-            self._enumeration.number_next(after_rounds - 1)
+        self._counts.number_next(number)
         try:
             yield self.loader.any_batch()
         finally:
@@ -252,6 +270,7 @@ class Passes:
         is_stand_in = not self._job.loop.activity.among_samples
         before_last = self._at_start
         done, rounds = self.loader.rounds_done, self.loader.rounds_in_step
+        self._rounds_after_step = done + rounds
         while self._next is not _END:
             batch, self._next = self._next, _END
             count += 1
@@ -265,7 +284,7 @@ class Passes:
             self._is_untouched = count == 1
             is_last = is_stand_in or self.loader._current.last
             self._set_outcome(is_last)
-            self._enumeration.number_next(done + (rounds if is_last else min(count, rounds)) - 1)
+            self._counts.number_next(done + (rounds if is_last else min(count, rounds)) - 1)
             yield batch
             self._is_untouched = False
             self.settle(needs_outcome=True)
@@ -298,16 +317,22 @@ class Passes:
         excused = step.__exit__(type(error), error, None)
         if step.committed:
             self.has_committed = True
+            if self.loader.ends_epoch and self.loader.rounds_per_epoch is None:
+                self._lengths[self.done] = self._rounds_after_step
             self._job.follow_leader()
         return excused
 
     def _leave_step(self) -> None:
         """The program has left its loop, by `break` or by an exception."""
         if self.batch in (Batch.OWN, Batch.STAND_IN):
-            self.left_open_step = self._has_gradient and (self.is_open or not self.updates)
+            self._left_open_step = self._has_gradient and (self.is_open or not self.updates)
         if self._step is not None:
-            self._job.loop.set_among_samples(False)
+            loop = self._job.loop
+            loop.set_among_samples(False)
+            if self._is_untouched and loop.is_open:
+                self._job.meet()  # A veto now could keep the others from their own `break`.
             self._vote(AbortedError("the program has left its loop in the middle of a step"))
+            loop.prepare_start()  # What the program changes from here on is not to be undone.
         self._share, self._next = iter(()), _END
         self._release_entries()
         self._is_untouched = False
@@ -323,7 +348,7 @@ class Passes:
         if self._has_checked_count or not steps_in_pass:
             return
         self._has_checked_count = True
-        _counting.refuse_other_counts(self._at_start.variables)
+        self._counts.refuse_others(self._at_start.variables)
 
     def _note_variables(self) -> None:
         self._at_start = _Counters(self._schedulers)

@@ -7,11 +7,12 @@ script's top level, and has changed since the first batch.
 
 import ctypes
 import dis
+import inspect
 import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,11 @@ def place_in_program() -> tuple[tuple[str, int], ...]:
     return tuple((name, frame.f_lineno) for name, frame in _frames())
 
 
+def generators() -> set[CodeType]:
+    """The program's own, on the way to this call."""
+    return {f.f_code for _, f in _frames() if f.f_code.co_flags & inspect.CO_GENERATOR}
+
+
 def read() -> Values:
     values: Values = {}
     for name, frame in _frames():
@@ -83,12 +89,14 @@ def counted_by_a_loop(before: Values) -> str | None:
     """A number that a `for` statement around this call has set anew since then."""
     now = changed(read(), before)
     for name, frame in _frames():
-        steps = (i for i in dis.get_instructions(frame.f_code) if i.opname != "EXTENDED_ARG")
-        for first, second in itertools.pairwise(steps):
-            is_target = first.opname == "FOR_ITER" and second.opname.startswith("STORE_")
-            if not (is_target and first.offset < frame.f_lasti < first.argval):
+        steps = [i for i in dis.get_instructions(frame.f_code) if i.opname != "EXTENDED_ARG"]
+        stores = [i for i in steps if i.opname.startswith("STORE_")]
+        for loop, target in itertools.pairwise(steps):
+            if loop.opname != "FOR_ITER" or not loop.offset < frame.f_lasti < loop.argval:
                 continue
-            if (key := second.argval) in before.get(name, {}) and type(now[name].get(key)) is int:
+            key, body = target.argval, range(loop.offset, loop.argval)
+            is_only_store = [i for i in stores if i.argval == key and i.offset in body] == [target]
+            if is_only_store and key in before.get(name, {}) and type(now[name].get(key)) is int:
                 return str(key)
     return None
 
