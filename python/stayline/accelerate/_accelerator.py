@@ -20,7 +20,8 @@ from stayline.accelerate import _branches, _saving, _schedulers, _trackers, _var
 from stayline.accelerate._ending import Ending
 from stayline.accelerate._lengths import WATCH, lengths_of
 from stayline.accelerate._loaders import Loaders
-from stayline.accelerate._passes import Batch, Passes
+from stayline.accelerate._passes import Passes
+from stayline.accelerate._steps import Batch, Steps
 from stayline.accelerate._updates import Optimizer, Scheduler
 from stayline.errors import BadArgumentError, UnsupportedError
 from stayline.manager import Manager
@@ -78,7 +79,7 @@ class Accelerator(accelerate.Accelerator):
         self._loaders = Loaders(self, job)
         self._trained: list[nn.Module] = []
         self._sharded: dict[Tensor, Tensor] = {}
-        self._has_trained_in_train_mode = self._has_loaded = False
+        self._has_trained_in_train_mode = self._has_loaded = self._skips = False
         self._training_places: set[object] = set()
         self._ending = Ending(job, self._trained, self.end_training)
 
@@ -89,15 +90,13 @@ class Accelerator(accelerate.Accelerator):
     @property
     def completed_steps(self) -> int:
         """The steps that the job has committed."""
-        if self._passes is not None:
-            self._passes.settle()
-        return self._job.loop.number
+        return self._job.loop.number if self._passes is None else self._passes.completed_steps()
 
     @property
     def sync_gradients(self) -> bool:
         """After `backward`: the step has committed, and this batch ends with its update."""
-        if self._passes is not None:
-            self._passes.settle()
+        if (steps := self._steps()) is not None:
+            steps.settle()
         return bool(self.gradient_state.sync_gradients)
 
     @sync_gradients.setter
@@ -138,13 +137,14 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         prepared = super().prepare_optimizer(optimizer, device_placement)
-        prepared.__class__, prepared.passes = Optimizer, lambda: self._passes
+        prepared.__class__, prepared.steps = Optimizer, self._steps
+        prepared.on_update = self._ending.note_possible_end
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         self._require_no_start("prepare a scheduler")
         prepared = super().prepare_scheduler(scheduler)
-        prepared.__class__, prepared.passes = Scheduler, lambda: self._passes
+        prepared.__class__, prepared.steps = Scheduler, self._steps
         return prepared
 
     def register_for_checkpointing(self, *objects: Any) -> None:
@@ -200,6 +200,7 @@ class Accelerator(accelerate.Accelerator):
             return super().skip_first_batches(dataloader, num_batches)
         if not self._job.loop.started:
             view.loader.seek(view.loader.epoch, num_batches)
+            self._skips = True
         return dataloader
 
     # What one process does for all.
@@ -312,8 +313,7 @@ class Accelerator(accelerate.Accelerator):
         self._adopt_shards()
         prepared = [scheduler.scheduler for scheduler in self._schedulers]
         others = _schedulers.unprepared(self._optimizers, prepared)
-        passes = Passes(self._job, loader, others, self._note_outcome)
-        passes.done = loader.epoch
+        passes = Passes(self._job, loader, others, self._skips, self._note_outcome)
         for scheduler in self._schedulers:
             lengths = list(lengths_of(scheduler.scheduler))
             if any(n > 0 and n % steps == 0 for n in lengths for steps in own_epoch):
@@ -329,6 +329,8 @@ class Accelerator(accelerate.Accelerator):
             **models,
         )
         self.manager.register_local(registered=list(self._custom_objects))
+        hooks = self._save_model_state_pre_hook.values()
+        self.manager.register_local(hooked=_saving.saved_by(hooks, but=self._custom_objects))
         return passes
 
     def _adopt_shards(self) -> None:
@@ -340,25 +342,28 @@ class Accelerator(accelerate.Accelerator):
             _sharding.load_whole_tensors(nn.Module(), [o.optimizer for o in self._optimizers])
 
     def _note_outcome(self, updates: bool) -> None:
-        assert self._passes is not None
-        is_outside = self._passes.batch is Batch.NONE
+        is_outside = not self._is_in_batch()
+        self._loaders.has_read_other = False
         self.gradient_state._set_sync_gradients(updates or is_outside)
         if is_outside:
-            self._ending.note_end_of_loop()
+            self._ending.note_possible_end()
+
+    def _steps(self) -> Steps | None:
+        return None if self._passes is None else self._passes.steps
 
     def _is_in_batch(self) -> bool:
-        return self._passes is not None and self._passes.batch is not Batch.NONE
+        return (steps := self._steps()) is not None and steps.batch is not Batch.NONE
 
     def _from_all(self, value: Any) -> list[Any]:
-        passes = self._passes
+        steps = self._steps()
         if (
-            passes is None
+            steps is None
             or not (self._is_in_batch() and self.sync_gradients)
-            or self.gradient_state.in_dataloader  # Each replica runs all of a validation.
+            or self._loaders.has_read_other  # Each replica runs all of a validation.
             or not try_pack(value)
         ):
             return [value]
-        own = [value] if passes.batch is Batch.OWN else []
+        own = [value] if steps.batch is Batch.OWN else []
         parts = self._between_steps(lambda: self._job.gather("gather", own), [])
         return [part for some in parts for part in some] or [value]
 
@@ -367,7 +372,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _write(self, folder: Any, things: list[Any], write: Callable[[str], object]) -> bool:
         """False if this is no time to save."""
-        if self._passes is not None and not self._passes.may_save:
+        if self._passes is not None and not self._passes.steps.may_save:
             return False
 
         def save() -> None:

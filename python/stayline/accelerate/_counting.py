@@ -29,7 +29,7 @@ class _Count:
     But it lives as long as a generator that it alone holds.
     """
 
-    def __init__(self, counter: "enumerate[Any]") -> None:
+    def __init__(self, counter: Any) -> None:
         self.field = ctypes.c_ssize_t.from_address(id(counter) + object.__basicsize__)
         source, count = counter.__reduce__()[1]
         if self.field.value != count:
@@ -47,6 +47,7 @@ class _Count:
 class Counts:
     def __init__(self) -> None:
         self._next = 0
+        self._has_checked_within = self._has_checked_between = False
         self._found: list[_Count] | None = None
         # Generators that have the training loop in them, and so do not yield its batches.
         self._around_loop: set[CodeType] = set()
@@ -69,18 +70,19 @@ class Counts:
                 count.field.value += number - self._next
         self._next = number + 1
 
-    def refuse_others(self, before: _variables.Values) -> None:
-        """For between two steps of a pass. `before` are the variables as they were a step ago."""
-        name = _variables.counted_by_a_loop(before)
-        counts = [f"for {name} in ..."] if name else []
-        readers = self._reading_loader(itertools.islice, zip)
-        counts += [type(each).__name__ for each in readers if _counts(each)]
-        if counts:
-            raise UnsupportedError(
-                f"`{counts[0]}` counts this replica's batches, of which a step may have any number "
-                "after a fault; count with `enumerate`, or write "
-                "`while accelerator.completed_steps < total:`"
-            )
+    # Each check is made once. `before` are the variables as they were at the last step's start.
+
+    def check_within_step(self, before: _variables.Values) -> None:
+        if not self._has_checked_within:
+            self._has_checked_within = True
+            _refuse_counting_loop(before)
+
+    def check_between_steps(self, before: _variables.Values) -> None:
+        if not self._has_checked_between:
+            self._has_checked_between = True
+            _refuse_counting_loop(before)
+            for reader in filter(_counts, self._reading_loader(itertools.islice, zip)):
+                _refuse(type(reader).__name__)
 
     def _reading_loader(self, *kinds: type) -> list[Any]:
         """The iterators of those kinds that are waiting for a batch now."""
@@ -91,6 +93,18 @@ class Counts:
             may_wait = iterator.gi_running and iterator.gi_code not in self._around_loop
             return may_wait and iterator.gi_frame in _variables.stack()
         return depth > 0 and any(self._waits(source, depth - 1) for source in _sources(iterator))
+
+
+def _refuse_counting_loop(before: _variables.Values) -> None:
+    if name := _variables.counted_by_a_loop(before):
+        _refuse(f"for {name} in ...")
+
+
+def _refuse(count: str) -> None:
+    raise UnsupportedError(
+        f"`{count}` counts this replica's batches, of which a step may have any number after a "
+        "fault; count with `enumerate`, or write `while accelerator.completed_steps < total:`"
+    )
 
 
 def _counts(reader: Any) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from functools import cached_property, partial
 
 from torch import nn
 
@@ -23,7 +24,8 @@ class Ending:
         self._led_after_loop = False
         _runtime.call_at_exit(self._at_exit)
 
-    def note_end_of_loop(self) -> None:
+    def note_possible_end(self) -> None:
+        """For after each pass and each update, since a loop that keeps its iterator ends unseen."""
         self._weights_after_loop = self._weight_versions()
         self._led_after_loop = self._job.loop.info.is_leader
 
@@ -35,11 +37,13 @@ class Ending:
         if passes is None:
             job.log.set_writing(job.leads)
             return job.manager.shutdown(wait=False)
+        weights, has_led = self._weights_after_loop, self._led_after_loop
         passes.close()
         passes.catch_up()
         passes.ended = True
-        is_unchanged = self._weights_after_loop == self._weight_versions()
-        if passes.has_committed and not any(passes.between_steps(self._who_has_led, [True])):
+        is_unchanged = weights == self._weight_versions()
+        who_has_led = partial(job.gather, "end", has_led)
+        if passes.steps.has_committed and not any(passes.between_steps(who_has_led, [True])):
             job.loop.give_up(None, whole=is_unchanged)
             raise AbortedError(
                 "the main process was lost after the last step, and with it what it was to save; "
@@ -48,10 +52,11 @@ class Ending:
         job.manager._finish(audit=is_unchanged)
 
     def _weight_versions(self) -> list[int]:
-        return [p._version for model in self._models for p in model.parameters()]
+        return [parameter._version for parameter in self._parameters]
 
-    def _who_has_led(self) -> list[bool]:
-        return self._job.gather("end", self._led_after_loop)
+    @cached_property
+    def _parameters(self) -> list[nn.Parameter]:
+        return [parameter for model in self._models for parameter in model.parameters()]
 
     def _at_exit(self) -> None:
         if sys.exc_info()[1] or getattr(sys, "last_value", None) or self._job.has_stopped:

@@ -5,7 +5,8 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,6 +69,8 @@ class Loaders:
         self.view: _View | None = None
         self.steps_in_own_epoch: set[int] = set()
         """What the program may have worked out from the training loader's own length."""
+        self.has_read_other = False
+        """The program has begun a pass that is not for training, as for a validation."""
         self._best: DataLoader[Any] | None = None
         self._foretold: tuple[DataLoader[Any], int | None] | None = None
         self._noted_pass: tuple[int, int] | None = None
@@ -90,6 +93,7 @@ class Loaders:
 
     def adapt(self, original: DataLoader[Any], prepared: Any) -> Any:
         """What the program gets in the place of Accelerate's."""
+        prepared.begin = partial(self._begin_other, prepared.begin)
         if isinstance(prepared, DataLoaderDispatcher):
             # It would wait for the main process to send it the batches of a stream.
             device = self._accelerator.device
@@ -112,6 +116,10 @@ class Loaders:
         if self._noted_pass != (this := (id(other), other.iteration)) and other.generator is None:
             self._noted_pass = this
             self.training.note_other_pass()
+
+    def _begin_other(self, begin: Callable[[], None]) -> None:
+        self.has_read_other = True
+        begin()
 
     def _take_over(self, loader: DataLoader[Any]) -> TorchLoader:
         rounds = self._accelerator.gradient_accumulation_steps

@@ -1,19 +1,28 @@
 """Accelerate's own saves, which appear whole or not at all."""
 
+import contextlib
+import inspect
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.scheduler import AcceleratedScheduler
+from torch import nn, optim
+from torch.utils.data import DataLoader
 
 from stayline.torch_loader import TorchLoader
 
 # Beside Accelerate's files: where the loader stands.
 _POSITION = "stayline_position.pt"
 _DRAFT = ".saving-"
+_HEAL_ANYWAY = (
+    *(nn.Module, optim.Optimizer, torch.amp.GradScaler, DataLoader),
+    *(optim.lr_scheduler.LRScheduler, AcceleratedScheduler),
+)
 
 
 def write_file(path: str | os.PathLike[str], write: Callable[[str], object]) -> None:
@@ -33,9 +42,8 @@ def write_folder(path: str | os.PathLike[str], write: Callable[[str], object]) -
     if not final.exists():
         draft.rename(final)
         return
-    for file in draft.iterdir():
-        file.replace(final / file.name)
-    draft.rmdir()
+    shutil.copytree(draft, final, copy_function=os.replace, dirs_exist_ok=True)
+    shutil.rmtree(draft)
 
 
 def write_state(
@@ -50,6 +58,19 @@ def write_state(
         configuration.automatic_checkpoint_naming, configuration.iteration = before
     if loader is not None:
         torch.save(loader.state_dict(), os.path.join(folder, _POSITION))
+
+
+def saved_by(hooks: Iterable[Any], but: list[Any]) -> list[Any]:
+    """What the program's hooks for `save_state` refer to that has state and does not heal anyway,
+    such as the average of the weights in Diffusers' scripts."""
+    found = []
+    for hook in filter(inspect.isfunction, hooks):
+        found += [hook.__globals__.get(name) for name in hook.__code__.co_names]
+        for cell in hook.__closure__ or ():
+            with contextlib.suppress(ValueError):  # A variable that was never set.
+                found.append(cell.cell_contents)
+    stateful = (t for t in found if hasattr(type(t), "load_state_dict") and t not in but)
+    return list({id(t): t for t in stateful if not isinstance(t, _HEAL_ANYWAY)}.values())
 
 
 def load_position(loader: TorchLoader, folder: str | os.PathLike[str]) -> None:
