@@ -1,5 +1,6 @@
 """stayline.accelerate.Accelerator against Accelerate's own run with the same global batch."""
 
+import copy
 import itertools
 import os
 import signal
@@ -564,3 +565,34 @@ def test_a_checkpoint_of_the_program_s_that_is_ahead_of_the_job_s_is_refused(fle
     fleet.run(diffusing, total=12)
     assert fleet.run(diffusing, fails=True, **options).statuses == [1] * 3
     assert "resume from only one of the two" in fleet.output()
+
+
+def by_completed_steps(replica, total):
+    """Its scheduler is not prepared, and it leaves at the top of its only epoch."""
+    accelerator, model = stayline.accelerate.Accelerator(cpu=True), make_model()
+    model, optimizer, loader, validation = accelerator.prepare(
+        model,
+        torch.optim.SGD(model.parameters()),
+        data.DataLoader(make_data(72), BATCH),
+        data.DataLoader(make_data(11), 4),
+    )
+    copy.deepcopy((optimizer, validation))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    while accelerator.completed_steps < total:
+        for batch in loader:
+            if accelerator.completed_steps >= total:
+                break
+            accelerator.backward(loss_of(model, batch))
+            optimizer.step()
+            schedule.step()
+    accelerator.save(schedule.last_epoch, "last")
+    accelerator.end_training()
+
+
+def test_a_job_that_has_ended_is_resumed_to_end_again_or_to_go_on(fleet):
+    variables = {"STAYLINE_CHECKPOINT_DIR": str(fleet.folder / "state")}
+    for total, steps in (3, [0, 1, 2]), (3, []), (5, [3, 4]):
+        run = fleet.run(by_completed_steps, count=1, environment=variables, total=total)
+        assert run.steps_of("commit") == steps
+        assert torch.load(fleet.folder / "job/last") == total
+        (fleet.folder / "job/last").unlink()

@@ -80,6 +80,7 @@ class Accelerator(accelerate.Accelerator):
         self._trained: list[nn.Module] = []
         self._sharded: dict[Tensor, Tensor] = {}
         self._has_trained_in_train_mode = self._has_loaded = self._skips = False
+        self._other_passes = 0  # As of the last outcome.
         self._training_places: set[object] = set()
         self._ending = Ending(job, self._trained, self.end_training)
 
@@ -137,14 +138,15 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         prepared = super().prepare_optimizer(optimizer, device_placement)
-        prepared.__class__, prepared.steps = Optimizer, self._steps
-        prepared.on_update = self._ending.note_possible_end
+        # A deep copy would follow a bound method into the job.
+        prepared.__class__, prepared.steps = Optimizer, lambda: self._steps()
+        prepared.on_update = lambda: self._ending.note_possible_end()
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         self._require_no_start("prepare a scheduler")
         prepared = super().prepare_scheduler(scheduler)
-        prepared.__class__, prepared.steps = Scheduler, self._steps
+        prepared.__class__, prepared.steps = Scheduler, lambda: self._steps()
         return prepared
 
     def register_for_checkpointing(self, *objects: Any) -> None:
@@ -343,7 +345,7 @@ class Accelerator(accelerate.Accelerator):
 
     def _note_outcome(self, updates: bool) -> None:
         is_outside = not self._is_in_batch()
-        self._loaders.has_read_other = False
+        self._other_passes = self._loaders.other_passes
         self.gradient_state._set_sync_gradients(updates or is_outside)
         if is_outside:
             self._ending.note_possible_end()
@@ -359,7 +361,7 @@ class Accelerator(accelerate.Accelerator):
         if (
             steps is None
             or not (self._is_in_batch() and self.sync_gradients)
-            or self._loaders.has_read_other  # Each replica runs all of a validation.
+            or self._other_passes != self._loaders.other_passes  # Each runs all of a validation.
             or not try_pack(value)
         ):
             return [value]

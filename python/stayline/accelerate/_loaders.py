@@ -5,8 +5,7 @@ import inspect
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -69,8 +68,6 @@ class Loaders:
         self.view: _View | None = None
         self.steps_in_own_epoch: set[int] = set()
         """What the program may have worked out from the training loader's own length."""
-        self.has_read_other = False
-        """The program has begun a pass that is not for training, as for a validation."""
         self._best: DataLoader[Any] | None = None
         self._foretold: tuple[DataLoader[Any], int | None] | None = None
         self._noted_pass: tuple[int, int] | None = None
@@ -79,6 +76,12 @@ class Loaders:
     @property
     def training(self) -> TorchLoader | None:
         return None if self.view is None else self.view.loader
+
+    @property
+    def other_passes(self) -> int:
+        """Grows when the program begins a pass that is not for training, as for a validation."""
+        unfinished = len(self._accelerator.gradient_state.dataloader_references)
+        return unfinished + sum(int(each.iteration) for each in self._accelerator._dataloaders)
 
     def consider(self, loader: DataLoader[Any]) -> None:
         """Those of one call to `prepare` are all considered before any is prepared."""
@@ -93,7 +96,6 @@ class Loaders:
 
     def adapt(self, original: DataLoader[Any], prepared: Any) -> Any:
         """What the program gets in the place of Accelerate's."""
-        prepared.begin = partial(self._begin_other, prepared.begin)
         if isinstance(prepared, DataLoaderDispatcher):
             # It would wait for the main process to send it the batches of a stream.
             device = self._accelerator.device
@@ -116,10 +118,6 @@ class Loaders:
         if self._noted_pass != (this := (id(other), other.iteration)) and other.generator is None:
             self._noted_pass = this
             self.training.note_other_pass()
-
-    def _begin_other(self, begin: Callable[[], None]) -> None:
-        self.has_read_other = True
-        begin()
 
     def _take_over(self, loader: DataLoader[Any]) -> TorchLoader:
         rounds = self._accelerator.gradient_accumulation_steps

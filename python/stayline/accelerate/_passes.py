@@ -43,14 +43,15 @@ class Passes:
         # The passes that it has been through. Its own checkpoint may have stood for some.
         self._done = self._first_epoch = loader.epoch
         self._skipped = loader.rounds_done if skips else 0
-        # The rounds in each finished epoch of a stream that has no length.
-        self._lengths: dict[int, int] = {}
         self._first: _variables.Values = {}
         self._variables: _variables.Values = {}
         # The state as it was healed, while the program catches up with it.
         self._healed: list[Memento] | None = None
         self._was_told_too_few_steps = False
+        # The state before an idle batch, and after a pass that may have been only a look.
         self._before_idle: list[Memento] = []
+        self._after_look: list[Memento] | None = None
+        self._closes_late = False
         self._pass: Callable[[], Generator[Any, None, None] | None] = lambda: None
 
     @property
@@ -64,11 +65,11 @@ class Passes:
         return max(self._job.loop.number - self.is_behind, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"variables": self._variables, "ended": self.ended, "lengths": self._lengths}
+        return {"variables": self._variables, "ended": self.ended, "lengths": self.steps.lengths}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._variables, self.ended = state["variables"], state["ended"]
-        self._lengths = dict(state["lengths"])
+        self.steps.lengths = dict(state["lengths"])
 
     def begin(self) -> Generator[Any, None, None]:
         self.close()
@@ -78,7 +79,9 @@ class Passes:
     def close(self) -> None:
         """A program that has left its loop may still hold the iterator, as in a progress bar."""
         if (batches := self._pass()) is not None:
+            self._closes_late = True
             batches.close()
+            self._closes_late = False
         if self.steps.has_cut_off_update:
             self.steps.has_cut_off_update = False
             raise BadArgumentError(
@@ -92,7 +95,7 @@ class Passes:
         if not self._has_trained:
             self._counts.note_loop_body()
         self._has_trained = self.has_begun = True
-        self._undo_idle()
+        self._undo_idle()  # A loop that keeps its iterator may go from here to its last save.
         return is_wanted
 
     def log(self, writer: int, step: int | None, values: dict[str, Any]) -> None:
@@ -126,6 +129,9 @@ class Passes:
     def _go_through(self) -> Generator[Any, None, None]:
         if not self.has_begun:
             self._first = _variables.read()
+        if self._after_look is not None:
+            self._healed, self._after_look = self._after_look, None
+            self._job.stand_back()
         self._has_trained = False
         self._counts.begin_pass(self._skipped if self._done == self._first_epoch else 0)
         try:
@@ -135,10 +141,12 @@ class Passes:
             self.steps.leave()
             # A program may only look at the first batch.
             self._done += self._has_trained
-            if not self.has_begun and self._job.loop.number and not self.is_behind:
-                self._fall_behind()  # It has yet to set up the variables that have healed.
-            if not self.is_behind:
+            if self.has_begun and not self.is_behind:
                 self._note_variables()
+            elif self.steps.batch is Batch.REPLAY:
+                self._after_look = self._mementos()  # Or it has left at the top, for its end.
+            elif self._job.loop.number and not self.is_behind:
+                self._fall_behind()  # It has yet to set up the variables that have healed.
             self.steps.begin(Batch.NONE)
 
     def _run(self) -> Iterator[Any]:
@@ -155,11 +163,10 @@ class Passes:
             except StateReplaced:
                 self._fall_behind()
                 continue
+            self.ended = False
             yield from self.steps.take(step, at_start)
             before = at_start if step.committed else None
             if step.committed and loader.ends_epoch and not self.is_behind:
-                if loader.rounds_per_epoch is None:
-                    self._lengths[self._done] = self.steps.rounds_after
                 return
 
     def _get_to_the_job(self) -> Generator[Any, None, bool]:
@@ -170,7 +177,7 @@ class Passes:
                 f"the program has loaded a checkpoint of epoch {self._first_epoch}, but the job's "
                 f"own state is in epoch {loader.epoch}; resume from only one of the two"
             )
-        rounds = loader.rounds_per_epoch or self._lengths.get(self._done, 1)
+        rounds = loader.rounds_per_epoch or self.steps.lengths.get(self._done, 1)
         if loader.epoch > self._done + (self.ended and not loader.rounds_done):
             _variables.write(self._first)
             yield from self._idle(Batch.IDLE)
@@ -198,16 +205,18 @@ class Passes:
         self._counts.number_next(number)
         try:
             yield self._loader.any_batch()
-            self.steps.end_entries(keep=False)
         finally:
-            self._undo_idle()
-            if not self.is_behind:
-                _variables.write(self._variables)
+            # Otherwise it was the code after the loop that has logged, and changed things.
+            if not (self._closes_late and batch is Batch.REPLAY):
+                self.steps.end_entries(keep=False)
+                self._undo_idle()
+                if not self.is_behind:
+                    _variables.write(self._variables)
+            self._before_idle = []
 
     def _undo_idle(self) -> None:
-        """As soon as the forward pass is over, since the program may go on to its last save."""
-        while self._before_idle:
-            self._before_idle.pop().undo()
+        for memento in self._before_idle:
+            memento.undo()
 
     def _mementos(self) -> list[Memento]:
         return [Memento(piece, True) for piece in self._job.replica.undoable_pieces()]

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from accelerate.scheduler import AcceleratedScheduler
 from torch import nn, optim
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from stayline.torch_loader import TorchLoader
 
 # Beside Accelerate's files: where the loader stands.
 _POSITION = "stayline_position.pt"
-_DRAFT = ".saving-"
+_DRAFT = ".saving."  # torch.save refuses a name whose only dot is at its start.
 _HEAL_ANYWAY = (
-    *(nn.Module, optim.Optimizer, torch.amp.GradScaler, DataLoader),
+    *(nn.Module, optim.Optimizer, torch.amp.GradScaler, DataLoader, Dataset, Sampler),
     *(optim.lr_scheduler.LRScheduler, AcceleratedScheduler),
 )
 
@@ -42,7 +42,9 @@ def write_folder(path: str | os.PathLike[str], write: Callable[[str], object]) -
     if not final.exists():
         draft.rename(final)
         return
-    shutil.copytree(draft, final, copy_function=os.replace, dirs_exist_ok=True)
+    for part in sorted(draft.rglob("*")):
+        target = final / part.relative_to(draft)
+        target.mkdir(exist_ok=True) if part.is_dir() else part.replace(target)
     shutil.rmtree(draft)
 
 

@@ -61,8 +61,9 @@ class Steps:
         """Any step so far."""
         self.has_cut_off_update = False
         """The program has left its loop before the update for a batch that it had computed."""
-        self.rounds_after = 0
-        """Those of the epoch that are done if the latest step commits."""
+        self.lengths: dict[int, int] = {}
+        """The rounds in each finished epoch of a stream that has no length."""
+        self._place_after = 0, 0  # The epoch, and its rounds that are done if the step commits.
         self._step: Step | None = None
         self._share: Iterator[Any] = iter(())
         self._next: Any = _END
@@ -90,7 +91,7 @@ class Steps:
         is_stand_in = not self._job.loop.activity.among_samples
         before_last = at_start
         done, rounds = loader.rounds_done, loader.rounds_in_step
-        self.rounds_after = done + rounds
+        self._place_after = loader.epoch, done + rounds
         while self._next is not _END:
             batch, self._next = self._next, _END
             count += 1
@@ -169,7 +170,7 @@ class Steps:
             self._job.log.append(*entry)
 
     def leave(self) -> None:
-        """The pass is over: by its end, by `break` or by an exception."""
+        """The pass is over: by its end, by `break`, by an exception, or long after one of those."""
         has_left_cleanly = self._may_have_left or (self.updates and not self.is_open)
         if self.batch in (Batch.OWN, Batch.STAND_IN):
             self.has_cut_off_update = self._has_gradient and not has_left_cleanly
@@ -206,6 +207,8 @@ class Steps:
         excused = step.__exit__(type(error), error, None)
         if step.committed:
             self.has_committed = True
+            if self._loader.ends_epoch and self._loader.rounds_per_epoch is None:
+                self.lengths.update([self._place_after])
             self._job.follow_leader()
         return excused
 
