@@ -10,6 +10,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils import data
@@ -242,6 +243,53 @@ def test_a_save_on_rank_zero_alone_holds_nobody_up_for_good(fleet):
     compare(
         fleet, fault, model=SavesByItself, callbacks=callbacks.ModelCheckpoint(monitor="val_loss")
     )
+
+
+class Skipping(Model):
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 1 else super().training_step(batch)
+
+
+class Even(Data):
+    def train_dataloader(self):
+        return data.DataLoader(samples(32, 1), batch_size=self.batch)
+
+
+def test_a_round_with_no_loss_counts_in_an_accumulation(fleet):
+    compare(fleet, model=Skipping, datamodule=Even, accumulate_grad_batches=2)
+
+
+def test_a_job_that_ran_out_of_time_is_resumed_with_more(fleet):
+    variables = {"STAYLINE_CHECKPOINT_DIR": str(fleet.folder / "state")}
+    options = {"count": 2, "environment": variables, "model": Ageing}
+    for hours, steps in (1, 4), (1, 4), (2, 8):
+        assert fleet.run(program, max_time={"hours": hours}, **options).results[0][1] == steps
+
+
+class Ageing(Model):
+    def on_before_optimizer_step(self, _):
+        [timer] = [c for c in self.trainer.callbacks if isinstance(c, callbacks.Timer)]
+        timer._offset += 900
+
+
+class Parser:
+    def save(self, config, path, **_):
+        Path(path).touch()
+
+
+def fit_as_the_cli(trainer, model, datamodule):
+    trainer.loggers = [CSVLogger("csv", version=0)]
+    trainer.callbacks.append(SaveConfigCallback(Parser(), None))
+    trainer.fit(model, datamodule, ckpt_path=os.environ.get("RESUME"))
+
+
+def test_a_resumed_job_needs_neither_a_new_config_file_nor_its_first_checkpoint(fleet):
+    variables = {"STAYLINE_CHECKPOINT_DIR": str(fleet.folder / "state")}
+    options = {"main": fit_as_the_cli, "count": 2}
+    fleet.run(program, environment=variables, max_epochs=1, **options)
+    assert (fleet.folder / "job/csv/lightning_logs/version_0/config.yaml").exists()
+    run = fleet.run(program, environment=variables | {"RESUME": "gone.ckpt"}, **options)
+    assert run.results[0][1] == 12
 
 
 class Named(Data):

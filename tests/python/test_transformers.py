@@ -1,6 +1,12 @@
 """stayline.transformers.Trainer against the Trainer's own run with the same global batch."""
 
+import collections
 import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -19,6 +25,7 @@ from transformers import (
 
 import stayline.transformers
 from fleet import Fault, scalars_in
+from stayline._trainers._replicas import run_folder
 from support import assert_identical, assert_near, weights
 
 BATCH, REPLICAS, WORDS = 2, 3, 11
@@ -398,3 +405,82 @@ def test_the_trainer_s_own_checkpoint_starts_a_job_in_the_middle_of_an_epoch(fle
     run = fleet.run(train, Fault("forward", 12, back_at=15), resume="out/checkpoint-10", **options)
     for result in run.results:
         assert_near(result["weights"], whole["weights"])
+
+
+class Subclass(transformers.Trainer):
+    """As TRL's, it keeps metrics in lists, and saves more."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.sums = {mode: collections.defaultdict(list) for mode in (True, False)}
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.sums[model.training]["words"] += inputs["input_ids"].sum(1).tolist()
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        if self.args.should_save:
+            Path(f"out/checkpoint-{self.state.global_step}/card").touch()
+
+
+def fine_tune(replica, resume=None, patience=None, **options):
+    bases = (Subclass,) if replica.is_oracle else (stayline.transformers.Trainer, Subclass)
+    if not replica.is_oracle:
+        os.makedirs(run_folder({}), exist_ok=True)  # As the launcher does.
+    hub = mock.patch("transformers.trainer.hf_api").start()()
+    hub.create_repo().repo_id = "repository"
+    hub.upload_folder.side_effect = lambda repo_id, **_: Path(repo_id).touch() or mock.DEFAULT
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    model = BertForSequenceClassification(
+        BertConfig(vocab_size=WORDS, intermediate_size=8, **sizes, **no_dropout)
+    )
+    rows = [{"input_ids": row, "labels": row[0] % 2} for row in torch.randint(WORDS, [24, 5])]
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "save_total_limit": 1} | options
+    size = BATCH * (REPLICAS if replica.is_oracle else 1)
+    arguments = TrainingArguments("out", per_device_train_batch_size=size, use_cpu=True, **options)
+    early = [transformers.EarlyStoppingCallback(patience, 10)] if patience else []
+    trainer = type("Trainer", bases, {})(
+        model, arguments, None, rows, rows, callbacks=[Director(replica), *early]
+    )
+    trainer.train(resume)
+    evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    return {"evaluated": evaluated, "sums": trainer.sums}
+
+
+def test_a_subclass_s_metrics_and_saves_outlive_the_first_leader(fleet):
+    (old := fleet.folder / "job/out/checkpoint-500").mkdir(parents=True)
+    os.utime(old, (0, 0))
+    run = fleet.run(fine_tune, Fault("update", 1, leader=True), push_to_hub=True)
+    assert run.results == [fleet.oracle(fine_tune)] * 2
+    assert [p.parent.name for p in fleet.folder.glob("job/out/*/card")] == ["checkpoint-12"]
+    assert (fleet.folder / "job/repository").exists()
+
+
+def test_a_replica_rejoins_though_the_first_checkpoint_has_been_rotated_away(fleet):
+    options = {"metric_for_best_model": "loss", "restore_callback_states_from_checkpoint": True}
+    options |= {"patience": 4, "save_total_limit": None, "lr_scheduler_type": "constant"}
+    fleet.run(fine_tune, num_train_epochs=1, **options)
+    shutil.copytree(fleet.folder / "job/out/checkpoint-4", fleet.folder / "job/first")
+    options["num_train_epochs"] = 9
+    # With the checkpoint it makes its callbacks anew, and they have to heal.
+    run = fleet.run(fine_tune, Fault("update", 12, back_at=14), resume="first", **options)
+    assert [result["evaluated"] for result in run.results] == [[4, 8, 12, 16, 20]] * 3
+    shutil.rmtree(fleet.folder / "job/out")
+    shutil.copytree(fleet.folder / "job/first", fleet.folder / "job/out/checkpoint-4")
+    os.utime(fleet.folder / "job/out/checkpoint-4", (0, 0))
+    options = {"num_train_epochs": 5, "resume": "out/checkpoint-4"}
+    run = fleet.run(fine_tune, Fault("update", 12, back_at=14), **options)
+    assert [result["evaluated"] for result in run.results] == [[4, 8, 12, 16, 20]] * 3
+
+
+def test_a_job_that_is_behind_the_trainer_s_last_checkpoint_goes_on_evaluating(fleet):
+    variables = {"STAYLINE_CHECKPOINT_DIR": str(fleet.folder / "state")}
+    drains = [Fault("update", 1, signal=signal.SIGTERM)] * 3
+    assert fleet.run(fine_tune, *drains, fails=True, environment=variables).statuses == [75] * 3
+    fleet.run(fine_tune)
+    run = fleet.run(fine_tune, environment=variables, resume="out/checkpoint-12")
+    assert run.results[0]["evaluated"] == [4, 8, 12]

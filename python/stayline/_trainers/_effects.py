@@ -6,6 +6,7 @@ order of the batches, and so ends up as one process would.
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from stayline._tensors._packing import try_pack
 
 _OF_ALL_MODULES = frozenset(vars(nn.Module()))
 _MOST_KEYS = 256
+_MOST_NESTED = 2
 
 
 class Accumulator(Protocol):
@@ -84,8 +86,8 @@ class Lists:
 
     def _holder(self, path: tuple[Any, ...]) -> dict[Any, Any]:
         holder: dict[Any, Any] = vars(self._owners[path[0]])
-        if len(path) > 2:
-            holder = holder.setdefault(path[1], {})
+        for key in path[1:-1]:
+            holder = holder[key] if isinstance(holder, defaultdict) else holder.setdefault(key, {})
         return holder
 
     def _find(self) -> Iterator[tuple[tuple[Any, ...], list[Any]]]:
@@ -93,12 +95,18 @@ class Lists:
             for name, value in vars(owner).items():
                 if type(value) is list:
                     yield (i, name), value
-                elif (
-                    isinstance(value, dict)
-                    and name not in _OF_ALL_MODULES
-                    and len(value) <= _MOST_KEYS
-                ):
-                    yield from (((i, name, k), v) for k, v in value.items() if type(v) is list)
+                elif isinstance(value, dict) and name not in _OF_ALL_MODULES:
+                    yield from _lists_in(value, (i, name), _MOST_NESTED)
+
+
+def _lists_in(
+    holder: dict[Any, Any], path: tuple[Any, ...], depth: int
+) -> Iterator[tuple[tuple[Any, ...], list[Any]]]:
+    for key, value in holder.items() if len(holder) <= _MOST_KEYS else ():
+        if type(value) is list:
+            yield (*path, key), value
+        elif isinstance(value, dict) and depth > 1:
+            yield from _lists_in(value, (*path, key), depth - 1)
 
 
 class Hyperparameters:

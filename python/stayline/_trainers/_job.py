@@ -69,6 +69,8 @@ class Job:
         """A step could not be started: the job has stopped, or this replica has left it."""
         self.is_apart = False
         """The last read-only step was this replica's alone, as the others are elsewhere."""
+        self.missing_checkpoint: object = None
+        """One that the program has asked for. The first step has to bring a state instead."""
         self._on_leading = on_leading
         self._trainer: Stateful | None = None
         self._unused: Step | None = None
@@ -145,6 +147,9 @@ class Job:
         self.is_apart = False
         step, replaced = self._start(None)
         self._check_members(step)
+        missing, self.missing_checkpoint = self.missing_checkpoint, None
+        if missing is not None and not replaced:
+            raise BadArgumentError(f"there is no checkpoint {missing} to resume from")
         if replaced:
             self._unused = step
             raise StateReplaced

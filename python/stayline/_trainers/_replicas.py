@@ -52,6 +52,21 @@ def _as_name(text: str) -> str:
     return text.encode(errors="replace").hex()[:64]
 
 
+def job_has_begun(options: Mapping[str, Any]) -> bool:
+    """In this run, or in one whose save it resumes from."""
+    for folder in save_folders(options):
+        with contextlib.suppress(StaylineError):
+            if _core.open_shard_files(os.fsencode(folder)):
+                return True
+    return os.path.isdir(_mark_of_beginning())
+
+
+def is_gone(checkpoint: object, options: Mapping[str, Any]) -> bool:
+    """The trainer's checkpoint that the job began from, which it may since have rotated away."""
+    is_local = isinstance(checkpoint, str | os.PathLike) and "://" not in str(checkpoint)
+    return is_local and not os.path.exists(str(checkpoint)) and job_has_begun(options)
+
+
 def is_first_replica() -> bool:
     """It stands in for the leader while there is no job. One that is restarted after the job has
     begun does not, for the files that it would write on its way there have been written."""

@@ -41,6 +41,7 @@ require(
         _CONNECTOR + "should_reset_tensors": "fx",
         _CONNECTOR + "update_eval_step_metrics": "step",
         _CONNECTOR + "update_train_step_metrics": "",
+        "trainer.connectors.checkpoint_connector:_CheckpointConnector.resume_start": "",
         "trainer.connectors.logger_connector.result:_ResultCollection.log": "fx name value",
         "trainer.connectors.signal_connector:_SignalConnector.register_signal_handlers": "",
         "trainer.call:_call_callback_hooks": "trainer hook_name",

@@ -6,6 +6,7 @@ from torch import nn
 
 from stayline._state._scopes import is_metric
 from stayline._tensors._optimizers import needs_closure
+from stayline._trainers import _replicas
 from stayline._trainers._attributes import modules_of
 from stayline._trainers._effects import Effects, Hyperparameters, Lists
 from stayline._trainers._job import Job
@@ -43,7 +44,9 @@ class Fit:
                     raise UnsupportedError(
                         f"{kind.__name__} does not work under Stayline: {_REFUSED[kind.__name__]}"
                     )
-        self._trainer = trainer
+                if kind.__name__ == "SaveConfigCallback" and _replicas.job_has_begun(options):
+                    callback.already_saved = True  # LightningCLI's would refuse its own file.
+        self._trainer, self._options = trainer, options
         self._bar = ProgressBar(trainer)
         strategy = trainer.strategy
         self.job = Job(global_batch, elastic, options, strategy.root_device, self._lead)
@@ -59,6 +62,13 @@ class Fit:
         trainer = self._trainer
         by_closure = any(map(needs_closure, trainer.optimizers))
         return by_closure or not trainer.lightning_module.automatic_optimization
+
+    def resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """In the place of the checkpoint connector's."""
+        if _replicas.is_gone(path, self._options):
+            self.job.missing_checkpoint, path = path, None
+        connector = self._trainer._checkpoint_connector
+        type(connector).resume_start(connector, path, *args, **kwargs)
 
     def take_over(self, original: Any) -> LoaderView:
         self.original = original

@@ -185,7 +185,17 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
             )
         if not self._rounds:
             self._rounds.extend(self.fit.batches.commit_step())
+            self._count_rounds_with_no_loss()
         self._play(self._rounds.popleft())
+
+    def _count_rounds_with_no_loss(self) -> None:
+        """The step's gradient is a mean over the others. Lightning's has a zero for each."""
+        if len(self._rounds) == 1 or self.fit.updates_in_step:
+            return
+        share = sum(each.loss is not None for each in self._rounds) / len(self._rounds)
+        for parameter in self.trainer.lightning_module.parameters() if share < 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(share)
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         is_due = bool(super()._should_check_val_fx(data_fetcher))

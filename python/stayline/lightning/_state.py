@@ -11,8 +11,8 @@ from stayline.lightning._api import pl
 from stayline.lightning._loggers import Loggers
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
-# Readings of this machine's clock.
-_TIMES = frozenset({"_last_time_checked", "_offset"})
+# Readings of this machine's clock, and the time that this run is given.
+_TIMES = frozenset({"_last_time_checked", "_offset", "_duration"})
 
 
 def callbacks_of(trainer: Any) -> dict[str, Any]:
@@ -53,6 +53,7 @@ class TrainerState:
                 epoch_loop.val_loop._last_val_dl_reload_epoch,
             ],
             "should_stop": trainer.should_stop,
+            "out_of_time": self._is_out_of_time(),
             "metrics": {name: dict(getattr(connector, name)) for name in _METRICS},
             "logging": [connector._first_loop_iter, connector._current_fx],
             "sums": _logged.save_sums(epoch_loop._results),
@@ -80,6 +81,12 @@ class TrainerState:
         for name, owner in self._owners.items():
             if own := state["callbacks"].get(name):
                 _load_callback(owner, own)
+        if state["out_of_time"] and not self._is_out_of_time():
+            trainer.should_stop = False  # The job is resumed with more.
+
+    def _is_out_of_time(self) -> bool:
+        timers = (c for c in self._trainer.callbacks if isinstance(c, pl.callbacks.Timer))
+        return any((left := t.time_remaining()) is not None and left <= 0 for t in timers)
 
     def _is_left_out(self, owner: Any, key: str) -> bool:
         # A data module's other attributes are its data.

@@ -88,6 +88,7 @@ class StaylineStrategy(pl.strategies.Strategy):
         if trainer.state.fn == "fit":
             self._fit = Fit(trainer, *self._arguments)
             _loops.install(trainer, self._fit)
+            trainer._checkpoint_connector.resume_start = self._fit.resume_start
             # Its handler for SIGTERM would raise in the middle of a drain.
             trainer._signal_connector.register_signal_handlers = lambda: None
 
@@ -113,6 +114,7 @@ class StaylineStrategy(pl.strategies.Strategy):
             fit.job.manager.shutdown()
             fit.loggers.release()
             _loops.install(trainer, None)
+            del trainer._checkpoint_connector.resume_start
             del trainer._signal_connector.register_signal_handlers
             if fit.job.is_sharded:
                 return  # FSDP's parameters cannot be moved to the CPU.

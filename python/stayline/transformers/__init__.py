@@ -21,6 +21,7 @@ require(
         _TRAINER + "_save_scaler": "output_dir",
         _TRAINER + "_track_num_input_tokens": "inputs",
         _TRAINER + "evaluation_loop": "dataloader description prediction_loss_only ignore_keys",
+        _TRAINER + "init_hf_repo": "",
         _TRAINER + "training_step": "model inputs num_items_in_batch",
         "trainer_callback:CallbackHandler.call_event": "event",
         "trainer_utils:rotate_checkpoints": "output_dir save_total_limit best_model_checkpoint",

@@ -120,6 +120,10 @@ class _TensorBoard(_Reopening):
         return str(getattr(writer, "log_dir", None) or writer.logdir)
 
 
+def unwrapped(callbacks: list[Any]) -> list[Any]:
+    return [each.callback if isinstance(each, Reporter) else each for each in callbacks]
+
+
 def reporter_for(trainer: Any, callback: Any, log: JobLog) -> Reporter:
     kinds = {TensorBoardCallback: _TensorBoard, ProgressCallback: _Bar}
     kind = next((ours for theirs, ours in kinds.items() if isinstance(callback, theirs)), Reporter)

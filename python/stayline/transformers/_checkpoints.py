@@ -1,10 +1,13 @@
 """The Trainer's own `checkpoint-N` folders, which appear whole or not at all."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
@@ -15,7 +18,18 @@ from stayline._trainers._job import Job
 _DRAFT = ".saving-"
 
 
-def save_checkpoint(trainer: Any, job: Job) -> None:
+@contextlib.contextmanager
+def in_place_of_theirs(job: Job) -> Iterator[None]:
+    """An override would come before any subclass that Stayline's is combined with, and hide its."""
+    base: Any = transformers.Trainer
+    theirs, base._save_checkpoint = base._save_checkpoint, lambda self, *_, **__: _save(self, job)
+    try:
+        yield
+    finally:
+        base._save_checkpoint = theirs
+
+
+def _save(trainer: Any, job: Job) -> None:
     state, root = trainer.state, trainer.args.output_dir
     trainer.store_flos()
     best = os.path.join(root, f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
@@ -52,5 +66,9 @@ def _write(trainer: Any, root: Path) -> None:
     draft.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)
     if args.push_to_hub:
+        if trainer.hub_model_id is None:  # Only the first leader has done this.
+            trainer.init_hf_repo()
         trainer._push_from_checkpoint(str(folder))
-    rotate_checkpoints(str(root), args.save_total_limit, state.best_model_checkpoint)
+    rotate_checkpoints(
+        str(root), args.save_total_limit, state.best_model_checkpoint, use_mtime=True
+    )

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.trainer_pt_utils import find_batch_size
 
+from stayline._trainers._effects import Effects, Lists
 from stayline._trainers._job import Job
 from stayline._trainers._validation import shared_results
 from stayline.transformers._callbacks import is_in_callback
@@ -21,7 +22,8 @@ from stayline.transformers._callbacks import is_in_callback
 class _Playback:
     """Stands for the loader. Accelerate reads its two attributes to trim the last batch."""
 
-    def __init__(self, loader: Any, results: list[Any]) -> None:
+    def __init__(self, loader: Any, results: list[Any], effects: Effects) -> None:
+        self._effects = effects
         self.dataset, self._results = getattr(loader, "dataset", None), results
         self.end_of_dataloader, self.remainder = False, -1
         if isinstance(loader, DataLoaderDispatcher) and results:
@@ -37,7 +39,8 @@ class _Playback:
     def __iter__(self) -> Iterator[Any]:
         GradientState()._add_dataloader(self)
         try:
-            for i, (inputs, prediction) in enumerate(self._results, 1):
+            for i, (inputs, prediction, changes) in enumerate(self._results, 1):
+                self._effects.apply(changes)
                 self.prediction = prediction
                 self.end_of_dataloader = i == len(self._results)
                 yield inputs
@@ -59,7 +62,8 @@ def shared(trainer: Any, job: Job | None, loader: Any, *arguments: Any) -> Itera
     if callable(to_eval := getattr(trainer.optimizer, "eval", None)):
         to_eval()
     trainer.callback_handler.eval_dataloader = loader
-    predict = partial(_predict, trainer, *arguments)
+    effects = Effects(lists=Lists([trainer]))
+    predict = partial(_predict, trainer, effects, *arguments)
     # What the leader runs for a callback must not be taken for the others' next evaluation.
     what = "a callback's evaluation" if is_in_callback() else "evaluation"
     original = getattr(loader, "base_dataloader", loader)
@@ -67,7 +71,10 @@ def shared(trainer: Any, job: Job | None, loader: Any, *arguments: Any) -> Itera
     if results is None:
         yield loader
         return
-    playback, preprocess = _Playback(loader, results), trainer.preprocess_logits_for_metrics
+    playback, preprocess = (
+        _Playback(loader, results, effects),
+        trainer.preprocess_logits_for_metrics,
+    )
     trainer.preprocess_logits_for_metrics = None
     trainer.prediction_step = lambda *_, **__: playback.prediction
     try:
@@ -77,14 +84,17 @@ def shared(trainer: Any, job: Job | None, loader: Any, *arguments: Any) -> Itera
         del trainer.prediction_step
 
 
-def _predict(trainer: Any, loss_only: bool, ignore_keys: Any, _: int, inputs: Any) -> Any:
-    """Returns what stands for the inputs, and the loss, the logits and the labels."""
+def _predict(
+    trainer: Any, effects: Effects, loss_only: bool, ignore_keys: Any, _: int, inputs: Any
+) -> Any:
+    """Returns what stands for the inputs, the loss, logits and labels, and the other effects."""
     name = getattr(trainer.model, "main_input_name", "input_ids")
     wanted = "inputs" in trainer.args.include_for_metrics
     stand_in = {name: inputs[name] if wanted else torch.empty(find_batch_size(inputs) or 0, 0)}
-    loss, logits, labels = trainer.prediction_step(
-        trainer.model, inputs, loss_only, ignore_keys=ignore_keys
-    )
+    with effects.capture() as changes:
+        loss, logits, labels = trainer.prediction_step(
+            trainer.model, inputs, loss_only, ignore_keys=ignore_keys
+        )
     if logits is not None and trainer.preprocess_logits_for_metrics is not None:
         logits = trainer.preprocess_logits_for_metrics(logits, labels)
-    return tree_map_only(Tensor, Tensor.cpu, (stand_in, (loss, logits, labels)))
+    return *tree_map_only(Tensor, Tensor.cpu, (stand_in, (loss, logits, labels))), changes

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from functools import partial
 from typing import Any
 
 import transformers
@@ -34,6 +33,7 @@ class Trainer(transformers.Trainer):
     """
 
     _job: Job | None = None
+    _missing_checkpoint: object = None
     # The job's time up to its last update, and when it would have begun with no pause.
     _seconds_trained = _start_time = 0.0
 
@@ -58,22 +58,28 @@ class Trainer(transformers.Trainer):
         make_alone(_replicas.is_first_process())
         super().create_accelerator_and_postprocess()
 
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_gone = _replicas.is_gone(resume_from_checkpoint, self._job_arguments[2])
+        self._missing_checkpoint = resume_from_checkpoint if is_gone else None
+        return super().train(None if is_gone else resume_from_checkpoint, *args, **kwargs)
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("trial") is not None:
             raise UnsupportedError("give each trial of a search a `stayline run` of its own")
         self._job = job = Job(*self._job_arguments, self.args.device, self._lead)
+        job.missing_checkpoint = self._missing_checkpoint
         handler = self.callback_handler
-        self._callbacks = list(handler.callbacks)
         handler.callbacks = [
             _callbacks.reporter_for(self, c, job.log) if _callbacks.is_reporter(c) else c
             for c in handler.callbacks
         ]
         self._resumes = kwargs.get("resume_from_checkpoint") is not None
+        self._ignore_keys = kwargs.get("ignore_keys_for_eval")
         try:
             with job.running():
                 return super()._inner_training_loop(*args, **kwargs)
         finally:
-            handler.callbacks = [getattr(c, "callback", c) for c in handler.callbacks]
+            handler.callbacks = _callbacks.unwrapped(handler.callbacks)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         assert self._job is not None
@@ -108,15 +114,14 @@ class Trainer(transformers.Trainer):
         """Runs all epochs, as a heal may lead to any."""
         self._start_time = others["start_time"]
         self._seconds_trained = time.time() - self._start_time
-        report = partial(self._report, others["ignore_keys_for_eval"])
         self._rounds.loader.seek(epoch, others["steps_trained_in_current_epoch"])
-        self._train_to_the_end(report)
+        self._train_to_the_end()
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        # A checkpoint of the Trainer's own may have left no epoch to run.
+        # A checkpoint of the Trainer's own may have left no epoch to run, while the job has some.
         if self._job is not None and not self._job.loop.finished:
             self.control.should_training_stop, self._start_time = True, start_time
-            self._train_to_the_end(lambda *_: None)
+            self._train_to_the_end()
         return super()._finalize_training(trial, num_train_samples, self._start_time)
 
     def evaluation_loop(
@@ -146,7 +151,8 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         assert self._job is not None
-        _checkpoints.save_checkpoint(self, self._job)
+        with _checkpoints.in_place_of_theirs(self._job):
+            super()._save_checkpoint(model, trial)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         whole = _sharding.gathered(self._job, [self.model])
@@ -155,10 +161,10 @@ class Trainer(transformers.Trainer):
         if not _internal_call:
             _sequence.wait_for_leader("save_model")  # The program may go on to load it.
 
-    def _train_to_the_end(self, report: Any) -> None:
+    def _train_to_the_end(self) -> None:
         job, loader = self._job, self._rounds.loader
         assert job is not None
-        state = TrainerState(self, self._callbacks)
+        state = TrainerState(self, _callbacks.unwrapped(self.callback_handler.callbacks))
         job.register(
             state,
             from_checkpoint=self._resumes,
@@ -169,10 +175,10 @@ class Trainer(transformers.Trainer):
             loader=loader,
         )
         job.manager.register_local(**modules_of(state.callbacks, self.model))
-        Steps(self, job, loader, self._trained, report).run()
+        Steps(self, job, loader, self._trained, self._report).run()
 
-    def _report(self, ignore_keys: Any, norm: Any, rate: Any) -> None:
-        place = (self._trained, None, int(self.state.epoch), ignore_keys, self._start_time)
+    def _report(self, norm: Any, rate: Any) -> None:
+        place = (self._trained, None, int(self.state.epoch), self._ignore_keys, self._start_time)
         self._maybe_log_save_evaluate(self._tr_loss, norm, *place, learning_rate=rate)
         self._seconds_trained = time.time() - self._start_time
 
