@@ -492,6 +492,7 @@ def diffusing(replica, total, by_steps=False):
     model, optimizer, loader, validation = accelerator.prepare(
         model, torch.optim.SGD(model.parameters(), 0.1), loader, data.DataLoader(make_data(11), 4)
     )
+    next(iter(validation))
     saved = max((int(name[5:]) for name in os.listdir() if name.startswith("step-")), default=0)
     if saved and not by_steps:
         accelerator.load_state(f"step-{saved}")

@@ -292,6 +292,17 @@ def test_a_resumed_job_needs_neither_a_new_config_file_nor_its_first_checkpoint(
     assert run.results[0][1] == 12
 
 
+def fit_again_from_nowhere(trainer, model, datamodule):
+    trainer.fit(model, datamodule)
+    trainer.fit(model, datamodule, ckpt_path="mistyped.ckpt")
+
+
+def test_a_second_fit_does_not_take_a_missing_checkpoint_for_one_that_was_rotated_away(fleet):
+    run = fleet.run(program, count=2, fails=True, main=fit_again_from_nowhere, max_epochs=1)
+    assert run.statuses == [1, 1]
+    assert "FileNotFoundError" in fleet.output()
+
+
 class Named(Data):
     def train_dataloader(self):
         rows = [(*row, f"{i}.png") for i, row in enumerate(samples(30, 1))]

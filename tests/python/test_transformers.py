@@ -287,14 +287,18 @@ def test_token_weighted_losses(fleet, arguments):
     compare(fleet, Fault("forward", 2, leader=True, back_at=9), **arguments)
 
 
-def classify(replica):
+def make_classifier():
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model = BertForSequenceClassification(
+    return BertForSequenceClassification(
         BertConfig(vocab_size=WORDS, intermediate_size=8, **sizes, **no_dropout)
     )
+
+
+def classify(replica):
+    model = make_classifier()
     rows = [{"input_ids": row, "labels": row[0] % 2} for row in torch.randint(WORDS, [36, 5])]
     arguments = TrainingArguments(
         per_device_train_batch_size=BATCH * (REPLICAS if replica.is_oracle else 1),
@@ -412,16 +416,21 @@ class Subclass(transformers.Trainer):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
+        self.names = None
         self.sums = {mode: collections.defaultdict(list) for mode in (True, False)}
 
     def compute_loss(self, model, inputs, *args, **kwargs):
+        if self.names is None:
+            self.names = ["words"]
+        assert self.names == ["words"]
         self.sums[model.training]["words"] += inputs["input_ids"].sum(1).tolist()
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _save_checkpoint(self, model, trial):
-        super()._save_checkpoint(model, trial)
         if self.args.should_save:
-            Path(f"out/checkpoint-{self.state.global_step}/card").touch()
+            (folder := Path(f"out/checkpoint-{self.state.global_step}")).mkdir(exist_ok=True)
+            (folder / "card").touch()
+        super()._save_checkpoint(model, trial)
 
 
 def fine_tune(replica, resume=None, patience=None, **options):
@@ -431,13 +440,7 @@ def fine_tune(replica, resume=None, patience=None, **options):
     hub = mock.patch("transformers.trainer.hf_api").start()()
     hub.create_repo().repo_id = "repository"
     hub.upload_folder.side_effect = lambda repo_id, **_: Path(repo_id).touch() or mock.DEFAULT
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    model = BertForSequenceClassification(
-        BertConfig(vocab_size=WORDS, intermediate_size=8, **sizes, **no_dropout)
-    )
+    model = make_classifier()
     rows = [{"input_ids": row, "labels": row[0] % 2} for row in torch.randint(WORDS, [24, 5])]
     options = {"save_strategy": "epoch", "eval_strategy": "epoch", "save_total_limit": 1} | options
     size = BATCH * (REPLICAS if replica.is_oracle else 1)

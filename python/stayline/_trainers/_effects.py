@@ -56,20 +56,28 @@ class Effects:
 
 
 class Lists:
-    """Items that are appended to the owners' lists, or to those in their dicts."""
+    """Items that are appended to the owners' lists, or to those in their dicts.
 
-    def __init__(self, owners: Sequence[object]) -> None:
-        self._owners = owners
+    A list that a batch makes may as well be a cache. It counts if a defaultdict has made it, or
+    `with_new` if it is a new attribute or directly in one.
+    """
+
+    def __init__(self, owners: Sequence[object], with_new: bool = True) -> None:
+        self._owners, self._with_new = owners, with_new
+        self._attributes: list[set[str]] = []
         self._marked: dict[tuple[Any, ...], tuple[list[Any], int]] = {}
 
     def mark(self) -> None:
         self._marked = {path: (items, len(items)) for path, items in self._find()}
+        self._attributes = [set(vars(owner)) for owner in self._owners]
 
     def take(self) -> list[tuple[tuple[Any, ...], list[Any]]]:
         changes = []
         for path, items in list(self._find()):
             old, length = self._marked.get(path, (items, 0))
             if old is not items or len(items) <= length:
+                continue
+            if path not in self._marked and not self._counts_as_new(path):
                 continue
             added = tree_map_only(Tensor, Tensor.detach, items[length:])
             if try_pack((path, added)) is None:
@@ -83,6 +91,11 @@ class Lists:
     def apply(self, change: list[tuple[tuple[Any, ...], list[Any]]]) -> None:
         for path, added in change:
             self._holder(path).setdefault(path[-1], []).extend(added)
+
+    def _counts_as_new(self, path: tuple[Any, ...]) -> bool:
+        owner, name, *keys = path
+        is_near = len(keys) == 1 or (not keys and name not in self._attributes[owner])
+        return isinstance(self._holder(path), defaultdict) or (self._with_new and is_near)
 
     def _holder(self, path: tuple[Any, ...]) -> dict[Any, Any]:
         holder: dict[Any, Any] = vars(self._owners[path[0]])

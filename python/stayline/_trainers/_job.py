@@ -148,7 +148,7 @@ class Job:
         step, replaced = self._start(None)
         self._check_members(step)
         missing, self.missing_checkpoint = self.missing_checkpoint, None
-        if missing is not None and not replaced:
+        if missing is not None and not step.number:
             raise BadArgumentError(f"there is no checkpoint {missing} to resume from")
         if replaced:
             self._unused = step

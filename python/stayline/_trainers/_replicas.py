@@ -52,19 +52,9 @@ def _as_name(text: str) -> str:
     return text.encode(errors="replace").hex()[:64]
 
 
-def job_has_begun(options: Mapping[str, Any]) -> bool:
-    """In this run, or in one whose save it resumes from."""
-    for folder in save_folders(options):
-        with contextlib.suppress(StaylineError):
-            if _core.open_shard_files(os.fsencode(folder)):
-                return True
+def first_job_has_begun() -> bool:
+    """In this run."""
     return os.path.isdir(_mark_of_beginning())
-
-
-def is_gone(checkpoint: object, options: Mapping[str, Any]) -> bool:
-    """The trainer's checkpoint that the job began from, which it may since have rotated away."""
-    is_local = isinstance(checkpoint, str | os.PathLike) and "://" not in str(checkpoint)
-    return is_local and not os.path.exists(str(checkpoint)) and job_has_begun(options)
 
 
 def is_first_replica() -> bool:
@@ -73,7 +63,7 @@ def is_first_replica() -> bool:
     if _led is not None:
         return _led
     has_peers = setting("NUM_REPLICA_GROUPS") not in ("", "1")
-    is_late = has_peers and os.path.isdir(_mark_of_beginning())
+    is_late = has_peers and first_job_has_begun()
     return setting("REPLICA_GROUP_ID") in ("", "0") and not is_late
 
 

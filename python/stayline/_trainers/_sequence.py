@@ -1,7 +1,6 @@
 """The jobs that one program runs, one after another, and what lies between them."""
 
 import contextlib
-import itertools
 import logging
 import os
 from typing import Any
@@ -18,7 +17,7 @@ from stayline._trainers._barriers import Barriers
 from stayline.errors import StaylineError
 from stayline.manager import Manager
 
-_ordinals = itertools.count(1)
+_jobs_made = 0
 # Those of the last job, from its end until the next one's first step.
 _barriers: Barriers | None = None
 
@@ -27,7 +26,9 @@ class Place:
     """A job's place among them. `options` are for its Manager."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.ordinal, self._given = next(_ordinals), options
+        global _jobs_made
+        _jobs_made += 1
+        self.ordinal, self._given = _jobs_made, options
         self.options = _options_for(options, self.ordinal)
         if self.ordinal > 1 and setting("STAYLINE_RUN_ID"):
             # This tells a restarted replica that the program goes on after the last job.
@@ -50,11 +51,7 @@ class Place:
 
     def load_last_save(self, registry: Registry) -> bool:
         """Says whether there is one. For a replica of one shard."""
-        files = []
-        for folder in _replicas.save_folders(self.options):
-            with contextlib.suppress(StaylineError):
-                files += _core.open_shard_files(os.fsencode(folder))
-        if not files:
+        if not (files := _saves_of(self.options)):
             logging.getLogger("stayline").warning(
                 "this replica cannot go on to the program's next job, as it has no save of the "
                 "last; give a --checkpoint_dir that all machines share"
@@ -66,6 +63,18 @@ class Place:
                 piece.name, replace_tensors(saved[piece.name].decode(), LazyTensor.load)
             )
         return True
+
+
+def coming_job_has_begun(options: dict[str, Any]) -> bool:
+    """The one that this process is about to join, in this run or in one that it resumes."""
+    is_marked = _jobs_made == 0 and _replicas.first_job_has_begun()
+    return is_marked or bool(_saves_of(_options_for(options, _jobs_made + 1)))
+
+
+def is_gone(checkpoint: object) -> bool:
+    """A trainer may have rotated away the checkpoint of its own from which a job began."""
+    is_local = isinstance(checkpoint, str | os.PathLike) and "://" not in str(checkpoint)
+    return is_local and not os.path.exists(os.path.expanduser(str(checkpoint)))
 
 
 def set_barriers(barriers: Barriers | None) -> None:
@@ -81,6 +90,14 @@ def wait_for_leader(name: str) -> None:
         _barriers.wait(name)
         if dist.is_initialized():
             dist.barrier()  # Only a replica's first shard shares the leader's file.
+
+
+def _saves_of(options: dict[str, Any]) -> list[Any]:
+    files = []
+    for folder in _replicas.save_folders(options):
+        with contextlib.suppress(StaylineError):
+            files += _core.open_shard_files(os.fsencode(folder))
+    return files
 
 
 def _options_for(options: dict[str, Any], ordinal: int) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Accelerator(accelerate.Accelerator):
         self._trained: list[nn.Module] = []
         self._sharded: dict[Tensor, Tensor] = {}
         self._has_trained_in_train_mode = self._has_loaded = self._skips = False
-        self._other_passes = 0  # As of the last outcome.
+        self._other_passes: tuple[int, ...] = ()  # As of the last outcome.
         self._training_places: set[object] = set()
         self._ending = Ending(job, self._trained, self.end_training)
 

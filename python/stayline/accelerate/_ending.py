@@ -26,7 +26,7 @@ class Ending:
 
     def note_possible_end(self) -> None:
         """For after each pass and each update, since a loop that keeps its iterator ends unseen."""
-        self._weights_after_loop = [p._version for p in self._parameters]
+        self._weights_after_loop = self._versions()
         self._led_after_loop = self._job.loop.info.is_leader
 
     def finish(self, passes: Passes | None) -> None:
@@ -41,7 +41,7 @@ class Ending:
         passes.close()
         passes.catch_up()
         passes.ended = True
-        is_unchanged = weights == [p._version for m in self._models for p in m.parameters()]
+        is_unchanged = weights == self._versions() and not self._has_other_parameters()
         who_has_led = partial(job.gather, "end", has_led)
         if passes.steps.has_committed and not any(passes.between_steps(who_has_led, [True])):
             job.loop.give_up(None, whole=is_unchanged)
@@ -50,6 +50,14 @@ class Ending:
                 "a restart goes through the program's end again"
             )
         job.manager._finish(audit=is_unchanged)
+
+    def _versions(self) -> list[int]:
+        return [parameter._version for parameter in self._parameters]
+
+    def _has_other_parameters(self) -> bool:
+        """As after merging an adapter. With shards, others stand in for them after a forward."""
+        now = [id(parameter) for model in self._models for parameter in model.parameters()]
+        return not self._job.is_sharded and now != list(map(id, self._parameters))
 
     @cached_property
     def _parameters(self) -> list[nn.Parameter]:

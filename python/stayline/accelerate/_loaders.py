@@ -78,10 +78,10 @@ class Loaders:
         return None if self.view is None else self.view.loader
 
     @property
-    def other_passes(self) -> int:
-        """Grows when the program begins a pass that is not for training, as for a validation."""
+    def other_passes(self) -> tuple[int, ...]:
+        """Changes when the program begins a pass that is not for training, as for a validation."""
         unfinished = len(self._accelerator.gradient_state.dataloader_references)
-        return unfinished + sum(int(each.iteration) for each in self._accelerator._dataloaders)
+        return unfinished, *(each.iteration for each in self._accelerator._dataloaders)
 
     def consider(self, loader: DataLoader[Any]) -> None:
         """Those of one call to `prepare` are all considered before any is prepared."""

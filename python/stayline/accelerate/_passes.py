@@ -47,7 +47,7 @@ class Passes:
         self._variables: _variables.Values = {}
         # The state as it was healed, while the program catches up with it.
         self._healed: list[Memento] | None = None
-        self._was_told_too_few_steps = False
+        self._goes_by_steps = False
         # The state before an idle batch, and after a pass that may have been only a look.
         self._before_idle: list[Memento] = []
         self._after_look: list[Memento] | None = None
@@ -61,7 +61,7 @@ class Passes:
     def completed_steps(self) -> int:
         """A program that ends by this number must catch up first, or its saves would be lost."""
         self.steps.settle()
-        self._was_told_too_few_steps |= self.is_behind
+        self._goes_by_steps |= self.is_behind or self.steps.batch is Batch.REPLAY
         return max(self._job.loop.number - self.is_behind, 0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Passes:
 
     def _fall_behind(self) -> None:
         """The state has just been replaced."""
-        self._healed = self._mementos()
+        self._healed, self._before_idle, self._after_look = self._mementos(), [], None
         self.steps.end_entries(keep=False)
         self._job.stand_back()
 
@@ -194,20 +194,23 @@ class Passes:
             self.ended = False
             return is_over
         # The first backward pass shows which generators have the loop in them.
-        if self._was_told_too_few_steps or (not self.has_begun and _variables.generators()):
+        if self._goes_by_steps or (not self.has_begun and _variables.generators()):
             yield from self._idle(Batch.REPLAY if self._job.loop.info.resumed else Batch.IDLE)
-        self._was_told_too_few_steps = False
         return False
 
     def _idle(self, batch: Batch, number: int | None = None) -> Iterator[Any]:
         self._before_idle = [] if self.is_behind else self._mementos()
         self.steps.begin(batch)
         self._counts.number_next(number)
+        has_gone_on = False
         try:
             yield self._loader.any_batch()
+        except GeneratorExit:
+            # Then it may be the code after the loop that has logged, and changed things.
+            has_gone_on = batch is Batch.REPLAY and (self._closes_late or self._goes_by_steps)
+            raise
         finally:
-            # Otherwise it was the code after the loop that has logged, and changed things.
-            if not (self._closes_late and batch is Batch.REPLAY):
+            if not has_gone_on:
                 self.steps.end_entries(keep=False)
                 self._undo_idle()
                 if not self.is_behind:

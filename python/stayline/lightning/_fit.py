@@ -6,7 +6,7 @@ from torch import nn
 
 from stayline._state._scopes import is_metric
 from stayline._tensors._optimizers import needs_closure
-from stayline._trainers import _replicas
+from stayline._trainers import _sequence
 from stayline._trainers._attributes import modules_of
 from stayline._trainers._effects import Effects, Hyperparameters, Lists
 from stayline._trainers._job import Job
@@ -38,15 +38,16 @@ class Fit:
     batches: Batches
 
     def __init__(self, trainer: Any, global_batch: int | None, elastic: bool, options: Any) -> None:
+        self._has_begun = _sequence.coming_job_has_begun(options)
         for callback in trainer.callbacks:
             for kind in type(callback).mro():
                 if kind.__name__ in _REFUSED:
                     raise UnsupportedError(
                         f"{kind.__name__} does not work under Stayline: {_REFUSED[kind.__name__]}"
                     )
-                if kind.__name__ == "SaveConfigCallback" and _replicas.job_has_begun(options):
+                if kind.__name__ == "SaveConfigCallback" and self._has_begun:
                     callback.already_saved = True  # LightningCLI's would refuse its own file.
-        self._trainer, self._options = trainer, options
+        self._trainer = trainer
         self._bar = ProgressBar(trainer)
         strategy = trainer.strategy
         self.job = Job(global_batch, elastic, options, strategy.root_device, self._lead)
@@ -65,7 +66,7 @@ class Fit:
 
     def resume_start(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
         """In the place of the checkpoint connector's."""
-        if _replicas.is_gone(path, self._options):
+        if self._has_begun and _sequence.is_gone(path):
             self.job.missing_checkpoint, path = path, None
         connector = self._trainer._checkpoint_connector
         type(connector).resume_start(connector, path, *args, **kwargs)

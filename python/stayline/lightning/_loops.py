@@ -8,6 +8,7 @@ import math
 from collections import deque
 from typing import Any, NoReturn
 
+from stayline._tensors._optimizers import parameters_of
 from stayline._trainers._job import StateReplaced
 from stayline.errors import JobFinished, UnsupportedError
 from stayline.lightning import _logged, _order
@@ -193,7 +194,7 @@ class EpochLoop(pl.loops._TrainingEpochLoop):
         if len(self._rounds) == 1 or self.fit.updates_in_step:
             return
         share = sum(each.loss is not None for each in self._rounds) / len(self._rounds)
-        for parameter in self.trainer.lightning_module.parameters() if share < 1 else ():
+        for parameter in parameters_of(self.trainer.optimizers[0]) if share < 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(share)
 

@@ -59,9 +59,11 @@ def _write(trainer: Any, root: Path) -> None:
     stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
     state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
     state.save_to_json(str(draft / TRAINER_STATE_NAME))
-    # A predecessor may have got this far, or the job may have gone back.
+    # A predecessor may have got this far, the job may have gone back, or a subclass has files here.
     replaced = draft.with_name(f"{draft.name}-replaced")
     if folder.exists():
+        for other in (file for file in list(folder.iterdir()) if not (draft / file.name).exists()):
+            other.rename(draft / other.name)
         folder.rename(replaced)
     draft.rename(folder)
     shutil.rmtree(replaced, ignore_errors=True)

@@ -62,7 +62,7 @@ def shared(trainer: Any, job: Job | None, loader: Any, *arguments: Any) -> Itera
     if callable(to_eval := getattr(trainer.optimizer, "eval", None)):
         to_eval()
     trainer.callback_handler.eval_dataloader = loader
-    effects = Effects(lists=Lists([trainer]))
+    effects = Effects(lists=Lists([trainer], with_new=False))
     predict = partial(_predict, trainer, effects, *arguments)
     # What the leader runs for a callback must not be taken for the others' next evaluation.
     what = "a callback's evaluation" if is_in_callback() else "evaluation"

@@ -59,9 +59,12 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_gone = _replicas.is_gone(resume_from_checkpoint, self._job_arguments[2])
-        self._missing_checkpoint = resume_from_checkpoint if is_gone else None
-        return super().train(None if is_gone else resume_from_checkpoint, *args, **kwargs)
+        given, self._missing_checkpoint = resume_from_checkpoint, None
+        if _sequence.is_gone(given) and _sequence.coming_job_has_begun(self._job_arguments[2]):
+            given, self._missing_checkpoint = None, given
+        if args:
+            return super().train(given, *args, **kwargs)
+        return super().train(resume_from_checkpoint=given, **kwargs)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("trial") is not None:
