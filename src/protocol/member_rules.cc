@@ -104,6 +104,7 @@ std::vector<Upward> MemberRules::OnMessage(const Downward& message) {
           [&](const Revoked& revoked) {
             if (!IsIn(revoked.quorum)) return;
             quorum_.revocation.Update(Error(kAborted, "the replicas regroup: ", revoked.reason));
+            quorum_.left_out |= revoked.late;
           },
           [&](const Finished& finished) {
             final_version_ = finished.version;

@@ -61,6 +61,8 @@ class MemberRules {
   bool IsIn(QuorumId id) const { return slot_.has_value() && slot_->quorum->id == id; }
   // Not OK once the slot is revoked.
   const absl::Status& revocation() const { return quorum_.revocation; }
+  // It is revoked because this replica is late, and the others are to go on without it.
+  bool is_left_out() const { return quorum_.left_out; }
   // Not OK once the replica is out of the job for good: finished, refused or left.
   const absl::Status& dismissal() const { return dismissal_; }
   // The lighthouse has said that the job finished at this replica's version.
@@ -186,6 +188,7 @@ class MemberRules {
     AuditWindow window;
     std::vector<int> speeds;  // As in WorkAssignment.
     absl::Status revocation;
+    bool left_out = false;
   };
 
   std::vector<Upward> OnOffer(const Offer& offer);

@@ -57,8 +57,11 @@ void Voting::Hash(const std::optional<AuditWindow>& window) {
 void Voting::CastBallot() {
   if (at_fault()) rules_.CountVeto(intent_, own_.error);
   // A member that failed still votes, so that all learn why. After a timeout, though, the vote
-  // would only wait for the same peer again.
-  if (own_.error.code() == kDeadline) return OnCounted({.outcome = {.reason = own_.error}});
+  // would only wait for the same peer again. And the others keep the step only if a ballot is
+  // missing, so one that is left out casts none.
+  if (own_.error.code() == kDeadline || (!own_.error.ok() && rules_.is_left_out())) {
+    return OnCounted({.outcome = {.reason = own_.error}});
+  }
   sequence_.Run(action::ExchangeBallots{rules_.Vote(intent_, own_.evidence), own_.evidence.tally},
                 [this](const result::Ballots& exchanged) { OnBallots(exchanged); });
 }
