@@ -8,19 +8,18 @@ import ast
 import functools
 import linecache
 import re
-import sys
-from types import FrameType
+
+from stayline.accelerate import _variables
 
 _OF_THE_MAIN_PROCESS = re.compile(r"main_process|process_index|\bis_main\b")
 
 
 def only_main_is_here() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if any(frame.f_lineno in lines for lines in _branches_in(frame.f_code.co_filename)):
-            return True
-        frame = frame.f_back
-    return False
+    return any(
+        frame.f_lineno in lines
+        for frame in _variables.stack()
+        for lines in _branches_in(frame.f_code.co_filename)
+    )
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from stayline._state._inventory import nested_schedulers
+from stayline._tensors import _heap
 
 
 def unprepared(optimizers: list[Any], prepared: list[LRScheduler]) -> list[LRScheduler]:
@@ -14,7 +15,7 @@ def unprepared(optimizers: list[Any], prepared: list[LRScheduler]) -> list[LRSch
     places = {id(o): i for i, outer in enumerate(optimizers) for o in (outer, outer.optimizer)}
 
     def search() -> list[LRScheduler]:
-        every = (thing for thing in gc.get_objects() if issubclass(type(thing), LRScheduler))
+        every = _heap.instances_of(LRScheduler)
         ours = [s for s in every if id(getattr(s, "optimizer", None)) in places]
         inner = [part for s in ours for part in list(nested_schedulers(s))[1:]]
         return [s for s in ours if s not in prepared and s not in inner]
